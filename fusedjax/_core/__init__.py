@@ -1,0 +1,1 @@
+"""Argument checks, dtypes, masks, shared formulas and the choice of implementation."""

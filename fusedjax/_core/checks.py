@@ -1,0 +1,121 @@
+"""Argument checks. Each error gives the rule, what came, and the fix."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Scalar = float | jax.Array
+
+_FLOAT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def describe(value: Any) -> str:
+    """Returns a short account of `value` for an error message."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{value.dtype} array of shape {tuple(value.shape)}"
+    return repr(value) if isinstance(value, str | numbers.Number | None) else type(value).__name__
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as a JAX array, unwrapping a Flax variable."""
+    if hasattr(type(value), "__jax_array__") and not isinstance(value, jax.Array):
+        value = value.__jax_array__()
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must be an array. Received {describe(value)}.") from error
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as an array of one of the four supported floating dtypes."""
+    array = as_array(name, value)
+    if array.dtype not in _FLOAT_DTYPES:
+        raise TypeError(
+            f"`{name}` must be float16, bfloat16, float32 or float64. "
+            f"Received {describe(array)}. Cast it with `.astype(jnp.float32)`."
+        )
+    return array
+
+
+def integer_array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as an array of integers."""
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"`{name}` must hold integer ids. Received {describe(array)}. Cast ids with "
+            "`.astype(jnp.int32)`, or turn one-hot rows into ids with `.argmax(-1)`."
+        )
+    return array
+
+
+def per_token(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Returns `value` with one entry for each token. Only axes of size 1 and scalars broadcast."""
+    array = as_array(name, value)
+    # With a missing axis, a per-row [B] would be read as per-position whenever B equals T.
+    fits = array.ndim == len(shape) and all(
+        size in (1, full) for size, full in zip(array.shape, shape, strict=True)
+    )
+    if array.ndim and not fits:
+        raise ValueError(
+            f"`{name}` must have one entry for each token, shape {shape}. Received shape "
+            f"{array.shape}. To give one value for a whole row, keep its axis: `{name}[:, None]`."
+        )
+    return jnp.broadcast_to(array, shape)
+
+
+def scalar(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> Scalar:
+    """Returns a Python float or a 0-d JAX array, having checked its range if it is concrete.
+
+    The range is finite and includes both ends; `above` excludes `low`.
+    """
+    if isinstance(value, bool | str | None):
+        raise TypeError(f"`{name}` must be a number. Received {describe(value)}.")
+    if not isinstance(value, numbers.Real | np.ndarray):
+        value = as_array(name, value)
+    if np.ndim(value):
+        raise ValueError(f"`{name}` must be a single number. Received {describe(value)}.")
+    if not isinstance(value, jax.core.Tracer):
+        number = float(np.asarray(value))
+        if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+            rule = "finite"
+            if high < math.inf:
+                rule = f"between {low:g} and {high:g}"
+            elif low > -math.inf:
+                rule += f" and {'above' if above else 'at least'} {low:g}"
+            raise ValueError(f"`{name}` must be {rule}. Received {number:g}.")
+    return value if isinstance(value, jax.Array) else float(value)
+
+
+def term_weight(name: str, value: Any, high: float = math.inf) -> Scalar | None:
+    """Returns the weight of an added term, or `None` if the term is off."""
+    if value is None:
+        return None
+    weight = scalar(name, value, 0.0, high)
+    return None if isinstance(weight, float) and weight == 0 else weight
+
+
+def positive_size(name: str, value: Any) -> int | None:
+    """Returns an optional static size."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(
+            f"`{name}` sets array shapes, so it must be a Python int or None. "
+            f"Received {describe(value)}. Under `jax.jit`, make it a static argument."
+        )
+    if int(value) < 1:
+        raise ValueError(f"`{name}` must be at least 1, or None for the default. Received {value}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+    """Checks an option that has a fixed set of values."""
+    if not isinstance(value, str | None) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"`{name}` must be one of {listed}. Received {describe(value)}.")

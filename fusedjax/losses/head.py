@@ -1,0 +1,151 @@
+"""The output projection of a language model, as a pytree."""
+
+from typing import Any, Self
+
+import jax
+from jax.tree_util import GetAttrKey
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks
+from fusedjax._core.checks import Scalar
+
+_FIELDS = ("kernel", "bias", "scale", "softcap")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Head:
+    """Describes the logits `cap(scale * (hidden @ kernel + bias))` without computing them.
+
+    A `Head` is a pytree, so it passes through `jax.jit`, and its gradient is a `Head`. A `scale`
+    or `softcap` given as a Python number is not a leaf, so no optimizer trains it by accident.
+
+    Args:
+        kernel: The weights, `[features, vocab]`. For an embedding table, use `Head.tied`.
+        bias: `[vocab]`. Entries of `-inf` ban tokens.
+        scale: Multiplies the logits before the cap.
+        softcap: If given, `cap(x) = softcap * tanh(x / softcap)`.
+        vocab_size: The number of real tokens, if the kernel has padding columns after them.
+            No loss sees the padding, and it gets gradient 0.
+
+    Attributes:
+        kernel: The weights as they were given: `[vocab, features]` if `is_tied`.
+        is_tied: Whether `Head.tied` made this head.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> Head.tied(jnp.zeros((128, 8)), vocab_size=100).vocab_size
+        100
+    """
+
+    kernel: jax.Array
+    bias: jax.Array | None
+    scale: Scalar
+    softcap: Scalar | None
+    is_tied: bool
+
+    def __init__(
+        self,
+        kernel: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        scale: Scalar = 1.0,
+        softcap: Scalar | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        self._set(kernel, bias, scale, softcap, vocab_size, is_tied=False)
+
+    @classmethod
+    def tied(
+        cls,
+        embedding: ArrayLike,
+        bias: ArrayLike | None = None,
+        *,
+        scale: Scalar = 1.0,
+        softcap: Scalar | None = None,
+        vocab_size: int | None = None,
+    ) -> Self:
+        """Returns the head that reads an embedding table, `[vocab, features]`, as it lies."""
+        head = object.__new__(cls)
+        head._set(embedding, bias, scale, softcap, vocab_size, is_tied=True)
+        return head
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of real tokens."""
+        return self._vocab_size or self._columns
+
+    @property
+    def _columns(self) -> int:
+        return self.kernel.shape[-2 if self.is_tied else -1]
+
+    def _set(
+        self, kernel: Any, bias: Any, scale: Any, softcap: Any, vocab_size: Any, is_tied: bool
+    ) -> None:
+        self.is_tied = is_tied
+        self.kernel = checks.float_array("embedding" if is_tied else "kernel", kernel)
+        self.bias = None if bias is None else checks.float_array("bias", bias)
+        self.scale = checks.scalar("scale", scale)
+        self.softcap = None if softcap is None else checks.scalar("softcap", softcap, 0, above=True)
+        self._vocab_size = checks.positive_size("vocab_size", vocab_size)
+        self._check_shapes()
+
+    def _check_shapes(self) -> None:
+        if self.kernel.ndim != 2 or self._columns == 0:
+            layout = "[vocab, features]" if self.is_tied else "[features, vocab]"
+            raise ValueError(
+                f"The head's weights must be {layout}, with at least one token. "
+                f"Received shape {self.kernel.shape}. For a stack of heads, use `jax.vmap`."
+            )
+        if self.bias is not None and self.bias.shape != (self._columns,):
+            raise ValueError(
+                f"`bias` must be [vocab], which is ({self._columns},) for weights of shape "
+                f"{self.kernel.shape}. Received shape {self.bias.shape}. `Head` takes "
+                "[features, vocab], and `Head.tied` takes [vocab, features]."
+            )
+        if self.vocab_size > self._columns:
+            raise ValueError(
+                f"`vocab_size` must be at most the {self._columns} tokens that weights of shape "
+                f"{self.kernel.shape} hold. Received {self.vocab_size}. Leave it out unless "
+                "the weights are padded."
+            )
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
+        """Splits the head for JAX."""
+        static = {"is_tied": self.is_tied, "_vocab_size": self._vocab_size}
+        # An unflattened head remembers which numbers were leaves, whatever now stands in them.
+        leaves = vars(self).get("_leaves") or tuple(
+            name for name in _FIELDS if not isinstance(getattr(self, name), float | None)
+        )
+        static |= {name: getattr(self, name) for name in _FIELDS if name not in leaves}
+        children = [(GetAttrKey(name), getattr(self, name)) for name in leaves]
+        return children, (leaves, tuple(static.items()))
+
+    @classmethod
+    def tree_unflatten(cls, structure: tuple[Any, ...], children: Any) -> Self:
+        """Rebuilds a head for JAX, unchecked because leaves may be placeholders."""
+        leaves, static = structure
+        head = object.__new__(cls)
+        vars(head).update(static, _leaves=leaves, **dict(zip(leaves, children, strict=True)))
+        return head
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={checks.describe(getattr(self, name))}" for name in _FIELDS)
+        return f"Head{'.tied' if self.is_tied else ''}({fields}, vocab_size={self._vocab_size})"
+
+
+def as_head(head: Head | ArrayLike, hidden: jax.Array) -> Head:
+    """Returns `head` as a `Head` that fits `hidden`."""
+    if not isinstance(head, Head):
+        head = Head(head)
+    head._check_shapes()
+    if hidden.ndim == 0 or hidden.shape[-1] != head.kernel.shape[1 if head.is_tied else 0]:
+        layout, fix = (
+            ("[vocab, features]", "If this is a [features, vocab] kernel, pass `Head(kernel)`.")
+            if head.is_tied
+            else ("[features, vocab]", "If this is an embedding table, pass `Head.tied(table)`.")
+        )
+        raise ValueError(
+            f"The head's weights must be {layout}, with `features` the last axis of `hidden`. "
+            f"Received weights {head.kernel.shape} and hidden {hidden.shape}. {fix}"
+        )
+    return head

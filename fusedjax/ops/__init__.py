@@ -1,0 +1,1 @@
+"""Operations on whole arrays. The public ones are exported from `fusedjax`."""
