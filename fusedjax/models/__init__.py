@@ -1,0 +1,8 @@
+"""Language models in Flax NNX that read and write Hugging Face checkpoints.
+
+A model returns hidden states and never logits. Pass them to a loss, with `model.head`.
+"""
+
+from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
+
+__all__ = ["from_config", "from_pretrained", "save_pretrained"]

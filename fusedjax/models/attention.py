@@ -1,0 +1,52 @@
+"""Causal attention: cuDNN where it can run, and blockwise otherwise."""
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax.models import hardware
+from fusedjax.models.blockwise_attention import blockwise_attention
+
+
+def causal_attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    starts: jax.Array | None = None,
+    window: int | None = None,
+) -> jax.Array:
+    """Attends from each token to itself and the earlier tokens of its sequence.
+
+    Args:
+        query: `[batch, length, heads, head_dim]`.
+        key: `[batch, length, key_heads, head_dim]`. Neighbouring heads share a key head.
+        value: Like `key`.
+        starts: The index at which each token's sequence begins, `[batch, length]`. `None` means
+            that each row is one sequence.
+        window: The most tokens to attend to, the token itself included.
+    """
+    if query.size == 0:
+        return query
+    batch, length = query.shape[:2]
+    window = min(window or length, length)
+    # JAX's public cuDNN call could express packing only as a [length, length] mask.
+    if starts is None and window == length and _suits_cudnn(query):
+        return jax.nn.dot_product_attention(
+            query, key, value, is_causal=True, implementation="cudnn"
+        )
+    if starts is None:
+        starts = jnp.zeros((batch, length), jnp.int32)
+    first_key = jnp.maximum(starts, jnp.arange(length, dtype=jnp.int32) - window + 1)
+    return blockwise_attention(query, key, value, first_key)
+
+
+def _suits_cudnn(query: jax.Array) -> bool:
+    _, length, _, head_dim = query.shape
+    # Wider heads need Hopper, and rows this short gain nothing from cuDNN.
+    return (
+        query.dtype in (jnp.bfloat16, jnp.float16)
+        and head_dim % 8 == 0
+        and head_dim <= 128
+        and length >= 64
+        and hardware.is_ampere_or_newer()
+    )

@@ -1,0 +1,207 @@
+"""The Llama family in Flax NNX. Modules have the names that they have in transformers."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks
+from fusedjax.losses.head import Head
+from fusedjax.models import inputs
+from fusedjax.models.adapters import merged_projection
+from fusedjax.models.attention import causal_attention
+from fusedjax.models.llama_config import LlamaConfig
+from fusedjax.models.origin import Origin
+from fusedjax.models.packing import sequence_starts
+from fusedjax.models.rotary import Rotation
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """Makes Flax layers that share a model's dtypes and initialisation."""
+
+    config: LlamaConfig
+    dtype: np.dtype
+    param_dtype: np.dtype
+    rngs: nnx.Rngs
+
+    def linear(self, in_features: int, out_features: int, use_bias: bool) -> nnx.Linear:
+        return nnx.Linear(
+            in_features,
+            out_features,
+            use_bias=use_bias,
+            kernel_init=nnx.initializers.normal(self.config.initializer_range),
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            rngs=self.rngs,
+        )
+
+    def norm(self, features: int) -> nnx.RMSNorm:
+        return nnx.RMSNorm(
+            features,
+            epsilon=self.config.rms_norm_eps,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            rngs=self.rngs,
+        )
+
+    def embed(self) -> nnx.Embed:
+        return nnx.Embed(
+            self.config.vocab_size,
+            self.config.hidden_size,
+            embedding_init=nnx.initializers.normal(self.config.initializer_range),
+            # A frequent token's gradient has thousands of terms, too many to sum in bfloat16.
+            dtype=jnp.promote_types(self.dtype, jnp.float32),
+            param_dtype=self.param_dtype,
+            rngs=self.rngs,
+        )
+
+
+class Attention(nnx.Module):
+    """Grouped-query self-attention with rotary positions."""
+
+    def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
+        self.head_dim, self.window = config.head_dim, config.sliding_window
+        query_size = config.num_attention_heads * config.head_dim
+        key_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = parts.linear(config.hidden_size, query_size, config.qkv_bias)
+        self.k_proj = parts.linear(config.hidden_size, key_size, config.qkv_bias)
+        self.v_proj = parts.linear(config.hidden_size, key_size, config.qkv_bias)
+        self.o_proj = parts.linear(query_size, config.hidden_size, config.output_bias)
+        self.q_norm = parts.norm(config.head_dim) if config.qk_norm else None
+        self.k_norm = parts.norm(config.head_dim) if config.qk_norm else None
+
+    def __call__(self, x: jax.Array, rotation: Rotation, starts: jax.Array | None) -> jax.Array:
+        def heads(projected: jax.Array) -> jax.Array:
+            count = projected.shape[-1] // self.head_dim
+            # A float32 adapter widens its projection's output.
+            return projected.astype(x.dtype).reshape(*x.shape[:2], count, self.head_dim)
+
+        query, key, value = heads(self.q_proj(x)), heads(self.k_proj(x)), heads(self.v_proj(x))
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = rotation.apply(query), rotation.apply(key)
+        output = causal_attention(query, key, value, starts=starts, window=self.window)
+        return self.o_proj(jax.lax.collapse(output, 2))
+
+
+class GatedMLP(nnx.Module):
+    """The SwiGLU feed-forward block."""
+
+    def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
+        self.gate_proj = parts.linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.up_proj = parts.linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.down_proj = parts.linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class DecoderLayer(nnx.Module):
+    """Attention and then the MLP, each normalised before and added to the residual after."""
+
+    def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
+        self.input_layernorm = parts.norm(config.hidden_size)
+        self.self_attn = Attention(config, parts)
+        self.post_attention_layernorm = parts.norm(config.hidden_size)
+        self.mlp = GatedMLP(config, parts)
+
+    def __call__(self, x: jax.Array, rotation: Rotation, starts: jax.Array | None) -> jax.Array:
+        x += self.self_attn(self.input_layernorm(x), rotation, starts).astype(x.dtype)
+        return x + self.mlp(self.post_attention_layernorm(x)).astype(x.dtype)
+
+
+class Llama(nnx.Module):
+    """A Llama, Mistral, Qwen2 or Qwen3 decoder. `from_pretrained` and `from_config` make one.
+
+    Attributes:
+        config: The sizes and options, under their names in config.json.
+        dtype: What the model computes in, and the dtype of its hidden states.
+        remat: Whether the backward pass recomputes each layer.
+    """
+
+    def __init__(
+        self, origin: Origin, *, dtype: np.dtype, param_dtype: np.dtype, remat: bool, rngs: nnx.Rngs
+    ) -> None:
+        config = LlamaConfig.from_settings(origin.settings)
+        parts = _Parts(config, dtype, param_dtype, rngs)
+        self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
+        self.embed_tokens = parts.embed()
+        self.layers = nnx.List(DecoderLayer(config, parts) for _ in range(config.num_hidden_layers))
+        self.norm = parts.norm(config.hidden_size)
+        self.lm_head = (
+            None
+            if config.tie_word_embeddings
+            else parts.linear(config.hidden_size, config.vocab_size, use_bias=False)
+        )
+
+    @property
+    def head(self) -> Head:
+        """The output projection. Read it inside the loss function, so that it gets a gradient."""
+        if self.lm_head is None:
+            return Head.tied(self.embed_tokens.embedding[...])
+        kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
+        return Head(kernel, None if bias is None else bias[...])
+
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+    ) -> jax.Array:
+        """Returns the final hidden states, `[..., length, hidden_size]`.
+
+        Args:
+            tokens: Ids, `[..., length]`. One outside the vocabulary is an error or, under `jit`,
+                gives NaN.
+            segment_ids: `[..., length]`. A run of one id is a sequence, and attends only to
+                itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
+            positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
+            embeddings: `[..., length, hidden_size]`, to use instead of looking `tokens` up.
+        """
+        hidden_size = self.config.hidden_size
+        shape = inputs.token_shape(tokens, embeddings, hidden_size)
+        rows = (math.prod(shape[:-1]), shape[-1])
+
+        is_padding = starts = None
+        if segment_ids is not None:
+            segment_ids = inputs.segment_ids(segment_ids, shape)
+            is_padding, starts = segment_ids == 0, sequence_starts(segment_ids.reshape(rows))
+        if positions is None:
+            index = jnp.arange(shape[-1])[None]
+            rotation = self.config.rotary.at(
+                index if starts is None else index - starts, self.dtype
+            )
+        else:
+            positions = inputs.positions(positions, shape).reshape(rows)
+            rotation = self.config.rotary.at(positions, self.dtype)
+
+        x = self._look_up(tokens, is_padding) if embeddings is None else jnp.asarray(embeddings)
+        x = _zero_padding(x, is_padding).astype(self.dtype).reshape(*rows, hidden_size)
+        run_layer = nnx.remat(_run_layer) if self.remat else _run_layer
+        for layer in self.layers:
+            x = run_layer(layer, x, rotation, starts)
+        return _zero_padding(self.norm(x).reshape(*shape, hidden_size), is_padding)
+
+    def _look_up(self, tokens: ArrayLike | None, is_padding: jax.Array | None) -> jax.Array:
+        # Widened first, since a uint8 or int16 id cannot be compared with a larger vocabulary.
+        ids = checks.integer_array("tokens", tokens).astype(int)
+        known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
+        # Left alone, a negative id would count from the end of the table.
+        return jnp.where(known[..., None], self.embed_tokens(ids), jnp.nan)
+
+
+def _run_layer(
+    layer: DecoderLayer, x: jax.Array, rotation: Rotation, starts: jax.Array | None
+) -> jax.Array:
+    return layer(x, rotation, starts)
+
+
+def _zero_padding(x: jax.Array, is_padding: jax.Array | None) -> jax.Array:
+    return x if is_padding is None else jnp.where(is_padding[..., None], 0, x)

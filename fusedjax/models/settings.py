@@ -1,0 +1,50 @@
+"""Checked reads from the dictionary in a config.json."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+Settings = Mapping[str, Any]
+
+
+def size(settings: Settings, name: str, default: int | None = None) -> int:
+    """Returns a positive integer."""
+    value = _read(settings, name, default)
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"The config's `{name}` must be a positive integer. Received {value!r}.")
+    return value
+
+
+def number(settings: Settings, name: str, default: float | None = None) -> float:
+    """Returns a positive, finite number."""
+    value = _read(settings, name, default)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+        raise ValueError(f"The config's `{name}` must be a positive number. Received {value!r}.")
+    return float(value)
+
+
+def flag(settings: Settings, name: str, default: bool = False) -> bool:
+    """Returns a boolean."""
+    value = _read(settings, name, default)
+    if not isinstance(value, bool):
+        raise ValueError(f"The config's `{name}` must be true or false. Received {value!r}.")
+    return value
+
+
+def check_supported(settings: Settings, name: str, *supported: Any) -> None:
+    """Checks that a setting is absent, null or one of the values that the model implements."""
+    value = settings.get(name)
+    if value is not None and value not in supported:
+        allowed = " or ".join(map(repr, supported)) or "unset"
+        raise ValueError(
+            f"The config's `{name}` must be {allowed}. Received {value!r}, which fusedjax does "
+            "not implement. If the model can do without it, change it in a copy of the config."
+        )
+
+
+def _read(settings: Settings, name: str, default: Any) -> Any:
+    value = default if settings.get(name) is None else settings[name]
+    if value is None:
+        raise ValueError(f"The config must set `{name}`. It sets {', '.join(settings)}.")
+    return value

@@ -1,0 +1,158 @@
+"""Translates between a model's parameters and the tensors of a Hugging Face checkpoint."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fusedjax.models.adapters import merged_projection
+from fusedjax.models.reading import StoredTensor
+
+ParameterPath = tuple[Any, ...]
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
+_DERIVED = re.compile(r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq")
+_FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+_REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
+
+
+class PendingTensor(NamedTuple):
+    """A tensor to save, fetched late so that only one shard is in host memory at a time."""
+
+    nbytes: int
+    dtype: np.dtype
+    fetch: Callable[[], np.ndarray]
+
+
+def load_weights(model: nnx.Module, tensors: dict[str, StoredTensor]) -> None:
+    """Fills an abstract model, having checked every tensor's name, shape and format."""
+    parameters = _parameters(model)
+    tensors = {name: tensor for name, tensor in tensors.items() if not _DERIVED.fullmatch(name)}
+    shapes = {
+        _tensor_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        for path, parameter in parameters.items()
+    }
+    tied_copy = None if _HEAD in shapes else tensors.pop(_HEAD, None)
+    _check_tensors(tensors, shapes)
+    if tied_copy is not None and not np.array_equal(tied_copy.read(), tensors[_EMBEDDING].read()):
+        raise ValueError(
+            f"With `tie_word_embeddings`, `{_HEAD}` must be absent or equal to `{_EMBEDDING}`. "
+            "They differ. To keep both, set `tie_word_embeddings` to false in config.json."
+        )
+    for path, parameter in parameters.items():
+        array = jnp.asarray(tensors[_tensor_name(path)].read(), parameter.dtype)
+        parameter.set_value(array.T if path[-1] == "kernel" else array)
+
+
+def export_weights(model: nnx.Module, template: nnx.Module) -> dict[str, PendingTensor]:
+    """Returns `model`'s tensors with adapters merged, if they fit the abstract `template`."""
+    tensors: dict[str, PendingTensor] = {}
+    saved: set[int] = set()
+    for path, expected in _parameters(template).items():
+        layer = _layer_at(model, template, path[:-1])
+        array, variables = _read_parameter(layer, path)
+        if array is None or array.shape != expected.shape:
+            raise ValueError(
+                f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
+                f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
+            )
+        saved.update(map(id, variables))
+        fetch = functools.partial(_fetch, layer, path)
+        tensors[_tensor_name(path)] = PendingTensor(array.nbytes, array.dtype, fetch)
+    extra = [_dotted(path) for path, value in _parameters(model).items() if id(value) not in saved]
+    if extra:
+        raise ValueError(
+            f"A checkpoint has no place for these parameters: {_listed(extra)}. Merge them into "
+            "the model's own or remove them, or save the whole state with Orbax."
+        )
+    return tensors
+
+
+def _check_tensors(tensors: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
+    faults = {
+        "Missing": [name for name in shapes if name not in tensors],
+        "Unexpected": [name for name in tensors if name not in shapes],
+        "Wrong shape": [
+            f"{name} is {tensor.shape}, not {shapes[name]}"
+            for name, tensor in tensors.items()
+            if tensor.shape != shapes.get(name, tensor.shape)
+        ],
+        "Quantised": [
+            f"{name} is {tensor.format}"
+            for name, tensor in tensors.items()
+            if tensor.format not in _FLOAT_FORMATS
+        ],
+    }
+    found = [f"{kind}: {_listed(names)}." for kind, names in faults.items() if names]
+    if found:
+        raise ValueError(
+            f"The checkpoint's tensors must be those that its config describes. {' '.join(found)} "
+            "Check that the config and the weights come from the same model."
+        )
+
+
+def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Any:
+    """Returns `model`'s layer, having checked that nothing on the way to it was swapped."""
+    layer: Any = model
+    expected: Any = template
+    for depth, step in enumerate(path, 1):
+        layer, expected = _child(layer, step), _child(expected, step)
+        may_be_adapted = isinstance(expected, nnx.Linear) and layer is not None
+        if not may_be_adapted and not isinstance(layer, type(expected)):
+            raise ValueError(
+                f"`{_dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
+                f"describes. Received {type(layer).__name__}. Save a changed model with Orbax."
+            )
+        if isinstance(expected, nnx.List) and len(layer) != len(expected):
+            raise ValueError(
+                f"`{_dotted(path[:depth])}` must have the length that the config gives, "
+                f"{len(expected)}. Received {len(layer)}. {_REBUILD}"
+            )
+    return layer
+
+
+def _child(parent: Any, step: str | int) -> Any:
+    return parent[step] if isinstance(step, int) else getattr(parent, step, None)
+
+
+def _read_parameter(layer: Any, path: ParameterPath) -> tuple[Any, list[nnx.Variable]]:
+    """Returns a parameter's value, and the variables that it accounts for."""
+    if path[-1] not in ("kernel", "bias"):
+        variable = getattr(layer, path[-1])
+        return (None, []) if variable is None else (variable[...], [variable])
+    projection = merged_projection(layer, _dotted(path[:-1]))
+    if path[-1] == "kernel":
+        return projection.kernel, projection.kernel_variables
+    return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
+
+
+def _fetch(layer: Any, path: ParameterPath) -> np.ndarray:
+    array = _read_parameter(layer, path)[0]
+    # safetensors writes an array's buffer as it lies, whatever its strides.
+    return np.ascontiguousarray(jax.device_get(array.T if path[-1] == "kernel" else array))
+
+
+def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
+    return {
+        tuple(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)
+    }
+
+
+def _tensor_name(path: ParameterPath) -> str:
+    prefix = () if path[0] == "lm_head" else ("model",)
+    return _dotted((*prefix, *path[:-1], "bias" if path[-1] == "bias" else "weight"))
+
+
+def _dotted(path: ParameterPath) -> str:
+    return ".".join(map(str, path))
+
+
+def _listed(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")
