@@ -119,3 +119,12 @@ def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"`{name}` must be one of {listed}. Received {describe(value)}.")
+
+
+def flag(name: str, value: Any) -> None:
+    """Checks a switch that changes what a function returns."""
+    if not isinstance(value, bool):
+        raise TypeError(
+            f"`{name}` must be True or False. Received {describe(value)}. "
+            "Under `jax.jit`, make it a static argument."
+        )

@@ -1,0 +1,34 @@
+"""Set-up for the tests and the doctests."""
+
+import os
+
+import pytest
+
+# Several workers share one card, and tuning XLA's matmuls would take most of the run.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+# TF32's rounding alone would exceed the float32 tolerances.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+from fusedjax._core import hardware, implementation  # noqa: E402
+
+HAS_GPU = hardware.find_gpu() is not None
+if not HAS_GPU or implementation.missing_package():
+    # A test of "triton" is never skipped: it runs the same kernels in the interpreter.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_report_header():
+    where = "in the interpreter" if hardware.interpreter_requested() else "compiled"
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}; Triton kernels run {where}"
+
+
+def pytest_collection_modifyitems(items):
+    if not HAS_GPU:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))

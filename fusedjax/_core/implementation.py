@@ -1,0 +1,147 @@
+"""The choice between the Triton and the XLA implementation."""
+
+import dataclasses
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+from jax.typing import DTypeLike
+
+from fusedjax._core import checks, hardware
+from fusedjax._core.hardware import Gpu
+
+Implementation = Literal["xla", "triton"] | None
+Result = TypeVar("Result")
+
+_INSTALL = "install fusedjax with its `cuda` extra (or `cuda12`), on Python 3.12 or newer"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which implementation a call takes, and why.
+
+    Attributes:
+        gpu: What Triton kernels are built for, or `None` for XLA.
+        reason: A clause that completes "... because".
+        is_named: Whether the caller named the implementation, which rules out a fallback.
+        precision: JAX's default matmul precision when the call was made.
+    """
+
+    gpu: Gpu | None
+    reason: str
+    is_named: bool = False
+    precision: str | None = dataclasses.field(
+        default_factory=lambda: jax.config.jax_default_matmul_precision
+    )
+
+    @property
+    def name(self) -> str:
+        """`"triton"` or `"xla"`."""
+        return "xla" if self.gpu is None else "triton"
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Returns `function(gpu, *args)`, with `gpu=None` wherever XLA is to do the work."""
+        chosen = functools.partial(function, self.gpu)
+        # A backward rule may be traced after the caller's precision context has closed.
+        with jax.default_matmul_precision(self.precision):
+            if self.gpu is None or self.is_named:
+                return chosen(*args)
+            # A process with a GPU can still compile for its CPU.
+            fallback = functools.partial(function, None)
+            return jax.lax.platform_dependent(*args, cuda=chosen, default=fallback)
+
+    def run_loop(self, function: Callable[..., Result], *args: Any) -> Result:
+        """As `run`, for a loop that skips chunks. Plain `vmap` would make it run them all."""
+        return sequential_vmap(functools.partial(self.run, function))(*args)
+
+
+def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = True) -> Choice:
+    """Returns the implementation for a call that computes in `dtype`.
+
+    Args:
+        implementation: What the caller asked for.
+        dtype: The dtype of the activations.
+        matmul: Whether the op's kernels multiply matrices.
+    """
+    checks.one_of("implementation", implementation, (None, "xla", "triton"))
+    if implementation == "xla":
+        return Choice(None, "it was asked for", is_named=True)
+    if implementation == "triton":
+        return Choice(_require_triton(dtype), "it was asked for", is_named=True)
+    gpu = hardware.find_gpu()
+    if gpu is None:
+        if jax.default_backend() == "cpu" and _has_unused_gpu():
+            _warn_once("JAX cannot use this machine's NVIDIA GPU")
+        return Choice(None, f"JAX is running on a {jax.default_backend().upper()}, not on CUDA")
+    if missing := missing_package():
+        _warn_once(missing)
+    reason = missing or _why_xla_is_better(gpu, dtype, matmul)
+    if reason:
+        return Choice(None, reason)
+    return Choice(gpu, f"an NVIDIA GPU (sm_{gpu.capability}) and jax-triton are present")
+
+
+def _why_xla_is_better(gpu: Gpu, dtype: DTypeLike, matmul: bool) -> str | None:
+    if hardware.interpreter_requested():
+        return "TRITON_INTERPRET is set, and the interpreter is slow"
+    if dtype == jnp.float64:
+        return "the Triton kernels do not take float64"
+    if gpu.capability < (80 if matmul else 75):
+        return f"Triton does not use the tensor cores of an sm_{gpu.capability} GPU"
+    if matmul and dtype == jnp.float32:
+        return "its float32 matmuls are faster than Triton's"
+    return None
+
+
+def _require_triton(dtype: DTypeLike) -> Gpu:
+    if dtype == jnp.float64:
+        raise TypeError(
+            'implementation="triton" takes float16, bfloat16 and float32. Received float64. '
+            'Cast the inputs, or pass implementation="xla".'
+        )
+    if hardware.interpreter_requested():
+        if not hardware.version("triton"):
+            raise ImportError("TRITON_INTERPRET is set, but triton is not installed. Install it.")
+        return hardware.INTERPRETER
+    gpu = hardware.find_gpu()
+    if gpu is None:
+        raise RuntimeError(
+            'implementation="triton" needs an NVIDIA GPU, and JAX is running on a '
+            f"{jax.default_backend().upper()}. Leave `implementation` out, or set "
+            "TRITON_INTERPRET=1 to run the kernels slowly on a CPU. If this machine has such a "
+            f"GPU, {_INSTALL}."
+        )
+    if missing := missing_package():
+        raise ImportError(f'implementation="triton" cannot run: {missing}. To fix it, {_INSTALL}.')
+    return gpu
+
+
+def missing_package() -> str | None:
+    """Returns what keeps this environment from compiling kernels, if anything."""
+    if hardware.version("jax-triton") < (0, 4, 1):
+        return "jax-triton 0.4.1 is not installed"
+    if hardware.version("triton") < (3, 7, 1):
+        return "Triton 3.7.1 or newer is not installed"
+    if hardware.version("jax-triton") < (0, 4, 2) and hardware.version("jax")[:2] != (0, 11):
+        return f"jax-triton 0.4.1 needs JAX 0.11, not {jax.__version__}"
+    return None
+
+
+def _has_unused_gpu() -> bool:
+    turned_off = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return sys.platform == "linux" and not turned_off and os.path.exists("/dev/nvidiactl")
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(
+        f"fusedjax is using its slower XLA implementation, because {problem}. To fix it, "
+        f'{_INSTALL}. To silence this, pass implementation="xla".',
+        stacklevel=4,
+    )

@@ -1,0 +1,233 @@
+"""Matmul kernels that turn each tile of logits into what a loss needs while it is in registers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.projection import Projection
+from fusedjax._core.softmax import Coefficients, Needs, Softmax
+from fusedjax._kernels import softmax_tile
+from fusedjax._kernels.logits import ShiftedLogits
+from fusedjax._kernels.matmul import Tiling, locate, scores, store
+from fusedjax._kernels.softmax_tile import (
+    BANNED,
+    flatten_by_cap,
+    gradient_tile,
+    reduce_tile,
+    sum_tile,
+    to_logits,
+)
+
+# How far a row's maximum may lie from its shift before exponentials, or the row scales that
+# undo them, come near the ends of float32's range.
+_LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
+
+
+@triton.jit
+def _split_label(
+    logits: tl.tensor,
+    label_columns: tl.tensor,
+    has_label: tl.tensor,
+    in_vocab: tl.tensor,
+    label_logit_ptrs: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Stores the logits of labels that fall in this tile, and bans them and any padding."""
+    is_label = tl.arange(0, TILING.block_columns)[None, :] == label_columns[:, None]
+    tl.store(label_logit_ptrs, tl.sum(tl.where(is_label, logits, 0.0), axis=1), mask=has_label)
+    logits = tl.where(is_label, BANNED, logits)
+    if TILING.vocab_size % TILING.block_columns != 0:
+        logits = tl.where(in_vocab[None, :], logits, BANNED)
+    return logits
+
+
+@triton.jit
+def _head_statistics_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
+    cap_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    shift_ptr: tl.tensor,  # [rows]. With it `kept` gets exponentials, and without it their logs.
+    enabled_ptr: tl.tensor,  # If this holds 0, the kernel leaves its outputs as they are.
+    label_logit_ptr: tl.tensor,
+    maximum_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    moment_ptr: tl.tensor,
+    logit_sum_ptr: tl.tensor,
+    kept: tl.tensor,  # [rows, columns], or None when no gradient is to follow.
+    TILING: tl.constexpr,
+) -> None:
+    tiles = TILING.tiles
+    if enabled_ptr is not None:
+        tiles *= tl.load(enabled_ptr)
+    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.flatten, warp_specialize=TILING.specialize):
+        row_tile, column_tile = locate(tile, TILING)
+        first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
+        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        rows = first_row + tl.arange(0, TILING.block_rows)
+        in_rows = rows < TILING.rows
+        label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
+        shift = None if shift_ptr is None else tl.load(shift_ptr + rows, mask=in_rows, other=0.0)
+        logits = to_logits(raw, gain_ptr, cap_ptr)
+        in_vocab = first_column + tl.arange(0, TILING.block_columns) < TILING.vocab_size
+        slots = column_tile.to(tl.int64) * TILING.rows + rows
+        sum_tile(logits, in_vocab, slots, in_rows, logit_sum_ptr)
+        has_label = (label_columns >= 0) & (label_columns < TILING.block_columns)
+        if TILING.branch:
+            if (tl.max(has_label.to(tl.int32)) > 0) | (first_column + TILING.block_columns > TILING.vocab_size):
+                logits = _split_label(logits, label_columns, has_label, in_vocab, label_logit_ptr + rows, TILING)
+        else:
+            logits = _split_label(logits, label_columns, has_label, in_vocab, label_logit_ptr + rows, TILING)
+        shifted, terms = reduce_tile(
+            logits, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr
+        )
+        if shift_ptr is not None:
+            store(kept, flatten_by_cap(terms, logits, cap_ptr), first_row, first_column, TILING)
+        elif kept is not None:
+            store(kept, shifted, first_row, first_column, TILING)
+
+
+@triton.jit
+def _head_gradient_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
+    cap_ptr: tl.tensor,
+    labels_ptr: tl.tensor,
+    window_ptr: tl.tensor,  # [2]: columns outside this range get gradient 0.
+    maximum_ptr: tl.tensor,
+    label_ptr: tl.tensor,
+    linear_ptr: tl.tensor,
+    entropic_ptr: tl.tensor,
+    constant_ptr: tl.tensor,
+    gradient: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    start, stop = tl.load(window_ptr), tl.load(window_ptr + 1)
+    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.flatten, warp_specialize=TILING.specialize):
+        row_tile, column_tile = locate(tile, TILING)
+        first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
+        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        rows = first_row + tl.arange(0, TILING.block_rows)
+        in_rows = rows < TILING.rows
+        label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
+        offsets = tl.arange(0, TILING.block_columns)
+        values = gradient_tile(
+            to_logits(raw, gain_ptr, cap_ptr), offsets[None, :] == label_columns[:, None],
+            rows, in_rows, cap_ptr, maximum_ptr, label_ptr, linear_ptr, entropic_ptr, constant_ptr,
+        )  # fmt: skip
+        in_window = (offsets >= start - first_column) & (offsets < stop - first_column)
+        if TILING.branch:
+            if (first_column < start) | (first_column + TILING.block_columns > stop):
+                values = tl.where(in_window[None, :], values, 0.0)
+        else:
+            values = tl.where(in_window[None, :], values, 0.0)
+        store(gradient, values, first_row, first_column, TILING)
+
+
+@triton.jit
+def _head_scores_kernel(
+    hidden: tl.tensor, weight: tl.tensor, bias_ptr: tl.tensor, raw: tl.tensor, TILING: tl.constexpr
+) -> None:
+    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=True):
+        row_tile, column_tile = locate(tile, TILING)
+        first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
+        values = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        store(raw, values, first_row, first_column, TILING)
+
+
+class HeadKernels:
+    """The kernels, for one chunk of rows."""
+
+    def __init__(self, gpu: Gpu, projection: Projection, rows: jax.Array) -> None:
+        self._gpu = gpu
+        self._tiling = Tiling.of(gpu, projection, rows)
+        self._dtype = rows.dtype
+        self._operands = {"hidden": rows, "weight": projection.weight, "bias_ptr": projection.bias}
+        self._transform = {"gain_ptr": projection.transform.gain, "cap_ptr": projection.transform.cap}
+
+    def scores(self) -> jax.Array:
+        """Returns the raw scores in float32."""
+        launch = self._tiling.launch(_head_scores_kernel, self._gpu, "raw")
+        return launch(self._operands, {"raw": self._matrix(jnp.float32)})["raw"]
+
+    def softmax(self, labels: jax.Array, needs: Needs) -> Softmax:
+        """Reduces the logits, and keeps none of them."""
+        return self._softmax(self._reduce(labels, self._outputs(needs, None)), labels)
+
+    def softmax_and_logits(self, labels: jax.Array, needs: Needs) -> tuple[Softmax, ShiftedLogits]:
+        """Reduces the logits, and keeps them in as many bits as the activations have."""
+        kept = self._matrix(jnp.float32 if self._dtype == jnp.float32 else jnp.float16)
+        results = self._reduce(labels, self._outputs(needs, kept))
+        shift, tiling = softmax_tile.read_partials(results).shift, self._tiling
+        logits = ShiftedLogits(results["kept"], shift, tiling.block_columns, tiling.vocab_size)
+        return self._softmax(results, labels), logits
+
+    def softmax_and_exponentials(
+        self, labels: jax.Array, needs: Needs, guess: jax.Array
+    ) -> tuple[Softmax, jax.Array, jax.Array]:
+        """Reduces the logits, and keeps `exp(logits - shift) * flattening`, with 0 at the label.
+
+        Args:
+            labels: `[rows]`.
+            needs: The optional statistics.
+            guess: A rough maximum of each row. If one is too far out, the kernel runs again.
+
+        Returns:
+            The softmax, the exponentials and each row's shift.
+        """
+        outputs = self._outputs(needs, self._matrix(self._dtype))
+        results = self._reduce(labels, outputs, guess, jnp.ones((), jnp.int32))
+        maximum = jnp.maximum(results["maximum_ptr"].max(axis=0), results["label_logit_ptr"])
+        gap = maximum - guess
+        is_far = (gap < _LOWEST_GAP) | (gap > _HIGHEST_GAP)
+        shift = jnp.where(is_far, maximum, guess)
+        # The kernel reads the flag itself: a `cond` would stall the GPU on the host each chunk.
+        results = self._reduce(labels, outputs | results, shift, is_far.any().astype(jnp.int32))
+        return self._softmax(results, labels, shift), results["kept"], shift
+
+    def gradient(
+        self, labels: jax.Array, coefficients: Coefficients, window: jax.Array
+    ) -> jax.Array:
+        """Recomputes the logits, and returns their gradient in the activations' dtype."""
+        launch = self._tiling.launch(_head_gradient_kernel, self._gpu, "gradient")
+        inputs = self._operands | self._transform | {"labels_ptr": labels, "window_ptr": window}
+        inputs |= softmax_tile.coefficient_inputs(coefficients)
+        return launch(inputs, {"gradient": self._matrix(self._dtype)})["gradient"]
+
+    def _matrix(self, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self._tiling.rows, self._tiling.columns), dtype)
+
+    def _outputs(self, needs: Needs, kept: jax.ShapeDtypeStruct | None) -> dict[str, Any]:
+        tiling = self._tiling
+        label_logit = jax.ShapeDtypeStruct((tiling.rows,), jnp.float32)
+        partials = softmax_tile.partial_outputs(tiling.column_tiles, tiling.rows, needs)
+        return partials | {"label_logit_ptr": label_logit, "kept": kept}
+
+    def _reduce(
+        self,
+        labels: jax.Array,
+        outputs: dict[str, Any],
+        shift: jax.Array | None = None,
+        enabled: jax.Array | None = None,
+    ) -> dict[str, jax.Array]:
+        matrix = None if outputs["kept"] is None else "kept"
+        launch = self._tiling.launch(_head_statistics_kernel, self._gpu, matrix)
+        # Every row must own a column, or nothing would write its label's logit.
+        labels = jnp.clip(labels, 0, self._tiling.vocab_size - 1)
+        inputs = {"labels_ptr": labels, "shift_ptr": shift, "enabled_ptr": enabled}
+        return launch(self._operands | self._transform | inputs, outputs)
+
+    def _softmax(
+        self, results: dict[str, jax.Array], labels: jax.Array, shift: jax.Array | None = None
+    ) -> Softmax:
+        partials = softmax_tile.read_partials(results, shift)
+        label_logit = results["label_logit_ptr"]
+        return Softmax.of_partials(partials, label_logit, labels, self._tiling.vocab_size)

@@ -1,0 +1,94 @@
+"""The one place that launches a Triton kernel: on a GPU, under `vmap`, or in the interpreter."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.custom_batching import sequential_vmap
+
+from fusedjax._core import varying
+from fusedjax._core.hardware import Gpu
+
+Arrays = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """How to run a kernel.
+
+    Attributes:
+        kernel: A `triton.jit` function.
+        gpu: What to compile it for.
+        programs: The size of the grid. It has one axis, since the others stop at 65,535.
+        constants: The kernel's `tl.constexpr` arguments.
+        descriptors: The block shape of each array to pass as a tensor descriptor, not a pointer.
+    """
+
+    kernel: Any
+    gpu: Gpu
+    programs: int
+    constants: Mapping[str, Any]
+    descriptors: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    num_warps: int = 4
+    num_stages: int = 1
+
+    def __call__(
+        self,
+        inputs: Mapping[str, jax.Array | None],
+        outputs: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
+    ) -> Arrays:
+        """Runs the kernel, and returns the outputs that are not `None`.
+
+        Both mappings go by the names of the kernel's parameters. An output given as a shape
+        starts uninitialised; one given as an array is updated in place.
+        """
+        self._check_names([*inputs, *outputs, *self.constants])
+        absent = {name: None for name, value in {**inputs, **outputs}.items() if value is None}
+        read = {name: value for name, value in inputs.items() if value is not None}
+        fresh = {name: out for name, out in outputs.items() if isinstance(out, jax.ShapeDtypeStruct)}
+        updated = {name: out for name, out in outputs.items() if isinstance(out, jax.Array)}
+        launch = dataclasses.replace(self, constants={**self.constants, **absent})
+        results = sequential_vmap(functools.partial(launch._run, fresh))(read, updated)
+        # Both ways of running type their results as replicated, which would hide a missing sum.
+        return varying.along(varying.axes_of((read, updated)), results)
+
+    def _check_names(self, names: list[str]) -> None:
+        # jax-triton would take a misspelt name for a constant.
+        expected = list(inspect.signature(self.kernel.fn).parameters)
+        if sorted(names) != sorted(expected):
+            raise TypeError(f"{self.kernel.fn.__name__} takes {expected}. Received {names}.")
+
+    def _run(self, fresh: dict[str, jax.ShapeDtypeStruct], read: Arrays, updated: Arrays) -> Arrays:
+        if self.gpu.interpreted:
+            from fusedjax._kernels.interpreter import interpret
+
+            arguments = (self.kernel, self.programs, self.constants, self.descriptors)
+            return interpret(*arguments, read, updated, fresh)
+        import jax_triton
+
+        # A descriptor needs a buffer to describe.
+        described = {name: fresh[name] for name in fresh if name in self.descriptors}
+        updated = updated | {name: jax.lax.empty(out.shape, out.dtype) for name, out in described.items()}
+        refs = {name: jax.new_ref(array) for name, array in updated.items()}
+        operands: dict[str, Any] = {**read, **refs}
+        for name, block_shape in self.descriptors.items():
+            operands[name] = jax_triton.TensorDescriptor.from_array(operands[name], block_shape)
+        parameters = inspect.signature(self.kernel.fn).parameters
+        written = [name for name in parameters if name in fresh and name not in refs]
+        results = jax_triton.triton_call(
+            kernel=self.kernel,
+            name=self.kernel.fn.__name__.lstrip("_"),
+            out_type=[fresh[name] for name in written],
+            grid=self.programs,
+            num_warps=self.num_warps,
+            num_stages=self.num_stages,
+            compute_capability=self.gpu.capability,
+            backend_options={"enable_fp_fusion": True},
+            **operands,
+            **self.constants,
+        )
+        frozen = {name: jax.freeze(ref) for name, ref in refs.items()}
+        return dict(zip(written, results, strict=True)) | frozen

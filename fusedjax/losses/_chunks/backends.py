@@ -1,0 +1,186 @@
+"""What each implementation does to one chunk of rows. The loops around them are shared."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.projection import Projection
+from fusedjax._core.softmax import Coefficients, Needs, Softmax, wide_dtype
+
+# Rows of 32 bytes keep both Triton's and XLA's matmuls on their fast paths.
+_TRITON_ALIGNMENT = 16
+# How many columns are tried for a rough maximum of each row.
+_SAMPLED_COLUMNS = 256
+
+
+class ScoreGradient(NamedTuple):
+    """A chunk's gradient of the scaled scores: `row_scale[:, None] * matrix`.
+
+    The matrix is in the activations' dtype. In float32 it would make the two matmuls that follow
+    several times slower.
+    """
+
+    matrix: jax.Array
+    row_scale: jax.Array | None = None
+
+
+WriteGradient = Callable[[Coefficients], ScoreGradient]
+
+
+class Backend(Protocol):
+    """One implementation of the work on a chunk. `rows` is `[rows, features]`."""
+
+    alignment: int
+
+    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+        """Returns the memory that `softmax_for_gradient` takes."""
+
+    def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
+        """Returns the raw scores, `[rows, columns]`."""
+
+    def softmax(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> Softmax:
+        """Reduces the logits."""
+
+    def softmax_for_gradient(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> tuple[Softmax, WriteGradient]:
+        """Reduces the logits, and keeps enough of them to write their gradient with no matmul."""
+
+    def recompute_gradient(
+        self,
+        projection: Projection,
+        rows: jax.Array,
+        labels: jax.Array,
+        coefficients: Coefficients,
+        window: jax.Array,
+    ) -> jax.Array:
+        """Returns the gradient of a block's columns: 0 outside the range that `window` holds."""
+
+
+def backend_for(gpu: Gpu | None) -> Backend:
+    """Returns the Triton backend for `gpu`, or XLA's for `None`."""
+    return _Xla() if gpu is None else _Triton(gpu)
+
+
+class _Xla:
+    alignment = 1
+
+    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+        return wide_dtype(dtype).itemsize + jnp.dtype(dtype).itemsize
+
+    def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
+        return projection.scores(rows)
+
+    def softmax(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> Softmax:
+        return self.softmax_for_gradient(projection, rows, labels, needs)[0]
+
+    def softmax_for_gradient(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> tuple[Softmax, WriteGradient]:
+        logits = projection.transform.logits(projection.scores(rows))
+
+        def write(coefficients: Coefficients) -> ScoreGradient:
+            gradient = coefficients.gradient(logits, labels, projection.transform)
+            return ScoreGradient(gradient.astype(rows.dtype))
+
+        return Softmax.of_logits(logits, labels, needs), write
+
+    def recompute_gradient(
+        self,
+        projection: Projection,
+        rows: jax.Array,
+        labels: jax.Array,
+        coefficients: Coefficients,
+        window: jax.Array,
+    ) -> jax.Array:
+        logits = projection.transform.logits(projection.scores(rows))
+        gradient = coefficients.gradient(logits, labels, projection.transform)
+        columns = jnp.arange(projection.columns, dtype=window.dtype)[None]
+        in_window = (columns >= window[0]) & (columns < window[1])
+        return jnp.where(in_window, gradient, 0).astype(rows.dtype)
+
+
+class _Triton:
+    alignment = _TRITON_ALIGNMENT
+
+    def __init__(self, gpu: Gpu) -> None:
+        from fusedjax._kernels.head import HeadKernels
+
+        self._gpu = gpu
+        self._kernels = HeadKernels
+
+    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+        return jnp.dtype(dtype).itemsize * (1 if _gradient_is_exponentials(dtype, needs) else 2)
+
+    def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
+        return self._kernels(self._gpu, projection, rows).scores()
+
+    def softmax(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> Softmax:
+        return self._kernels(self._gpu, projection, rows).softmax(labels, needs)
+
+    def softmax_for_gradient(
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+    ) -> tuple[Softmax, WriteGradient]:
+        kernels = self._kernels(self._gpu, projection, rows)
+        if _gradient_is_exponentials(rows.dtype, needs):
+            guess = _rough_maximum(projection, rows)
+            softmax, exponentials, shift = kernels.softmax_and_exponentials(labels, needs, guess)
+            return softmax, lambda terms: _scale_exponentials(exponentials, shift, labels, terms)
+        softmax, logits = kernels.softmax_and_logits(labels, needs)
+        return softmax, lambda terms: ScoreGradient(
+            logits.gradient(self._gpu, labels, projection.transform, terms, rows.dtype)
+        )
+
+    def recompute_gradient(
+        self,
+        projection: Projection,
+        rows: jax.Array,
+        labels: jax.Array,
+        coefficients: Coefficients,
+        window: jax.Array,
+    ) -> jax.Array:
+        return self._kernels(self._gpu, projection, rows).gradient(labels, coefficients, window)
+
+
+def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:
+    """Whether the gradient is `exp(logits)` times a number for each row, and `dtype` can hold it.
+
+    Then nothing has to read the logits a second time.
+    """
+    return dtype != jnp.float16 and not any(needs)
+
+
+def _rough_maximum(projection: Projection, rows: jax.Array) -> jax.Array:
+    sample = projection.block(0, min(_SAMPLED_COLUMNS, projection.vocab_size))
+    maximum = projection.transform.logits(sample.scores(rows)).max(axis=1)
+    return jnp.where(jnp.isfinite(maximum), maximum, 0)
+
+
+def _scale_exponentials(
+    exponentials: jax.Array, shift: jax.Array, labels: jax.Array, coefficients: Coefficients
+) -> ScoreGradient:
+    """Turns `exp(logits - shift)` into the gradient by changing one entry a row."""
+    linear, label = coefficients.linear, coefficients.label
+    # A z-loss can cancel the row's scale to 0, and the label's entry must survive that.
+    least = jnp.abs(label) * 2.0**-24
+    linear = jnp.where(jnp.abs(linear) < least, least, linear)
+    row_scale = linear * jnp.exp(shift - coefficients.maximum)
+    entry = jnp.where(label == 0, 0, label / row_scale)
+    bits = jnp.finfo(exponentials.dtype)
+    entry = jax.lax.reduce_precision(entry, bits.nexp, bits.nmant)
+    # The label's entry is the largest, so let the others bear its rounding.
+    row_scale = jnp.where(jnp.abs(entry) < 2.0**-100, row_scale, label / entry)
+    matrix = exponentials.at[jnp.arange(labels.size), labels].set(
+        entry.astype(exponentials.dtype), mode="clip", unique_indices=True, indices_are_sorted=True
+    )
+    return ScoreGradient(matrix, row_scale)

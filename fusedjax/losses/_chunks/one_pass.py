@@ -1,0 +1,223 @@
+"""The loop that forms a loss's gradients in the same pass as its value: three matmuls.
+
+It serves any loss whose weight on a token is known within that token's chunk.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fusedjax._core import derivatives, tokens, varying
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import Choice
+from fusedjax._core.projection import Projection
+from fusedjax.losses._chunks import gradients
+from fusedjax.losses._chunks.backends import Backend, ScoreGradient, backend_for
+from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
+from fusedjax.losses._chunks.schedule import Chunk, Schedule, chunk_rows
+
+
+class Extras(NamedTuple):
+    """A loss's inputs other than the logits. Any of them may be differentiated."""
+
+    per_token: Any  # A pytree of `[tokens, ...]` arrays, which are cut into chunks.
+    shared: Any  # A pytree of arrays that each chunk sees whole.
+
+
+class Operands(NamedTuple):
+    """All the inputs that can get a gradient."""
+
+    hidden: jax.Array  # [tokens, features]
+    projection: Projection
+    extras: Extras
+
+
+class Pullback(NamedTuple):
+    """A chunk's losses, and the gradients of their weighted sum."""
+
+    losses: jax.Array
+    d_extras: Extras
+    bounds: jax.Array  # No entry of the scores' gradient exceeds the largest of these.
+    write: Callable[[jax.Array | None], ScoreGradient]  # Takes a factor to scale the gradient by.
+
+
+class ChunkLoss(Protocol):
+    """A loss for each row of a chunk. It is static, so it must be hashable."""
+
+    def bytes_per_logit(self, backend: Backend, dtype: DTypeLike) -> int:
+        """Returns the memory that `pull_back` takes, which sets the default chunk."""
+
+    def losses(self, backend: Backend, chunk: Operands) -> jax.Array:
+        """Returns the rows' losses."""
+
+    def pull_back(
+        self, backend: Backend, chunk: Operands, weights: jax.Array, wanted: Extras
+    ) -> Pullback:
+        """Differentiates the weighted sum of the rows' losses, by the extras that are `wanted`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static half of a call."""
+
+    loss: ChunkLoss
+    choice: Choice
+    chunk_size: int | None
+    lockstep: varying.AxisNames = frozenset()  # Axes that the loss communicates over.
+
+
+def total_loss(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array) -> jax.Array:
+    """Returns the weighted sum of the counted tokens' losses. Other tokens' weights must be 0."""
+    return _total(plan, *_vary(operands, counted, weights))
+
+
+def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
+    """Returns each token's loss. The weights then come late, so the backward pass is the loop."""
+    return _per_token(plan, *_vary(operands, counted))
+
+
+def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+    # `shared` keeps its type: a loss that was traced with it would reject another.
+    axes = varying.axes_of((operands, arrays))
+    extras = operands.extras._replace(per_token=varying.along(axes, operands.extras.per_token))
+    return Operands(*varying.along(axes, operands[:2]), extras), *varying.along(axes, arrays)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array) -> jax.Array:
+    losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return jnp.sum(losses * weights)
+
+
+def _total_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
+    (operands, counted, weights), (wanted, _, _) = derivatives.unwrap(primals)
+    loop = functools.partial(_losses_and_gradients, plan, wanted)
+    losses, found = plan.choice.run_loop(loop, operands, counted, weights)
+    return jnp.sum(losses * weights), (operands, derivatives.Static(wanted), found)
+
+
+def _total_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    operands, wanted, found = residuals
+    cotangent = derivatives.instantiate(cotangent)
+    return _finish(operands, wanted.tree, *jax.tree.map(lambda x: x * cotangent, found)), None, None
+
+
+_total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
+    return plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+
+
+def _per_token_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
+    (operands, counted), (wanted, _) = derivatives.unwrap(primals)
+    losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return losses, (operands, counted, derivatives.Static(wanted))
+
+
+def _per_token_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    operands, counted, wanted = residuals
+    loop = functools.partial(_losses_and_gradients, plan, wanted.tree)
+    _, found = plan.choice.run_loop(loop, operands, counted, derivatives.instantiate(cotangent))
+    return _finish(operands, wanted.tree, *found), None
+
+
+_per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
+
+
+def _finish(operands: Operands, wanted: Any, d_head: HeadGradients, d_extras: Extras) -> Any:
+    hidden, projection, extras = operands
+    like = derivatives.select(extras, wanted.extras)
+    d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
+    d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]))
+    changes: dict[str, Any] = {"hidden": d_hidden, "projection": d_projection, "extras": d_extras}
+    return operands._replace(**changes)
+
+
+def _set_up(
+    plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array
+) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], Operands]]:
+    backend, dtype = backend_for(gpu), operands.hidden.dtype
+    projection = operands.projection.prepared(dtype, backend.alignment)
+    bytes_per_row = projection.columns * plan.loss.bytes_per_logit(backend, dtype)
+    rows = chunk_rows(counted.size, plan.chunk_size, bytes_per_row)
+
+    def operands_of(chunk: Chunk) -> Operands:
+        extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))
+        return Operands(chunk.take(operands.hidden), projection, extras)
+
+    return backend, projection, Schedule.of(counted, rows, plan.lockstep), operands_of
+
+
+def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> jax.Array:
+    backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
+    return schedule.scan(lambda _, chunk: (None, plan.loss.losses(backend, operands_of(chunk))), None)[1]
+
+
+class _Sums(NamedTuple):
+    head: HeadGradients
+    unit: jax.Array | None  # With float16, what `head` is counted in.
+    shared: Any
+
+
+def _losses_and_gradients(
+    plan: Plan,
+    wanted: Any,
+    gpu: Gpu | None,
+    operands: Operands,
+    counted: jax.Array,
+    weights: jax.Array,
+) -> tuple[jax.Array, tuple[HeadGradients, Extras]]:
+    backend, projection, schedule, operands_of = _set_up(plan, gpu, operands, counted)
+    head_wanted = Wanted.of(*wanted[:2])
+
+    def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
+        inputs = operands_of(chunk)
+        chunk_weights = tokens.keep(chunk.counted, chunk.take(weights))
+        pullback = plan.loss.pull_back(backend, inputs, chunk_weights, wanted.extras)
+        head, unit = _make_room(sums.head, sums.unit, pullback.bounds)
+        gradient = pullback.write(None if unit is None else 1 / unit)
+        d_rows = None
+        if head_wanted.hidden:
+            d_rows = gradients.hidden_gradient(projection, gradient)
+            d_rows = d_rows if unit is None else d_rows * unit
+        d_per_token, d_shared = pullback.d_extras
+        sums = _Sums(
+            head.add_chunk(projection, inputs.hidden, gradient),
+            unit,
+            jax.tree.map(jnp.add, sums.shared, d_shared),
+        )
+        return sums, (pullback.losses, d_rows, d_per_token)
+
+    is_float16 = operands.hidden.dtype == jnp.float16
+    start = _Sums(
+        HeadGradients.zeros(projection, head_wanted),
+        gradients.float16_unit(jnp.zeros(1, jnp.float32)) if is_float16 else None,
+        jax.tree.map(_wide_zeros, derivatives.select(operands.extras, wanted.extras).shared),
+    )
+    sums, (losses, d_hidden, d_per_token) = schedule.scan(step, start)
+    d_head = sums.head.times(sums.unit).unaligned(projection)._replace(hidden=d_hidden)
+    return losses, (d_head, Extras(d_per_token, sums.shared))
+
+
+def _make_room(
+    sums: HeadGradients, unit: jax.Array | None, bounds: jax.Array
+) -> tuple[HeadGradients, jax.Array | None]:
+    """Grows the float16 unit to fit this chunk, and counts the sums so far in the new one.
+
+    Scaling each chunk's product instead would take a second array of the kernel's size.
+    """
+    if unit is None:
+        return sums, None
+    grown = jnp.maximum(unit, gradients.float16_unit(bounds))
+    return jax.lax.cond(grown > unit, lambda x: x.times(unit / grown), lambda x: x, sums), grown
+
+
+def _wide_zeros(array: jax.Array) -> jax.Array:
+    return jnp.zeros_like(array, jnp.promote_types(array.dtype, jnp.float32))

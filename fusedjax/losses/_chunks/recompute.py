@@ -1,0 +1,151 @@
+"""The loop for per-token outputs, whose cotangents come later: four matmuls.
+
+The forward pass keeps a few numbers a token. The backward pass walks blocks of the vocabulary
+outside and chunks of tokens inside, so that its float32 accumulator spans only one block.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import derivatives, varying
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import Choice
+from fusedjax._core.projection import Projection
+from fusedjax._core.softmax import Coefficients, Needs, Softmax, Statistics, wide_dtype
+from fusedjax.losses._chunks import gradients
+from fusedjax.losses._chunks.backends import ScoreGradient, backend_for
+from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
+from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows
+
+# A block's share of the weights, and the most columns that it takes however few the features.
+BLOCK_WEIGHTS = 40 * 2**20
+MOST_BLOCK_COLUMNS = 32768
+_TILE_COLUMNS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static half of a call."""
+
+    needs: Needs
+    choice: Choice
+    chunk_size: int | None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def head_statistics(
+    plan: Plan, hidden: jax.Array, projection: Projection, labels: jax.Array
+) -> Statistics:
+    """Returns the statistics of each token's logits, and 0 where the label is negative."""
+    return _statistics(plan, *varying.alike((hidden, projection, labels)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _statistics(
+    plan: Plan, hidden: jax.Array, projection: Projection, labels: jax.Array
+) -> Statistics:
+    loop = functools.partial(_softmax, plan)
+    return plan.choice.run_loop(loop, hidden, projection, labels).statistics()
+
+
+def _forward(plan: Plan, *primals: Any) -> tuple[Statistics, Any]:
+    inputs, wanted = derivatives.unwrap(primals)
+    softmax = plan.choice.run_loop(functools.partial(_softmax, plan), *inputs)
+    return softmax.statistics(), (inputs, softmax, derivatives.Static(Wanted.of(*wanted[:2])))
+
+
+def _backward(plan: Plan, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
+    (hidden, projection, labels), softmax, wanted = residuals
+    cotangents = derivatives.statistics_cotangents(cotangents)
+    coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
+    loop = functools.partial(_gradients, plan, wanted.tree)
+    return *plan.choice.run_loop(loop, hidden, projection, labels, coefficients.only(labels >= 0)), None
+
+
+_statistics.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _softmax(
+    plan: Plan, gpu: Gpu | None, hidden: jax.Array, projection: Projection, labels: jax.Array
+) -> Softmax:
+    backend = backend_for(gpu)
+    prepared = projection.prepared(hidden.dtype, backend.alignment)
+    # The Triton kernel keeps no logits. XLA's get half of the usual room.
+    bytes_per_row = 0 if gpu else 2 * prepared.columns * wide_dtype(hidden.dtype).itemsize
+    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row))
+
+    def step(_: None, chunk: Chunk) -> tuple[None, Softmax]:
+        return None, backend.softmax(prepared, *chunk.take((hidden, labels)), plan.needs)
+
+    return schedule.scan(step, None)[1]
+
+
+def _block_columns(columns: int, features: int) -> int:
+    most = max(_TILE_COLUMNS, min(MOST_BLOCK_COLUMNS, BLOCK_WEIGHTS // features))
+    equal_share = ceil_div(columns, ceil_div(columns, most))
+    return min(columns, ceil_div(equal_share, _TILE_COLUMNS) * _TILE_COLUMNS)
+
+
+def _gradients(
+    plan: Plan,
+    wanted: Wanted,
+    gpu: Gpu | None,
+    hidden: jax.Array,
+    projection: Projection,
+    labels: jax.Array,
+    coefficients: Coefficients,
+) -> tuple[jax.Array | None, Projection]:
+    backend, wide = backend_for(gpu), wide_dtype(hidden.dtype)
+    prepared = projection.prepared(hidden.dtype, backend.alignment)
+    size = _block_columns(prepared.columns, hidden.shape[1])
+    bytes_per_row = 4 * size * backend.bytes_per_logit(hidden.dtype, Needs())
+    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row))
+    unit = gradients.float16_unit(coefficients.bound()) if hidden.dtype == jnp.float16 else None
+    coefficients = coefficients.times(None if unit is None else 1 / unit)
+
+    def visit_block(found: HeadGradients, owned_start: jax.Array) -> tuple[HeadGradients, None]:
+        # The last block overlaps the one before it, so that all have one size and one program.
+        start = jnp.minimum(owned_start, prepared.columns - size)
+        block = prepared.block(start, size)
+        window = jnp.stack([owned_start, projection.vocab_size]) - start
+
+        def visit_chunk(sums: HeadGradients, chunk: Chunk) -> tuple[HeadGradients, None]:
+            rows, chunk_labels, terms = chunk.take((hidden, labels, coefficients))
+            terms = terms.only(chunk.counted)
+            matrix = backend.recompute_gradient(block, rows, chunk_labels - start, terms, window)
+            if wanted.hidden:
+                d_rows = sums.hidden[chunk.number] + block.hidden_gradient(matrix)
+                d_hidden = jax.lax.dynamic_update_index_in_dim(sums.hidden, d_rows, chunk.number, 0)
+                sums = sums._replace(hidden=d_hidden)
+            return sums.add_chunk(block, rows, ScoreGradient(matrix)), None
+
+        zeros = HeadGradients.zeros(block, wanted)._replace(hidden=found.hidden)
+        sums, _ = schedule.scan(visit_chunk, zeros)
+        weight, bias = found.weight, found.bias
+        if wanted.weight:
+            # Finished here, since the whole gradient is never held in float32.
+            d_block = sums.times(unit).times(projection.transform.gain).weight.astype(weight.dtype)
+            weight = jax.lax.dynamic_update_slice_in_dim(weight, d_block, start, block.vocab_axis)
+        if wanted.bias:
+            bias = jax.lax.dynamic_update_slice_in_dim(bias, sums.bias, start, 0)
+        return HeadGradients(sums.hidden, weight, bias), None
+
+    zeros = HeadGradients(
+        jnp.zeros((*schedule.chunks.positions.shape, hidden.shape[1]), wide),
+        jnp.zeros(prepared.weight.shape, projection.weight.dtype),
+        jnp.zeros(prepared.columns, wide),
+    )
+    zeros = derivatives.select(zeros, HeadGradients(*wanted[:3]))
+    starts = jnp.arange(0, prepared.columns, size, dtype=jnp.int32)
+    # In reverse, so that the zeros written for the overlap are replaced by its owner.
+    found, _ = jax.lax.scan(
+        visit_block, varying.along(varying.axes_of(hidden), zeros), starts, reverse=True
+    )
+    found = found.unaligned(prepared)
+    rest = HeadGradients(schedule.restore(found.hidden), None, found.bias).times(unit)
+    d_hidden, d_projection = rest.finish(hidden, projection, wanted)
+    return d_hidden, dataclasses.replace(d_projection, weight=found.weight)

@@ -1,0 +1,37 @@
+"""Turns the hidden states and head of a public call into what the chunk loops take."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import checks
+from fusedjax._core.checks import Scalar
+from fusedjax._core.projection import Projection
+from fusedjax._core.softmax import wide_dtype
+from fusedjax._core.tokens import TokenLayout
+from fusedjax._core.transform import Transform
+from fusedjax.losses.head import as_head
+
+
+def head_inputs(
+    hidden: Any, head: Any, temperature: Scalar = 1.0
+) -> tuple[TokenLayout, jax.Array, Projection]:
+    """Returns the tokens' layout, the hidden states as rows, and the head without its padding."""
+    hidden = checks.float_array("hidden", hidden)
+    head = as_head(head, hidden)
+    temperature = checks.scalar("temperature", temperature, 0.0, above=True)
+    layout = TokenLayout.of("hidden", hidden)
+    vocab_axis = 0 if head.is_tied else 1
+    # Sliced and not masked, since 0 times a NaN in the padding would reach the gradient.
+    weight = jax.lax.slice_in_dim(head.kernel, 0, head.vocab_size, axis=vocab_axis)
+    bias = None if head.bias is None else jnp.asarray(head.bias)[: head.vocab_size]
+    rows = layout.flatten(hidden)
+    if any(each is not None and each.dtype == jnp.float64 for each in (weight, bias)):
+        rows = rows.astype(jnp.float64)
+    if rows.shape[1] == 0:
+        # One feature of zeros gives the same logits, and spares the kernels empty buffers.
+        rows = jnp.pad(rows, ((0, 0), (0, 1)))
+        weight = jnp.pad(weight, ((0, vocab_axis), (0, 1 - vocab_axis)))
+    transform = Transform.of(head.scale, head.softcap, temperature, wide_dtype(rows.dtype))
+    return layout, rows, Projection(weight, bias, transform, vocab_axis, head.vocab_size)

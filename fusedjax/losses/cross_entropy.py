@@ -1,0 +1,188 @@
+"""Cross-entropy, from logits or straight from the hidden states. One formula serves both."""
+
+import functools
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fusedjax._core import checks, tokens, varying
+from fusedjax._core import reduction as reductions
+from fusedjax._core.checks import Scalar
+from fusedjax._core.implementation import Implementation, choose
+from fusedjax._core.projection import Projection
+from fusedjax._core.reduction import Reduction
+from fusedjax._core.softmax import Needs, Statistics, wide_dtype
+from fusedjax._core.tokens import TokenLayout
+from fusedjax._core.transform import Transform
+from fusedjax.losses._chunks import one_pass, recompute
+from fusedjax.losses._chunks.formula import FormulaLoss
+from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses.head import Head
+from fusedjax.ops.log_probs import logits_as_rows, logits_statistics
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    denominator: Scalar | None = None,
+    label_smoothing: Scalar | None = None,
+    z_loss: Scalar | None = None,
+    softcap: Scalar | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Returns the softmax cross-entropy of logits against integer labels.
+
+    Args:
+        logits: `[..., vocab]`. Entries may be `-inf`.
+        labels: Token ids, `[...]`, lined up with `logits`. A negative id does not count, and one
+            past the vocabulary gives NaN.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
+        weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
+        reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
+        denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.
+        label_smoothing: The share of the target that is spread evenly over the vocabulary.
+        z_loss: The weight of an added `logsumexp(logits) ** 2`.
+        softcap: If given, the logits become `softcap * tanh(logits / softcap)`.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        A scalar, or `[...]` for `"none"`, in float32 unless the logits are float64.
+
+    Examples:
+        >>> round(float(cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, -100]))), 3)
+        0.693
+    """
+    layout, rows, flat_labels = logits_as_rows(logits, labels, where)
+    wide = wide_dtype(rows.dtype)
+    denominator = reductions.check(reduction, denominator)
+    terms = _Terms.of(label_smoothing, z_loss, wide)
+    softcap = None if softcap is None else checks.scalar("softcap", softcap, 0.0, above=True)
+    choice = choose(implementation, rows.dtype, matmul=False)
+    flat_weights = _token_weights(layout, weights, flat_labels, wide)
+    transform = Transform.of(1.0, softcap, 1.0, wide)
+    statistics = logits_statistics(choice, terms.needs, rows, flat_labels, transform)
+    losses = _formula(statistics, terms) * flat_weights
+    if reduction == "none":
+        return layout.unflatten(losses)
+    return reductions.finish(losses.sum(), flat_weights, reduction, denominator)
+
+
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    denominator: Scalar | None = None,
+    label_smoothing: Scalar | None = None,
+    z_loss: Scalar | None = None,
+    chunk_size: int | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Returns the cross-entropy of a head's logits, without ever holding them all.
+
+    A mean or a sum forms its gradients in the forward pass, in three matmuls, and keeps the
+    kernel's in float32 until the backward pass. So put `jax.grad` inside a scan over
+    micro-batches, and this loss outside `jax.checkpoint`. `"none"` takes four matmuls.
+
+    Args:
+        hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
+        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
+            not count, and one past the vocabulary gives NaN.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0, gets no gradient
+            and costs no matmul.
+        weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
+        reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
+        denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.
+        label_smoothing: The share of the target that is spread evenly over the vocabulary.
+        z_loss: The weight of an added `logsumexp(logits) ** 2`.
+        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        A scalar, or `[...]` for `"none"`, in float32 unless an input is float64.
+
+    Examples:
+        >>> hidden, kernel = jnp.ones((3, 8)), jnp.zeros((8, 2))
+        >>> round(float(linear_cross_entropy(hidden, kernel, jnp.array([0, 1, -100]))), 3)
+        0.693
+    """
+    layout, rows, projection = head_inputs(hidden, head)
+    flat_labels = layout.labels(labels, where, projection.vocab_size)
+    wide = wide_dtype(rows.dtype)
+    denominator = reductions.check(reduction, denominator)
+    terms = _Terms.of(label_smoothing, z_loss, wide)
+    chunk_size = checks.positive_size("chunk_size", chunk_size)
+    choice = choose(implementation, rows.dtype)
+    flat_weights = _token_weights(layout, weights, flat_labels, wide)
+    if reduction == "none":
+        per_token = recompute.Plan(terms.needs, choice, chunk_size)
+        statistics = recompute.head_statistics(per_token, rows, projection, flat_labels)
+        return layout.unflatten(_formula(statistics, terms) * flat_weights)
+    plan = one_pass.Plan(FormulaLoss(_formula, terms.needs), choice, chunk_size)
+    total = _total(plan, rows, projection, flat_labels, flat_weights, terms)
+    return reductions.finish(total, flat_weights, reduction, denominator)
+
+
+class _Terms(NamedTuple):
+    """The weights of the optional terms."""
+
+    label_smoothing: jax.Array | None
+    z_loss: jax.Array | None
+
+    @classmethod
+    def of(cls, label_smoothing: Any, z_loss: Any, dtype: DTypeLike) -> Self:
+        given = (
+            checks.term_weight("label_smoothing", label_smoothing, 1.0),
+            checks.term_weight("z_loss", z_loss),
+        )
+        return cls(*(None if each is None else jnp.asarray(each, dtype) for each in given))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(mean_logit=self.label_smoothing is not None)
+
+
+def _formula(statistics: Statistics, terms: _Terms) -> jax.Array:
+    """Returns each token's loss, which is 0 where its statistics are."""
+    losses = -statistics.log_prob
+    if terms.label_smoothing is not None and statistics.mean_logit is not None:
+        uniform = statistics.logsumexp - statistics.mean_logit
+        losses = _share(1 - terms.label_smoothing, losses) + _share(terms.label_smoothing, uniform)
+    if terms.z_loss is not None:
+        losses += terms.z_loss * jnp.square(statistics.logsumexp)
+    return losses
+
+
+def _share(share: jax.Array, losses: jax.Array) -> jax.Array:
+    # Banned logits make a term infinite, and a schedule that reaches 0 must still turn it off.
+    return share * jnp.where((share == 0) & jnp.isinf(losses), 0, losses)
+
+
+def _token_weights(
+    layout: TokenLayout, weights: Any, labels: jax.Array, dtype: DTypeLike
+) -> jax.Array:
+    given = checks.per_token("weights", 1.0 if weights is None else weights, layout.shape)
+    return tokens.keep(labels >= 0, layout.flatten(jax.lax.stop_gradient(given).astype(dtype)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _total(
+    plan: one_pass.Plan,
+    rows: jax.Array,
+    projection: Projection,
+    labels: jax.Array,
+    weights: jax.Array,
+    terms: _Terms,
+) -> jax.Array:
+    operands = one_pass.Operands(rows, projection, one_pass.Extras(labels, terms))
+    return one_pass.total_loss(plan, *varying.alike((operands, labels >= 0, weights)))

@@ -1,0 +1,47 @@
+"""Next-token labels."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks
+from fusedjax._core.tokens import mask
+
+_IGNORED = -100
+
+
+def shift_labels(
+    tokens: ArrayLike, *, segment_ids: ArrayLike | None = None, where: ArrayLike | None = None
+) -> jax.Array:
+    """Returns each position's next token, and -100 where there is none that counts.
+
+    The result has the shape of `tokens`, so hidden states and logits need no slice.
+
+    Args:
+        tokens: Token ids, `[..., length]`.
+        segment_ids: For packed rows, `[..., length]`. A sequence is a run of one id, and 0 is
+            padding. No label crosses from one sequence to the next.
+        where: Booleans or 0/1, `[..., length]`: the tokens that should be predicted, such as
+            those of a completion.
+
+    Returns:
+        Signed integers, of at least 32 bits.
+
+    Examples:
+        >>> shift_labels(jnp.array([5, 6, 7, 8, 0]), segment_ids=jnp.array([1, 1, 2, 2, 0])).tolist()
+        [6, -100, 8, -100, -100]
+    """
+    ids = checks.integer_array("tokens", tokens)
+    if ids.ndim == 0:
+        raise ValueError("`tokens` must be [..., length]. Received a scalar.")
+    if jnp.issubdtype(ids.dtype, jnp.unsignedinteger) and ids.dtype.itemsize >= 4:
+        # A huge id must stay invalid, and not wrap round to an ignored one.
+        ids = jnp.minimum(ids, jnp.iinfo(jnp.int32).max)
+    if ids.dtype != jnp.int64:
+        ids = ids.astype(jnp.int32)
+    is_target = mask(where, ids.shape) & (jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0)
+    if segment_ids is not None:
+        segments = checks.integer_array("segment_ids", segment_ids)
+        segments = checks.per_token("segment_ids", segments, ids.shape)
+        is_target &= (segments != 0) & (segments == jnp.roll(segments, 1, axis=-1))
+    return jnp.roll(jnp.where(is_target, ids, _IGNORED), -1, axis=-1)

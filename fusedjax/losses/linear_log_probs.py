@@ -1,0 +1,93 @@
+"""Per-token log-probabilities and entropy, straight from the hidden states."""
+
+from typing import Literal, overload
+
+import jax
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks
+from fusedjax._core.checks import Scalar
+from fusedjax._core.implementation import Implementation, choose
+from fusedjax._core.softmax import Needs
+from fusedjax.losses._chunks import recompute
+from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses.head import Head
+from fusedjax.ops.log_probs import log_prob_outputs
+
+
+@overload
+def linear_log_probs(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = ...,
+    temperature: Scalar = ...,
+    return_entropy: Literal[False] = ...,
+    chunk_size: int | None = ...,
+    implementation: Implementation = ...,
+) -> jax.Array: ...
+
+
+@overload
+def linear_log_probs(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = ...,
+    temperature: Scalar = ...,
+    return_entropy: Literal[True],
+    chunk_size: int | None = ...,
+    implementation: Implementation = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def linear_log_probs(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    temperature: Scalar = 1.0,
+    return_entropy: bool = False,
+    chunk_size: int | None = None,
+    implementation: Implementation = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Returns each label's log-probability without keeping the full logits.
+
+    The backward pass computes the logits again, so any function of the result can be trained.
+
+    Args:
+        hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
+        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
+            not count, and one past the vocabulary gives NaN.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0, gets no gradient
+            and costs no matmul.
+        temperature: Divides the logits, after the head's softcap. It may be traced.
+        return_entropy: Whether to return each token's entropy too. It is differentiable.
+        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        The log-probabilities, or those and the entropies. Each is `[...]`, in float32 unless
+        an input is float64.
+
+    Examples:
+        Equal logits give each of four tokens a probability of 1/4:
+
+        >>> import jax.numpy as jnp
+        >>> log_probs = linear_log_probs(jnp.ones((2, 8)), jnp.zeros((8, 4)), jnp.array([0, 3]))
+        >>> [round(p, 3) for p in jnp.exp(log_probs).tolist()]
+        [0.25, 0.25]
+    """
+    checks.flag("return_entropy", return_entropy)
+    layout, rows, projection = head_inputs(hidden, head, temperature)
+    flat_labels = layout.labels(labels, where, projection.vocab_size)
+    plan = recompute.Plan(
+        Needs(entropy=return_entropy),
+        choose(implementation, rows.dtype),
+        checks.positive_size("chunk_size", chunk_size),
+    )
+    return log_prob_outputs(layout, recompute.head_statistics(plan, rows, projection, flat_labels))
