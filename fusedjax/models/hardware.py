@@ -6,25 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fusedjax._core.hardware import find_gpu
+
 
 def default_dtype() -> np.dtype:
     """Returns the fastest dtype to train in."""
-    device = _default_device()
-    if device.platform == "cpu":
+    if _default_device().platform == "cpu":
         return jnp.dtype(jnp.float32)
-    if _is_nvidia(device) and not is_ampere_or_newer():
-        return jnp.dtype(jnp.float16)
-    return jnp.dtype(jnp.bfloat16)
+    lacks_bfloat16 = find_gpu() is not None and not is_ampere_or_newer()
+    return jnp.dtype(jnp.float16 if lacks_bfloat16 else jnp.bfloat16)
 
 
 def is_ampere_or_newer() -> bool:
     """Returns whether this is an NVIDIA GPU with bfloat16 and cuDNN's flash attention."""
-    device = _default_device()
-    return _is_nvidia(device) and float(device.compute_capability) >= 8
-
-
-def _is_nvidia(device: Any) -> bool:
-    return device.platform == "gpu" and "cuda" in device.client.platform_version
+    gpu = find_gpu()
+    return _default_device().platform == "gpu" and gpu is not None and gpu.capability >= 80
 
 
 def _default_device() -> Any:

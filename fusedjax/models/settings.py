@@ -1,7 +1,6 @@
 """Checked reads from the dictionary in a config.json."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,7 +18,7 @@ def size(settings: Settings, name: str, default: int | None = None) -> int:
 def number(settings: Settings, name: str, default: float | None = None) -> float:
     """Returns a positive, finite number."""
     value = _read(settings, name, default)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < value < math.inf:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"The config's `{name}` must be a positive number. Received {value!r}.")
     return float(value)
 

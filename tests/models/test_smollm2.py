@@ -1,0 +1,74 @@
+"""A real checkpoint on real text. Needs the Hugging Face Hub once, to download 270 MB."""
+
+import os
+import urllib.request
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from fusedjax import linear_cross_entropy, linear_log_probs, models, shift_labels
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+hub = pytest.importorskip("huggingface_hub")
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def model():
+    if hub.try_to_load_from_cache(SMOLLM2, "model.safetensors") is None:
+        if os.environ.get("HF_HUB_OFFLINE"):
+            pytest.skip(f"{SMOLLM2} is not in the cache, and HF_HUB_OFFLINE is set")
+        try:
+            # The Hub's own client would retry for a long time.
+            urllib.request.urlopen(hub.hf_hub_url(SMOLLM2, "config.json"), timeout=5).close()
+        except OSError as error:
+            pytest.skip(f"{SMOLLM2} is not in the cache, and cannot be downloaded: {error}")
+    return models.from_pretrained(SMOLLM2, dtype=jnp.float32)
+
+
+@pytest.fixture(scope="module")
+def tokens(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    return np.array([tokenizer(topics["specialnames"][:6000]).input_ids])
+
+
+def test_log_probs_match_transformers(model, tokens):
+    tokens = tokens[:, :600]  # More than one block of attention.
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    with torch.no_grad():
+        logits = reference(torch.tensor(tokens)).logits
+    want = logits[0].log_softmax(-1).numpy()[np.arange(599), tokens[0, 1:]]
+
+    @jax.jit
+    def log_probs(model, tokens):
+        return linear_log_probs(model(tokens), model.head, shift_labels(tokens))
+
+    gap = float(np.abs(log_probs(model, tokens)[0, :-1] - want).max())
+    print(f"largest gap: {gap:.1e}")
+    assert gap < 1e-3
+
+
+def test_fine_tuning_lowers_the_loss(model, tokens):
+    tokens = tokens[:, :64]
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(
+            lambda m: linear_cross_entropy(m(tokens), m.head, shift_labels(tokens))
+        )(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    model = nnx.clone(model)
+    optimizer = nnx.Optimizer(model, optax.sgd(3e-3), wrt=nnx.Param)
+    losses = [float(step(model, optimizer)) for _ in range(3)]
+    print(f"losses: {losses}")
+    assert losses[0] > losses[1] > losses[2]
+    assert losses[2] < losses[0] - 0.2
