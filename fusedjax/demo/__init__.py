@@ -1,0 +1,1 @@
+"""Short training runs that show the package at work. Run `python -m fusedjax.demo`."""

@@ -1,0 +1,96 @@
+"""What to train and for how long, sized for the device."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from fusedjax import models
+from fusedjax.demo import tokens
+from fusedjax.demo.errors import DemoError
+from fusedjax.models.hardware import default_dtype
+from fusedjax.models.llama import Llama
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The size and number of the steps."""
+
+    steps: int
+    batch_size: int
+    length: int
+    learning_rate: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One training run. `make_model` gives the same weights on every call."""
+
+    model_name: str
+    make_model: Callable[[], Llama]
+    encode: Callable[[Llama, str], np.ndarray]
+    schedule: Schedule
+
+
+def _llama(vocab_size: int, hidden_size: int, layers: int, heads: int) -> dict[str, object]:
+    return {
+        "model_type": "llama",
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": 3 * hidden_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "tie_word_embeddings": True,
+        # From smaller weights training is chaotic, and rounding alone drives two runs apart.
+        "initializer_range": hidden_size**-0.5,
+    }
+
+
+def from_scratch() -> Plan:
+    """Returns the plan for a small Llama with random weights."""
+    if _on_cpu():
+        config = _llama(vocab_size=8192, hidden_size=64, layers=2, heads=2)
+        schedule = Schedule(steps=60, batch_size=64, length=64, learning_rate=1e-2)
+    else:
+        config = _llama(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
+        schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
+    return Plan(
+        "a new Llama",
+        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=_dtype()),
+        lambda model, text: tokens.encode_words(text, model.config.vocab_size),
+        schedule,
+    )
+
+
+def fine_tuning(checkpoint: str) -> Plan:
+    """Returns the plan for a pretrained model."""
+    if _on_cpu():
+        schedule = Schedule(steps=10, batch_size=2, length=128, learning_rate=1e-4)
+    else:
+        schedule = Schedule(steps=30, batch_size=16, length=512, learning_rate=1e-4)
+
+    def load() -> Llama:
+        try:
+            return models.from_pretrained(checkpoint, dtype=_dtype(), remat=not _on_cpu())
+        except (ImportError, OSError, ValueError) as error:
+            raise DemoError(str(error)) from error
+
+    def encode(model: Llama, text: str) -> np.ndarray:
+        tokenizer_json = dict(model.origin.companions).get("tokenizer.json")
+        if tokenizer_json is None:
+            raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")
+        return tokens.encode_pretrained(text, tokenizer_json, model.config.vocab_size)
+
+    return Plan(checkpoint, load, encode, schedule)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def _dtype() -> np.dtype:
+    # float16 would need loss scaling, which the short loop leaves out.
+    return jnp.dtype(jnp.float32) if default_dtype() == jnp.float16 else default_dtype()

@@ -1,0 +1,63 @@
+"""Text to token ids, and token ids to batches."""
+
+import collections
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from fusedjax.demo.errors import DemoError
+from fusedjax.models.extras import require
+
+_BYTES = 256
+_PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")
+
+
+def encode_words(text: str, vocab_size: int) -> np.ndarray:
+    """Gives the commonest words an id each, and spells the others out in bytes."""
+    pieces = _PIECE.findall(text)
+    commonest = collections.Counter(pieces).most_common(vocab_size - _BYTES)
+    ids = {piece: (_BYTES + rank,) for rank, (piece, _) in enumerate(commonest)}
+    return np.array([i for piece in pieces for i in ids.get(piece) or piece.encode()], np.int32)
+
+
+def encode_pretrained(text: str, tokenizer_json: bytes, vocab_size: int) -> np.ndarray:
+    """Encodes the whole text with a checkpoint's tokenizer."""
+    try:
+        tokenizer = require("tokenizers", "--model").Tokenizer.from_buffer(tokenizer_json)
+    except ImportError as error:
+        raise DemoError(str(error)) from error
+    except ValueError as error:
+        raise DemoError(f"The tokenizer.json of --model cannot be read: {error}") from error
+    # A saved tokenizer remembers these from its last use.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    if tokens.max(initial=0) >= vocab_size:
+        raise DemoError(
+            f"The tokenizer of --model must give ids below the model's {vocab_size}. It gave "
+            f"{tokens.max()}. Put the model's own tokenizer.json in its folder."
+        )
+    return tokens
+
+
+def hold_out(tokens: np.ndarray, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens to train on, and at most `rows` rows from all through the text."""
+    if len(tokens) < 2 * length:
+        raise DemoError(
+            f"--text must have at least {2 * length} tokens, a row to train on and a row to hold "
+            f"out. It has {len(tokens)}. Pass a longer file."
+        )
+    available = len(tokens) // length
+    count = np.clip(available // 10, 1, rows)
+    starts = np.linspace(available - 1, 0, count, endpoint=False).astype(int) * length
+    held_out = starts[:, None] + np.arange(length)
+    return np.delete(tokens, held_out.ravel()), tokens[held_out]
+
+
+def batches(tokens: np.ndarray, steps: int, rows: int, length: int) -> Iterator[np.ndarray]:
+    """Yields `[rows, length]` windows at random places, the same ones on every call."""
+    rng = np.random.default_rng(0)
+    for _ in range(steps):
+        starts = rng.integers(len(tokens) - length + 1, size=(rows, 1))
+        yield tokens[starts + np.arange(length)]
