@@ -17,6 +17,7 @@ from fusedjax.models.attention import causal_attention
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.origin import Origin
 from fusedjax.models.packing import sequence_starts
+from fusedjax.models.remat import rematerialised
 from fusedjax.models.rotary import Rotation
 
 
@@ -184,9 +185,8 @@ class Llama(nnx.Module):
 
         x = self._look_up(tokens, is_padding) if embeddings is None else jnp.asarray(embeddings)
         x = _zero_padding(x, is_padding).astype(self.dtype).reshape(*rows, hidden_size)
-        run_layer = nnx.remat(_run_layer) if self.remat else _run_layer
         for layer in self.layers:
-            x = run_layer(layer, x, rotation, starts)
+            x = (rematerialised(layer) if self.remat else layer)(x, rotation, starts)
         return _zero_padding(self.norm(x).reshape(*shape, hidden_size), is_padding)
 
     def _look_up(self, tokens: ArrayLike | None, is_padding: jax.Array | None) -> jax.Array:
@@ -195,12 +195,6 @@ class Llama(nnx.Module):
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
         # Left alone, a negative id would count from the end of the table.
         return jnp.where(known[..., None], self.embed_tokens(ids), jnp.nan)
-
-
-def _run_layer(
-    layer: DecoderLayer, x: jax.Array, rotation: Rotation, starts: jax.Array | None
-) -> jax.Array:
-    return layer(x, rotation, starts)
 
 
 def _zero_padding(x: jax.Array, is_padding: jax.Array | None) -> jax.Array:

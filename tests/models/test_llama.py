@@ -130,6 +130,19 @@ def test_remat_keeps_less_for_the_backward_pass():
     assert saved_floats(True) < saved_floats(False) / 3
 
 
+def test_remat_in_a_model_that_a_jitted_function_closes_over():
+    frozen, tokens = tiny_model(remat=True), random_tokens(2, 9)
+    assert_close(jax.jit(lambda tokens: frozen(tokens))(tokens), hidden_states(frozen, tokens))
+
+
+def test_remat_advances_the_state_of_a_users_dropout():
+    model, tokens = tiny_model(remat=True), random_tokens(2, 9)
+    layer = model.layers[0]
+    layer.mlp = nnx.Sequential(layer.mlp, nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    step = nnx.jit(nnx.value_and_grad(lambda model: model(tokens).sum()))
+    assert step(model)[0] != step(model)[0]
+
+
 @pytest.mark.parametrize(
     ("dtype", "tolerance", "options"),
     [
