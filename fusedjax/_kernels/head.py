@@ -1,5 +1,6 @@
 """Matmul kernels that turn each tile of logits into what a loss needs while it is in registers."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from fusedjax._kernels.softmax_tile import (
     BANNED,
     flatten_by_cap,
     gradient_tile,
+    load_column,
     reduce_tile,
     sum_tile,
     to_logits,
@@ -28,21 +30,39 @@ _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
 
 
 @triton.jit
-def _split_label(
-    logits: tl.tensor,
-    label_columns: tl.tensor,
-    has_label: tl.tensor,
-    in_vocab: tl.tensor,
-    label_logit_ptrs: tl.tensor,
+def _has_label(label_columns: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    return (label_columns >= 0) & (label_columns < TILING.block_columns)
+
+
+@triton.jit
+def _is_special(label_columns: tl.tensor, is_edge: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Whether a tile needs masks. Most do not, and masks cost as much as all their other work."""
+    if TILING.branch:
+        return is_edge | (tl.max(_has_label(label_columns, TILING).to(tl.int32)) > 0)
+    else:
+        return True
+
+
+@triton.jit
+def _reduce_and_keep(
+    others: tl.tensor,
+    shift: tl.tensor,
+    slots: tl.tensor,
+    in_rows: tl.tensor,
+    cap_ptr: tl.tensor,
+    maximum_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    moment_ptr: tl.tensor,
+    kept: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
     TILING: tl.constexpr,
-) -> tl.tensor:
-    """Stores the logits of labels that fall in this tile, and bans them and any padding."""
-    is_label = tl.arange(0, TILING.block_columns)[None, :] == label_columns[:, None]
-    tl.store(label_logit_ptrs, tl.sum(tl.where(is_label, logits, 0.0), axis=1), mask=has_label)
-    logits = tl.where(is_label, BANNED, logits)
-    if TILING.vocab_size % TILING.block_columns != 0:
-        logits = tl.where(in_vocab[None, :], logits, BANNED)
-    return logits
+) -> None:
+    shifted, terms = reduce_tile(others, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr)
+    if shift is not None:
+        store(kept, flatten_by_cap(terms, others, cap_ptr), first_row, first_column, TILING)
+    elif kept is not None:
+        store(kept, shifted, first_row, first_column, TILING)
 
 
 @triton.jit
@@ -66,31 +86,42 @@ def _head_statistics_kernel(
     tiles = TILING.tiles
     if enabled_ptr is not None:
         tiles *= tl.load(enabled_ptr)
-    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.flatten, warp_specialize=TILING.specialize):
+    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.flatten):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
-        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         rows = first_row + tl.arange(0, TILING.block_rows)
         in_rows = rows < TILING.rows
+        if not TILING.early:
+            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
         shift = None if shift_ptr is None else tl.load(shift_ptr + rows, mask=in_rows, other=0.0)
+        is_edge = first_column + TILING.block_columns > TILING.vocab_size
+        is_special = _is_special(label_columns, is_edge, TILING)
+        if TILING.early:
+            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         logits = to_logits(raw, gain_ptr, cap_ptr)
-        in_vocab = first_column + tl.arange(0, TILING.block_columns) < TILING.vocab_size
+        offsets = tl.arange(0, TILING.block_columns)
+        in_vocab = offsets < TILING.vocab_size - first_column
         slots = column_tile.to(tl.int64) * TILING.rows + rows
         sum_tile(logits, in_vocab, slots, in_rows, logit_sum_ptr)
-        has_label = (label_columns >= 0) & (label_columns < TILING.block_columns)
-        if TILING.branch:
-            if (tl.max(has_label.to(tl.int32)) > 0) | (first_column + TILING.block_columns > TILING.vocab_size):
-                logits = _split_label(logits, label_columns, has_label, in_vocab, label_logit_ptr + rows, TILING)
+        # Each branch does the whole reduction. One that only changed `logits` would write to the
+        # matmul's accumulator, and ptxas would stop overlapping the matmul's steps.
+        if is_special:
+            is_label = offsets[None, :] == label_columns[:, None]
+            label_logit = tl.sum(tl.where(is_label, logits, 0.0), axis=1)
+            tl.store(label_logit_ptr + rows, label_logit, mask=_has_label(label_columns, TILING))
+            others = tl.where(is_label, BANNED, logits)
+            if TILING.vocab_size % TILING.block_columns != 0:
+                others = tl.where(in_vocab[None, :], others, BANNED)
+            _reduce_and_keep(
+                others, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
+                kept, first_row, first_column, TILING,
+            )  # fmt: skip
         else:
-            logits = _split_label(logits, label_columns, has_label, in_vocab, label_logit_ptr + rows, TILING)
-        shifted, terms = reduce_tile(
-            logits, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr
-        )
-        if shift_ptr is not None:
-            store(kept, flatten_by_cap(terms, logits, cap_ptr), first_row, first_column, TILING)
-        elif kept is not None:
-            store(kept, shifted, first_row, first_column, TILING)
+            _reduce_and_keep(
+                logits, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
+                kept, first_row, first_column, TILING,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -111,24 +142,28 @@ def _head_gradient_kernel(
     TILING: tl.constexpr,
 ) -> None:
     start, stop = tl.load(window_ptr), tl.load(window_ptr + 1)
-    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.flatten, warp_specialize=TILING.specialize):
+    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.flatten):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
-        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         rows = first_row + tl.arange(0, TILING.block_rows)
         in_rows = rows < TILING.rows
+        if not TILING.early:
+            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
-        offsets = tl.arange(0, TILING.block_columns)
+        is_edge = (first_column < start) | (first_column + TILING.block_columns > stop)
+        is_special = _is_special(label_columns, is_edge, TILING)
+        if TILING.early:
+            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         values = gradient_tile(
-            to_logits(raw, gain_ptr, cap_ptr), offsets[None, :] == label_columns[:, None],
-            rows, in_rows, cap_ptr, maximum_ptr, label_ptr, linear_ptr, entropic_ptr, constant_ptr,
+            to_logits(raw, gain_ptr, cap_ptr), rows, in_rows, cap_ptr,
+            maximum_ptr, linear_ptr, entropic_ptr, constant_ptr,
         )  # fmt: skip
-        in_window = (offsets >= start - first_column) & (offsets < stop - first_column)
-        if TILING.branch:
-            if (first_column < start) | (first_column + TILING.block_columns > stop):
-                values = tl.where(in_window[None, :], values, 0.0)
-        else:
-            values = tl.where(in_window[None, :], values, 0.0)
+        if is_special:
+            offsets = tl.arange(0, TILING.block_columns)[None, :]
+            at_label = load_column(label_ptr, rows, in_rows)
+            values = tl.where(offsets == label_columns[:, None], at_label, values)
+            in_window = (offsets >= start - first_column) & (offsets < stop - first_column)
+            values = tl.where(in_window, values, 0.0)
         store(gradient, values, first_row, first_column, TILING)
 
 
@@ -155,7 +190,9 @@ class HeadKernels:
 
     def scores(self) -> jax.Array:
         """Returns the raw scores in float32."""
-        launch = self._tiling.launch(_head_scores_kernel, self._gpu, "raw")
+        # A float32 tile passes through shared memory on its way out, at twice the usual size.
+        tiling = dataclasses.replace(self._tiling, block_columns=self._tiling.block_columns // 2)
+        launch = tiling.launch(_head_scores_kernel, self._gpu, "raw")
         return launch(self._operands, {"raw": self._matrix(jnp.float32)})["raw"]
 
     def softmax(self, labels: jax.Array, needs: Needs) -> Softmax:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,11 @@ from fusedjax._core import varying
 from fusedjax._core.hardware import Gpu
 
 Arrays = dict[str, jax.Array]
+
+
+def interpreter_block(size: int, least: int) -> int:
+    """Returns a block that cuts an axis in a few: enough to test the edges, and no slower."""
+    return min(1024, max(least, 2 ** (size // 4).bit_length()))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,28 +73,37 @@ class Launch:
 
             arguments = (self.kernel, self.programs, self.constants, self.descriptors)
             return interpret(*arguments, read, updated, fresh)
+        return self._call_triton(fresh, read, updated)
+
+    def _call_triton(
+        self, fresh: dict[str, jax.ShapeDtypeStruct], read: Arrays, updated: Arrays
+    ) -> Arrays:
         import jax_triton
 
         # A descriptor needs a buffer to describe.
-        described = {name: fresh[name] for name in fresh if name in self.descriptors}
-        updated = updated | {name: jax.lax.empty(out.shape, out.dtype) for name, out in described.items()}
-        refs = {name: jax.new_ref(array) for name, array in updated.items()}
-        operands: dict[str, Any] = {**read, **refs}
+        blank = {name: out for name, out in fresh.items() if name in self.descriptors}
+        updated = updated | {name: jax.lax.empty(out.shape, out.dtype) for name, out in blank.items()}
+        operands: dict[str, Any] = read | updated
         for name, block_shape in self.descriptors.items():
             operands[name] = jax_triton.TensorDescriptor.from_array(operands[name], block_shape)
         parameters = inspect.signature(self.kernel.fn).parameters
-        written = [name for name in parameters if name in fresh and name not in refs]
-        results = jax_triton.triton_call(
-            kernel=self.kernel,
-            name=self.kernel.fn.__name__.lstrip("_"),
-            out_type=[fresh[name] for name in written],
-            grid=self.programs,
-            num_warps=self.num_warps,
-            num_stages=self.num_stages,
-            compute_capability=self.gpu.capability,
-            backend_options={"enable_fp_fusion": True},
-            **operands,
-            **self.constants,
-        )
-        frozen = {name: jax.freeze(ref) for name, ref in refs.items()}
-        return dict(zip(written, results, strict=True)) | frozen
+        given = [name for name in parameters if name in operands]
+        results = fresh | updated
+        written = [name for name in parameters if name in results]
+        with warnings.catch_warnings():
+            # `jax.new_ref` is its replacement, but loses its type inside `shard_map`.
+            warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
+            arrays = jax_triton.triton_call(
+                kernel=self.kernel,
+                name=self.kernel.fn.__name__.lstrip("_"),
+                out_type=[results[name] for name in written],
+                input_output_aliases={given.index(name): written.index(name) for name in updated},
+                grid=self.programs,
+                num_warps=self.num_warps,
+                num_stages=self.num_stages,
+                compute_capability=self.gpu.capability,
+                backend_options={"enable_fp_fusion": True},
+                **operands,
+                **self.constants,
+            )
+        return dict(zip(written, arrays, strict=True))

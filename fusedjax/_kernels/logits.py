@@ -13,8 +13,8 @@ from fusedjax._core.hardware import Gpu
 from fusedjax._core.softmax import Coefficients, Needs, Softmax
 from fusedjax._core.transform import Transform
 from fusedjax._kernels import softmax_tile
-from fusedjax._kernels.launch import Launch
-from fusedjax._kernels.softmax_tile import BANNED, gradient_tile, reduce_tile, sum_tile, to_logits
+from fusedjax._kernels.launch import Launch, interpreter_block
+from fusedjax._kernels.softmax_tile import BANNED, gradient_tile, load_column, reduce_tile, sum_tile, to_logits
 
 TUNE = {"statistics": (8192, 4), "gradient": (4096, 8)}
 
@@ -89,9 +89,10 @@ def _logits_gradient_kernel(
         slots = column_block.to(tl.int64) * BLOCKS.rows + rows
         logits += tl.load(shift_ptr + slots, mask=in_rows, other=0.0)[:, None]
     gradient = gradient_tile(
-        logits, columns[None, :] == labels[:, None], rows, in_rows, cap_ptr,
-        maximum_ptr, label_ptr, linear_ptr, entropic_ptr, constant_ptr,
-    )  # fmt: skip
+        logits, rows, in_rows, cap_ptr, maximum_ptr, linear_ptr, entropic_ptr, constant_ptr
+    )
+    at_label = load_column(label_ptr, rows, in_rows)
+    gradient = tl.where(columns[None, :] == labels[:, None], at_label, gradient)
     gradient = tl.where(counted, gradient, 0.0).to(gradient_ptr.dtype.element_ty)
     in_bounds = in_rows[:, None] & (columns < BLOCKS.columns)[None, :]
     tl.store(gradient_ptr + offsets, gradient, mask=in_bounds)
@@ -175,8 +176,10 @@ def _plan(
 ) -> Launch:
     rows, columns = shape
     if block_columns is None:
-        # Narrow blocks let the interpreter's small tests cross from one block to the next.
-        block_columns = min(256 if gpu.interpreted else elements, triton.next_power_of_2(columns))
+        widest = interpreter_block(columns, 128) if gpu.interpreted else elements
+        block_columns = min(widest, triton.next_power_of_2(columns))
+    if gpu.interpreted:
+        elements = interpreter_block(rows, 32) * block_columns
     block_rows = min(elements // block_columns, triton.next_power_of_2(rows))
     column_blocks = triton.cdiv(columns, block_columns)
     blocks = _Blocks(rows, columns, vocab_size, block_rows, block_columns, column_blocks)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.projection import Projection
-from fusedjax._kernels.launch import Launch
+from fusedjax._kernels.launch import Launch, interpreter_block
 
 TUNE: dict[str, Any] = {}
 
@@ -36,9 +36,9 @@ class Tiling:
     group_rows: int = 16
     per_sm: int = 1
     tma_store: bool = False
-    branch: bool = False
+    branch: bool = True
     flatten: bool = True
-    specialize: bool = False
+    early: bool = True
 
     @classmethod
     def of(cls, gpu: Gpu, projection: Projection, rows: jax.Array) -> Self:
@@ -55,7 +55,7 @@ class Tiling:
             # A descriptor's rows must start on multiples of 16 bytes.
             gpu.has_descriptors and features % 8 == 0,
             gpu.multiprocessors,
-            *_tile_shape(gpu, rows.dtype),
+            *_tile_shape(gpu, rows.dtype, count, projection.columns),
         )
         return dataclasses.replace(tiling, **TUNE)
 
@@ -91,10 +91,10 @@ class Tiling:
         )
 
 
-def _tile_shape(gpu: Gpu, dtype: jnp.dtype) -> tuple[int, int, int, int, int]:
+def _tile_shape(gpu: Gpu, dtype: jnp.dtype, rows: int, columns: int) -> tuple[int, int, int, int, int]:
     """Returns rows, columns, features, warps and stages that fit the card's shared memory."""
     if gpu.interpreted:
-        return 32, 128, 32, 4, 1
+        return interpreter_block(rows, 32), interpreter_block(columns, 128), 32, 4, 1
     if dtype == jnp.float32 or gpu.capability < 80:
         return 64, 64, 32, 4, 2
     if gpu.capability == 90:

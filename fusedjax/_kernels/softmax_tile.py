@@ -37,7 +37,7 @@ def read_partials(results: dict[str, jax.Array], shift: jax.Array | None = None)
 
 
 def coefficient_inputs(coefficients: Coefficients) -> dict[str, jax.Array | None]:
-    """Returns the inputs that `gradient_tile` reads."""
+    """Returns the inputs of a kernel that writes a gradient."""
     return {f"{name}_ptr": term for name, term in coefficients._asdict().items()}
 
 
@@ -121,17 +121,15 @@ def load_column(pointer: tl.tensor, rows: tl.tensor, in_rows: tl.tensor) -> tl.t
 @triton.jit
 def gradient_tile(
     logits: tl.tensor,
-    is_label: tl.tensor,
     rows: tl.tensor,
     in_rows: tl.tensor,
     cap_ptr: tl.tensor,
     maximum_ptr: tl.tensor,
-    label_ptr: tl.tensor,
     linear_ptr: tl.tensor,
     entropic_ptr: tl.tensor,
     constant_ptr: tl.tensor,
 ) -> tl.tensor:
-    """Returns the gradient that the rows' `Coefficients` describe."""
+    """Returns the gradient that the rows' `Coefficients` give the columns other than the label's."""
     shifted = logits - load_column(maximum_ptr, rows, in_rows)
     factor = load_column(linear_ptr, rows, in_rows)
     if entropic_ptr is not None:
@@ -139,5 +137,4 @@ def gradient_tile(
     gradient = exp(shifted) * factor
     if constant_ptr is not None:
         gradient += load_column(constant_ptr, rows, in_rows)
-    gradient = flatten_by_cap(gradient, logits, cap_ptr)
-    return tl.where(is_label, load_column(label_ptr, rows, in_rows), gradient)
+    return flatten_by_cap(gradient, logits, cap_ptr)

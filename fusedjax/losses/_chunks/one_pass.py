@@ -196,9 +196,9 @@ def _losses_and_gradients(
         return sums, (pullback.losses, d_rows, d_per_token)
 
     is_float16 = operands.hidden.dtype == jnp.float16
+    unit = gradients.float16_unit(jnp.zeros(1, jnp.float32)) if is_float16 else None
     start = _Sums(
-        HeadGradients.zeros(projection, head_wanted),
-        gradients.float16_unit(jnp.zeros(1, jnp.float32)) if is_float16 else None,
+        *varying.along(varying.axes_of(counted), (HeadGradients.zeros(projection, head_wanted), unit)),
         jax.tree.map(_wide_zeros, derivatives.select(operands.extras, wanted.extras).shared),
     )
     sums, (losses, d_hidden, d_per_token) = schedule.scan(step, start)

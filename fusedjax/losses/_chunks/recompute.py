@@ -99,7 +99,7 @@ def _gradients(
     labels: jax.Array,
     coefficients: Coefficients,
 ) -> tuple[jax.Array | None, Projection]:
-    backend, wide = backend_for(gpu), wide_dtype(hidden.dtype)
+    backend, wide, axes = backend_for(gpu), wide_dtype(hidden.dtype), varying.axes_of(hidden)
     prepared = projection.prepared(hidden.dtype, backend.alignment)
     size = _block_columns(prepared.columns, hidden.shape[1])
     bytes_per_row = 4 * size * backend.bytes_per_logit(hidden.dtype, Needs())
@@ -124,7 +124,7 @@ def _gradients(
             return sums.add_chunk(block, rows, ScoreGradient(matrix)), None
 
         zeros = HeadGradients.zeros(block, wanted)._replace(hidden=found.hidden)
-        sums, _ = schedule.scan(visit_chunk, zeros)
+        sums, _ = schedule.scan(visit_chunk, varying.along(axes, zeros))
         weight, bias = found.weight, found.bias
         if wanted.weight:
             # Finished here, since the whole gradient is never held in float32.
@@ -143,7 +143,7 @@ def _gradients(
     starts = jnp.arange(0, prepared.columns, size, dtype=jnp.int32)
     # In reverse, so that the zeros written for the overlap are replaced by its owner.
     found, _ = jax.lax.scan(
-        visit_block, varying.along(varying.axes_of(hidden), zeros), starts, reverse=True
+        visit_block, varying.along(axes, zeros), starts, reverse=True
     )
     found = found.unaligned(prepared)
     rest = HeadGradients(schedule.restore(found.hidden), None, found.bias).times(unit)

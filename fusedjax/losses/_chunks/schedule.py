@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core import tokens, varying
+from fusedjax._core import hardware, tokens, varying
 
 Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
@@ -25,7 +25,8 @@ def chunk_rows(count: int, requested: int | None, bytes_per_row: int) -> int:
     """Returns how many of `count` tokens go in each chunk."""
     if requested is not None:
         return min(requested, count)
-    most = _MOST_ROWS_ON_CPU if jax.default_backend() == "cpu" else _MOST_ROWS
+    is_cpu = hardware.find_gpu() is None and jax.default_backend() == "cpu"
+    most = _MOST_ROWS_ON_CPU if is_cpu else _MOST_ROWS
     while most > _TILE_ROWS and most * bytes_per_row > LOGITS_BYTES:
         most //= 2
     # Equal chunks, so that a few tokens over a multiple do not cost a whole chunk more.
@@ -90,11 +91,11 @@ class Schedule:
             for the tokens that do not count.
         """
         axes = varying.axes_of(self.counted)
-        carry = varying.along(axes, carry)
 
         @jax.jit  # Traced once, for both its shapes and its work.
         def visit(carry: Carry, chunk: Chunk) -> tuple[Carry, Any]:
-            return varying.along(axes, step(carry, chunk))
+            carry, outputs = step(carry, chunk)
+            return carry, varying.along(axes, outputs)
 
         first = jax.tree.map(lambda stacked: stacked[0], self.chunks)
         _, shapes = jax.eval_shape(visit, carry, first)

@@ -1,0 +1,107 @@
+"""Compiles every kernel for each generation of card, on a machine that needs none.
+
+Run with `make lower`: this takes Python 3.12 and jax-triton, and the interpreter must be off.
+"""
+
+import functools
+import pathlib
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+import triton
+from jax_triton import triton_lib
+
+import fusedjax
+from fusedjax._core import hardware
+from tests.head.problems import picked_log_softmax
+from tests.head.transformations import TRANSFORMS
+
+# The most that one block may ask for, from the CUDA programming guide.
+SHARED_MEMORY_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227}
+KERNELS = {
+    name
+    for source in pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
+    for name in re.findall(r"^def (_\w+_kernel)\(", source.read_text(), re.MULTILINE)
+}
+TRITON = {"implementation": "triton"}
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Collects what Triton compiles."""
+    results, original = [], triton_lib.compile_ttir_inplace
+
+    def record(*arguments):
+        results.append(original(*arguments))
+        return results[-1]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    return results
+
+
+def lower(capability, function, *shapes):
+    with hardware.assume(hardware.Gpu(capability, 100)):
+        traced = jax.jit(function).trace(*(jax.ShapeDtypeStruct(*each) for each in shapes))
+        return traced.lower(lowering_platforms=("cuda",))
+
+
+def assemble(ptx, folder):
+    """Returns the assembler's remarks. Its newer build reads every version of PTX."""
+    ptxas = max((pathlib.Path(triton.__file__).parent / "backends/nvidia/bin").glob("ptxas*"))
+    (folder / "kernel.ptx").write_text(ptx)
+    target = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
+    command = [ptxas, f"-arch={target}", "kernel.ptx"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def every_loss(hidden, weights, labels, is_plain):
+    if is_plain:
+        head, terms = fusedjax.Head(weights), {}
+    else:
+        head = fusedjax.Head.tied(weights, weights[:, 0], scale=0.5, softcap=30.0)
+        terms = {"label_smoothing": 0.1, "z_loss": 1e-4}
+    log_probs, entropy = fusedjax.linear_log_probs(hidden, head, labels, return_entropy=True, **TRITON)
+    return (
+        fusedjax.linear_cross_entropy(hidden, head, labels, **terms, **TRITON)
+        + (log_probs + entropy).sum()
+        + fusedjax.linear_loss(picked_log_softmax, hidden, head, labels, **TRITON)
+        + fusedjax.cross_entropy(hidden, labels, softcap=head.softcap, **terms, **TRITON)
+    )
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
+@pytest.mark.parametrize(
+    ("dtype", "is_plain", "features"),
+    [
+        (jnp.bfloat16, True, 2048),
+        (jnp.bfloat16, False, 1000),
+        (jnp.float16, True, 1001),
+        (jnp.float16, False, 576),
+        (jnp.float32, True, 576),
+    ],
+)
+def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, compiled, tmp_path):
+    weights = (features, 151_936) if is_plain else (50_257, features)
+    differentiate = jax.value_and_grad(functools.partial(every_loss, is_plain=is_plain), (0, 1))
+    lower(capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32"))
+    assert {kernel.name for kernel in compiled} == KERNELS
+    for kernel in compiled:
+        assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name
+        assert "Performance Loss" not in assemble(kernel.binary, tmp_path), kernel.name
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("implementation", [None, "triton"])
+def test_the_real_launch_lowers_under_transformations(transform, implementation):
+    def loss(hidden, kernel, labels):
+        options = {"implementation": implementation}
+        per_token = fusedjax.linear_log_probs(hidden, kernel, labels, **options)
+        return fusedjax.linear_cross_entropy(hidden, kernel, labels, **options) + per_token.sum()
+
+    shapes = ((4, 12, 16), jnp.bfloat16), ((16, 50), jnp.bfloat16), ((4, 12), "int32")
+    assert "triton_kernel_call" in lower(90, functools.partial(transform, loss), *shapes).as_text()
