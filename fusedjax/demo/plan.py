@@ -53,7 +53,7 @@ def from_scratch() -> Plan:
     """Returns the plan for a small Llama with random weights."""
     if _on_cpu():
         config = _llama(vocab_size=8192, hidden_size=64, layers=2, heads=2)
-        schedule = Schedule(steps=60, batch_size=64, length=64, learning_rate=1e-2)
+        schedule = Schedule(steps=50, batch_size=64, length=64, learning_rate=1e-2)
     else:
         config = _llama(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
         schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
