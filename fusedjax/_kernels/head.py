@@ -26,6 +26,7 @@ from fusedjax._kernels.softmax_tile import (
 
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
+GTUNE = {}
 _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
 
 
@@ -57,8 +58,9 @@ def _reduce_and_keep(
     first_row: tl.tensor,
     first_column: tl.tensor,
     TILING: tl.constexpr,
+    IS_FINITE: tl.constexpr,
 ) -> None:
-    shifted, terms = reduce_tile(others, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr)
+    shifted, terms = reduce_tile(others, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr, IS_FINITE)
     if shift is not None:
         store(kept, flatten_by_cap(terms, others, cap_ptr), first_row, first_column, TILING)
     elif kept is not None:
@@ -75,12 +77,12 @@ def _head_statistics_kernel(
     labels_ptr: tl.tensor,
     shift_ptr: tl.tensor,  # [rows]. With it `kept` gets exponentials, and without it their logs.
     enabled_ptr: tl.tensor,  # If this holds 0, the kernel leaves its outputs as they are.
+    kept: tl.tensor,  # [rows, columns], or None when no gradient is to follow.
     label_logit_ptr: tl.tensor,
     maximum_ptr: tl.tensor,
     total_ptr: tl.tensor,
     moment_ptr: tl.tensor,
     logit_sum_ptr: tl.tensor,
-    kept: tl.tensor,  # [rows, columns], or None when no gradient is to follow.
     TILING: tl.constexpr,
 ) -> None:
     tiles = TILING.tiles
@@ -115,12 +117,12 @@ def _head_statistics_kernel(
                 others = tl.where(in_vocab[None, :], others, BANNED)
             _reduce_and_keep(
                 others, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
-                kept, first_row, first_column, TILING,
+                kept, first_row, first_column, TILING, False,
             )  # fmt: skip
         else:
             _reduce_and_keep(
                 logits, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
-                kept, first_row, first_column, TILING,
+                kept, first_row, first_column, TILING, bias_ptr is None,
             )  # fmt: skip
 
 
@@ -156,7 +158,7 @@ def _head_gradient_kernel(
             raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         values = gradient_tile(
             to_logits(raw, gain_ptr, cap_ptr), rows, in_rows, cap_ptr,
-            maximum_ptr, linear_ptr, entropic_ptr, constant_ptr,
+            maximum_ptr, linear_ptr, entropic_ptr, constant_ptr, bias_ptr is None,
         )  # fmt: skip
         if is_special:
             offsets = tl.arange(0, TILING.block_columns)[None, :]
@@ -234,7 +236,7 @@ class HeadKernels:
         self, labels: jax.Array, coefficients: Coefficients, window: jax.Array
     ) -> jax.Array:
         """Recomputes the logits, and returns their gradient in the activations' dtype."""
-        launch = self._tiling.launch(_head_gradient_kernel, self._gpu, "gradient")
+        launch = dataclasses.replace(self._tiling, **GTUNE).launch(_head_gradient_kernel, self._gpu, "gradient")
         inputs = self._operands | self._transform | {"labels_ptr": labels, "window_ptr": window}
         inputs |= softmax_tile.coefficient_inputs(coefficients)
         return launch(inputs, {"gradient": self._matrix(self._dtype)})["gradient"]

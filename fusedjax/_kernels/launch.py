@@ -89,6 +89,9 @@ class Launch:
         parameters = inspect.signature(self.kernel.fn).parameters
         given = [name for name in parameters if name in operands]
         results = fresh | updated
+        # JAX hands over the buffers of operands first, whatever the kernel's order.
+        if [name for name in parameters if name in operands or name in fresh][: len(given)] != given:
+            raise TypeError(f"{self.kernel.fn.__name__} must declare {given} before other outputs.")
         written = [name for name in parameters if name in results]
         with warnings.catch_warnings():
             # `jax.new_ref` is its replacement, but loses its type inside `shard_map`.

@@ -16,7 +16,7 @@ from fusedjax._kernels import softmax_tile
 from fusedjax._kernels.launch import Launch, interpreter_block
 from fusedjax._kernels.softmax_tile import BANNED, gradient_tile, load_column, reduce_tile, sum_tile, to_logits
 
-TUNE = {"statistics": (8192, 4), "gradient": (4096, 8)}
+TUNE = {"statistics": (2048, 2), "gradient": (2048, 4)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Tiling:
     tma_store: bool = False
     branch: bool = True
     flatten: bool = True
-    early: bool = True
+    early: bool = False
 
     @classmethod
     def of(cls, gpu: Gpu, projection: Projection, rows: jax.Array) -> Self:

@@ -58,6 +58,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _floored(shifted: tl.tensor, IS_FINITE: tl.constexpr) -> tl.tensor:
+    if not IS_FINITE:
+        shifted = tl.maximum(shifted, LOG_FLOOR)
+    return shifted
+
+
+@triton.jit
 def to_logits(raw: tl.tensor, gain_ptr: tl.tensor, cap_ptr: tl.tensor) -> tl.tensor:
     if gain_ptr is not None:
         raw *= tl.load(gain_ptr)
@@ -97,6 +104,7 @@ def reduce_tile(
     maximum_ptr: tl.tensor,
     total_ptr: tl.tensor,
     moment_ptr: tl.tensor,
+    IS_FINITE: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Stores the tile's partial sums, and returns the shifted logits and their exponentials."""
     maximum = tl.max(others, axis=1)
@@ -108,7 +116,7 @@ def reduce_tile(
     tl.store(total_ptr + slots, tl.sum(terms, axis=1), mask=in_rows)
     tl.store(maximum_ptr + slots, maximum, mask=in_rows)
     if moment_ptr is not None:
-        moment = tl.sum(terms * tl.maximum(shifted, LOG_FLOOR), axis=1)
+        moment = tl.sum(terms * _floored(shifted, IS_FINITE), axis=1)
         tl.store(moment_ptr + slots, moment, mask=in_rows)
     return shifted, terms
 
@@ -128,12 +136,13 @@ def gradient_tile(
     linear_ptr: tl.tensor,
     entropic_ptr: tl.tensor,
     constant_ptr: tl.tensor,
+    IS_FINITE: tl.constexpr = False,
 ) -> tl.tensor:
     """Returns the gradient that the rows' `Coefficients` give the columns other than the label's."""
     shifted = logits - load_column(maximum_ptr, rows, in_rows)
     factor = load_column(linear_ptr, rows, in_rows)
     if entropic_ptr is not None:
-        factor = factor + load_column(entropic_ptr, rows, in_rows) * tl.maximum(shifted, LOG_FLOOR)
+        factor = factor + load_column(entropic_ptr, rows, in_rows) * _floored(shifted, IS_FINITE)
     gradient = exp(shifted) * factor
     if constant_ptr is not None:
         gradient += load_column(constant_ptr, rows, in_rows)

@@ -20,6 +20,7 @@ from fusedjax.losses._chunks import gradients
 from fusedjax.losses._chunks.backends import ScoreGradient, backend_for
 from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
 from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows
+from fusedjax.losses._chunks.sweep import Sweep
 
 # A block's share of the weights, and the most columns that it takes however few the features.
 BLOCK_WEIGHTS = 40 * 2**20
@@ -107,24 +108,28 @@ def _gradients(
     unit = gradients.float16_unit(coefficients.bound()) if hidden.dtype == jnp.float16 else None
     coefficients = coefficients.times(None if unit is None else 1 / unit)
 
+    sweep = Sweep(schedule.is_active)
+
+    def chunk_inputs(chunk: Chunk) -> tuple[jax.Array, jax.Array, Coefficients]:
+        rows, chunk_labels, terms = chunk.take((hidden, labels, coefficients))
+        return rows, chunk_labels, terms.only(chunk.counted)
+
+    inputs = sweep.split(jax.vmap(chunk_inputs)(schedule.chunks))
+
     def visit_block(found: HeadGradients, owned_start: jax.Array) -> tuple[HeadGradients, None]:
         # The last block overlaps the one before it, so that all have one size and one program.
         start = jnp.minimum(owned_start, prepared.columns - size)
         block = prepared.block(start, size)
         window = jnp.stack([owned_start, projection.vocab_size]) - start
 
-        def visit_chunk(sums: HeadGradients, chunk: Chunk) -> tuple[HeadGradients, None]:
-            rows, chunk_labels, terms = chunk.take((hidden, labels, coefficients))
-            terms = terms.only(chunk.counted)
+        def visit_chunk(sums: HeadGradients, d_rows: Any, chunk: Any) -> tuple[HeadGradients, Any]:
+            rows, chunk_labels, terms = chunk
             matrix = backend.recompute_gradient(block, rows, chunk_labels - start, terms, window)
-            if wanted.hidden:
-                d_rows = sums.hidden[chunk.number] + block.hidden_gradient(matrix)
-                d_hidden = jax.lax.dynamic_update_index_in_dim(sums.hidden, d_rows, chunk.number, 0)
-                sums = sums._replace(hidden=d_hidden)
-            return sums.add_chunk(block, rows, ScoreGradient(matrix)), None
+            d_rows = d_rows + block.hidden_gradient(matrix) if wanted.hidden else None
+            return sums.add_chunk(block, rows, ScoreGradient(matrix)), d_rows
 
-        zeros = HeadGradients.zeros(block, wanted)._replace(hidden=found.hidden)
-        sums, _ = schedule.scan(visit_chunk, varying.along(axes, zeros))
+        zeros = varying.along(axes, HeadGradients.zeros(block, wanted))
+        sums, d_hidden = sweep.run(visit_chunk, zeros, inputs, found.hidden)
         weight, bias = found.weight, found.bias
         if wanted.weight:
             # Finished here, since the whole gradient is never held in float32.
@@ -132,20 +137,20 @@ def _gradients(
             weight = jax.lax.dynamic_update_slice_in_dim(weight, d_block, start, block.vocab_axis)
         if wanted.bias:
             bias = jax.lax.dynamic_update_slice_in_dim(bias, sums.bias, start, 0)
-        return HeadGradients(sums.hidden, weight, bias), None
+        return HeadGradients(d_hidden, weight, bias), None
 
     zeros = HeadGradients(
         jnp.zeros((*schedule.chunks.positions.shape, hidden.shape[1]), wide),
         jnp.zeros(prepared.weight.shape, projection.weight.dtype),
         jnp.zeros(prepared.columns, wide),
     )
-    zeros = derivatives.select(zeros, HeadGradients(*wanted[:3]))
+    zeros = varying.along(axes, derivatives.select(zeros, HeadGradients(*wanted[:3])))
     starts = jnp.arange(0, prepared.columns, size, dtype=jnp.int32)
     # In reverse, so that the zeros written for the overlap are replaced by its owner.
     found, _ = jax.lax.scan(
-        visit_block, varying.along(axes, zeros), starts, reverse=True
+        visit_block, zeros._replace(hidden=sweep.split(zeros.hidden)), starts, reverse=True
     )
     found = found.unaligned(prepared)
-    rest = HeadGradients(schedule.restore(found.hidden), None, found.bias).times(unit)
+    rest = HeadGradients(schedule.restore(sweep.join(found.hidden)), None, found.bias).times(unit)
     d_hidden, d_projection = rest.finish(hidden, projection, wanted)
     return d_hidden, dataclasses.replace(d_projection, weight=found.weight)

@@ -18,7 +18,6 @@ LOGITS_BYTES = 2**30
 _MOST_ROWS = 4096
 _MOST_ROWS_ON_CPU = 512
 _TILE_ROWS = 128
-LOOP = ["scan"]
 
 
 def chunk_rows(count: int, requested: int | None, bytes_per_row: int) -> int:
@@ -46,7 +45,6 @@ class Chunk(NamedTuple):
     uncounted token could give NaN, and a weight of 0 would not remove that.
     """
 
-    number: jax.Array
     positions: jax.Array
     counted: jax.Array
 
@@ -78,7 +76,7 @@ class Schedule:
         is_active = is_filled[:, 0]
         if lockstep:
             is_active = jax.lax.pmax(is_active.astype(jnp.int32), tuple(lockstep)) > 0
-        chunks = Chunk(places[:count], positions.reshape(count, rows), is_filled)
+        chunks = Chunk(positions.reshape(count, rows), is_filled)
         return cls(counted, jnp.maximum(slots, 0), chunks, is_active)
 
     def scan(
@@ -107,13 +105,6 @@ class Schedule:
         def visit_or_skip(carry: Carry, item: tuple[jax.Array, Chunk]) -> tuple[Carry, Any]:
             return jax.lax.cond(item[0], visit, skip, carry, item[1])
 
-        if LOOP[0] == "fori":
-            def body(i, state):
-                carry, out = visit(state[0], jax.tree.map(lambda s: s[i], self.chunks))
-                return carry, jax.tree.map(lambda a, b: jax.lax.dynamic_update_index_in_dim(a, b, i, 0), state[1], out)
-            zeros = jax.tree.map(lambda out: jnp.zeros((self.is_active.size, *out.shape), out.dtype), shapes)
-            carry, outputs = jax.lax.fori_loop(0, self.is_active.sum(), body, (carry, zeros))
-            return carry, self.restore(outputs)
         carry, outputs = jax.lax.scan(visit_or_skip, carry, (self.is_active, self.chunks))
         return carry, self.restore(outputs)
 

@@ -1,0 +1,56 @@
+"""Runs every benchmark on this machine's GPU, and rewrites the figures in the docs."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import pathlib
+from typing import Any
+
+from benchmarks import report
+
+_PACKAGES = ("jax", "jax-triton", "triton", "torch", "liger-kernel", "cut-cross-entropy")
+_ROOT = pathlib.Path(__file__).parent.parent
+
+
+def main() -> None:
+    """Reads the command line."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--results", type=pathlib.Path, default=_ROOT / "benchmarks/results.json")
+    parser.add_argument("--docs", type=pathlib.Path, default=_ROOT / "docs")
+    parser.add_argument("--report-only", action="store_true", help="reuse the results file")
+    arguments = parser.parse_args()
+    if not arguments.report_only:
+        arguments.results.write_text(json.dumps(_measure(), indent=1) + "\n")
+    print(report.write(json.loads(arguments.results.read_text()), arguments.docs))
+
+
+def _measure() -> dict[str, Any]:
+    # JAX and PyTorch share the card, and a compilation cache would hide the first call's cost.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    import jax.numpy as jnp
+    from jax import devices
+
+    from fusedjax._core.implementation import choose
+
+    choice = choose(None, jnp.bfloat16)
+    if choice.name != "triton":
+        raise SystemExit(f"The benchmarks need the Triton kernels, but {choice.reason}.")
+    from benchmarks import head, workloads
+
+    shapes = []
+    for shape in workloads.SHAPES:
+        print(f"Measuring {shape}", flush=True)
+        figures = {"timed": head.linear_losses(shape), "trained": head.accuracy_when_trained(shape)}
+        shapes.append({"name": str(shape), **shape._asdict(), **figures})
+    return {
+        "device": devices()[0].device_kind,
+        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+        "shapes": shapes,
+        "logits": {"shape": workloads.LOGITS_SHAPE, **head.from_logits(workloads.LOGITS_SHAPE)},
+    }
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""The head's benchmarks. A contender whose result is wrong stops the run."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import fusedjax
+from benchmarks import peers, workloads
+from benchmarks.measure import Contender, compile_only, jax_contender, race
+from benchmarks.workloads import Shape, on_head, with_gradients
+
+Figures = dict[str, dict[str, float]]
+
+# Timings use a freshly initialised kernel. A trained model's logits have a spread of about 3.
+_INITIAL_DEVIATION, _TRAINED_SPREAD = 0.02, 3.0
+_ERROR_NAMES = ("loss_error", "hidden_error", "kernel_error")
+# Cut Cross-Entropy is approximate by design, so this only rules out timing the wrong thing.
+_MOST_ERROR, _MOST_PEER_ERROR = 1e-2, 0.5
+
+
+def linear_losses(shape: Shape) -> Figures:
+    """Measures everything at one shape of head."""
+    hidden, kernel, labels = workloads.make_inputs(shape, _INITIAL_DEVIATION)
+    table = kernel.T
+    every_other = jnp.where(jnp.arange(shape.tokens) % 2 == 0, labels, -100)
+    expected = peers.float32_results(peers.summed_cross_entropy, hidden, table, labels)
+    expected_per_token = peers.float32_results(peers.log_prob_plus_entropy, hidden, table, labels)
+
+    contenders = [jax_contender("floor", workloads.floor, hidden, kernel, labels)]
+    for prefix, weights in (("", kernel), ("tied ", table)):
+        is_tied, arrays = bool(prefix), (hidden, weights, labels)
+        loss = on_head(fusedjax.linear_cross_entropy, is_tied)
+        train = with_gradients(loss, 2)
+        full = jax_contender(prefix + "cross-entropy", train, *arrays)
+        larger = (jax.ShapeDtypeStruct((10 * len(x), *x.shape[1:]), x.dtype) for x in (hidden, labels))
+        full.figures["gib_at_10x"] = compile_only(train, next(larger), weights, next(larger))[1]
+        per_token = on_head(fusedjax.linear_log_probs, is_tied, return_entropy=True)
+        log_probs = jax_contender(prefix + "log-probs", with_gradients(per_token, 2), *arrays)
+        contenders += [
+            _checked(full, expected, is_tied),
+            _checked(log_probs, expected_per_token, is_tied),
+            _checked(jax_contender(prefix + "frozen", with_gradients(loss, 1), *arrays), expected),
+            _checked(jax_contender(prefix + "no gradient", loss, *arrays), expected),
+            jax_contender(prefix + "half masked", train, hidden, weights, every_other),
+        ]
+    whole = jax_contender("XLA", with_gradients(workloads.whole_logits, 2), hidden, kernel, labels)
+    contenders.append(_checked(whole, expected))
+    for name in peers.PEERS:
+        peer = peers.peer_contender(name, hidden, table, labels)
+        contenders.append(_checked(peer, expected, is_tied=True))
+    return race(contenders)
+
+
+def accuracy_when_trained(shape: Shape) -> Figures:
+    """Returns each contender's distance from float32, with logits like a trained model's."""
+    arrays = workloads.make_inputs(shape, _TRAINED_SPREAD / math.sqrt(shape.features))
+    tied = (arrays[0], arrays[1].T, arrays[2])
+    expected = peers.float32_results(peers.summed_cross_entropy, *tied)
+    ours = with_gradients(on_head(fusedjax.linear_cross_entropy, is_tied=False), 2)
+    whole = with_gradients(workloads.whole_logits, 2)
+    contenders = [
+        _checked(jax_contender("cross-entropy", ours, *arrays), expected),
+        _checked(jax_contender("XLA", whole, *arrays), expected),
+        *(_checked(peers.peer_contender(name, *tied), expected, True) for name in peers.PEERS),
+    ]
+    return {each.name: {name: each.figures[name] for name in _ERROR_NAMES} for each in contenders}
+
+
+def from_logits(shape: tuple[int, int]) -> Figures:
+    """Measures cross-entropy of logits that are already in memory."""
+    logits = workloads.normal(jax.random.key(0, impl="rbg"), shape, _TRAINED_SPREAD)
+    labels = jax.random.randint(jax.random.key(1), shape[:1], 0, shape[1])
+    losses: dict[str, Any] = {
+        "cross-entropy": fusedjax.cross_entropy,
+        "XLA": workloads.optax_cross_entropy,
+    }
+    ours, theirs = (
+        jax_contender(name, with_gradients(loss, 1), logits, labels) for name, loss in losses.items()
+    )
+    for actual, expected in zip(ours.run(), theirs.run(), strict=True):
+        _require(ours.name, peers.relative_error(actual, expected), _MOST_ERROR)
+    return race([ours, theirs])
+
+
+def _checked(contender: Contender, expected: peers.Results, is_tied: bool = False) -> Contender:
+    """Adds the errors of the loss and of whichever gradients the contender returns."""
+    results = contender.run()
+    loss, *gradients = results if isinstance(results, tuple) else (results,)
+    if isinstance(loss, tuple):
+        loss = sum(each.mean() for each in loss)
+    if len(gradients) == 2 and not is_tied:
+        gradients[1] = gradients[1].T
+    limit = _MOST_PEER_ERROR if contender.name in (*peers.PEERS, "XLA") else _MOST_ERROR
+    for name, actual, wanted in zip(_ERROR_NAMES, (loss, *gradients), expected, strict=False):
+        contender.figures[name] = peers.relative_error(actual, wanted)
+        _require(f"{contender.name}, {name}", contender.figures[name], limit)
+    return contender
+
+
+def _require(what: str, error: float, limit: float) -> None:
+    if not error <= limit:
+        raise SystemExit(f"The results disagree: {what} is {error:.1e}, and the limit is {limit}.")

@@ -1,0 +1,150 @@
+"""Turns results into the docs' tables and plot, with each target beside its figure."""
+
+import pathlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+Results = dict[str, Any]
+Cell = Callable[[Results], str]
+
+START, END = "<!-- measured: start -->", "<!-- measured: end -->"
+_LAYOUTS = ("", "tied ")
+_LABELS = {
+    "cross-entropy": "fusedjax",
+    "tied cross-entropy": "fusedjax, tied",
+    "XLA": "XLA, whole logits",
+    "Liger": "Liger",
+    "Cut Cross-Entropy": "Cut Cross-Entropy",
+}
+
+
+def write(results: Results, docs: pathlib.Path) -> str:
+    """Rewrites the measured part of `benchmarks.md`, and the plot. Returns the tables."""
+    text, page = tables(results), docs / "benchmarks.md"
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    if END not in rest:
+        raise SystemExit(f"{page} must hold the lines {START} and {END}.")
+    page.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}", encoding="utf-8")
+    _plot(results, docs / "head.svg")
+    return text
+
+
+def tables(results: Results) -> str:
+    """Returns all the figures as Markdown."""
+    shapes, logits = results["shapes"], results["logits"]
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
+    ours, theirs = logits["cross-entropy"]["ms"], logits["XLA"]["ms"]
+    rows, columns = logits["shape"]
+    return "\n\n".join([
+        f"One {results['device']}; {versions}.",
+        "## Linear cross-entropy",
+        _table(shapes, {"Floor": lambda shape: f"{shape['timed']['floor']['ms']:.1f} ms", **peers}),
+        "![Time and memory of each library at the three shapes](head.svg)",
+        "## Targets",
+        "Each cell gives an `[H, V]` kernel, then a tied table.",
+        _table(shapes, _TARGETS),
+        "## Accuracy",
+        "The distance from float32 of the hidden states' gradient, then the kernel's.",
+        _table(shapes, {
+            f"{label}, {logit_kind}": _errors(run, name)
+            for run, logit_kind in (("trained", "spread 3"), ("timed", "initial"))
+            for name, label in _LABELS.items()
+            if not name.startswith("tied")
+        }),
+        "## Cross-entropy from logits",
+        f"At {rows:,} x {columns:,}, fusedjax takes {ours:.2f} ms and XLA {theirs:.2f} ms: "
+        f"{theirs / ours:.2f}x as fast, for a target of 1.3x.",
+    ])  # fmt: skip
+
+
+def _table(shapes: list[Results], rows: dict[str, Cell]) -> str:
+    def line(cells: Iterable[str]) -> str:
+        return "| " + " | ".join(cells) + " |"
+
+    header = [line(["", *(shape["name"] for shape in shapes)]), line(["---"] * (len(shapes) + 1))]
+    return "\n".join(header + [line([label, *map(cell, shapes)]) for label, cell in rows.items()])
+
+
+def _time_and_memory(name: str) -> Cell:
+    return lambda shape: "{ms:.1f} ms, {gib:.2f} GiB".format(**shape["timed"][name])
+
+
+def _errors(run: str, name: str) -> Cell:
+    return lambda shape: "{hidden_error:.1e}, {kernel_error:.1e}".format(**shape[run][name])
+
+
+def _target(
+    name: str, figure: Callable[[Results, Results], float], limit: Callable[[Results], float] | float
+) -> Cell:
+    def cell(shape: Results) -> str:
+        values = [figure(shape["timed"][layout + name], shape) for layout in _LAYOUTS]
+        is_met = max(values) <= (limit(shape) if callable(limit) else limit)
+        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else " **missed**")
+
+    return cell
+
+
+def _floors(figures: Results, shape: Results) -> float:
+    return figures["ms"] / shape["timed"]["floor"]["ms"]
+
+
+def _beyond_accumulator(figures: Results, shape: Results) -> float:
+    return figures["gib"] - 4 * shape["features"] * shape["vocab"] / 2**30
+
+
+def _growth(figures: Results, shape: Results) -> float:
+    added_elements = 9 * shape["tokens"] * shape["features"]
+    return (figures["gib_at_10x"] - figures["gib"]) * 2**30 / added_elements
+
+
+def _longer_first_call(figures: Results, shape: Results) -> float:
+    return figures["first_call_s"] - shape["timed"]["floor"]["first_call_s"]
+
+
+_TARGETS = {
+    "`linear_cross_entropy`, in floors: at most 1.10 (1.15 at H=1024)": _target(
+        "cross-entropy", _floors, lambda shape: 1.15 if shape["features"] == 1024 else 1.10
+    ),
+    "Half the tokens masked: 0.60": _target("half masked", _floors, 0.60),
+    "Frozen head: 0.78": _target("frozen", _floors, 0.78),
+    "No gradient: 0.42": _target("no gradient", _floors, 0.42),
+    "GiB beyond the float32 kernel gradient: 1.1": _target("cross-entropy", _beyond_accumulator, 1.1),
+    "At ten times the tokens, bytes more for each added `[tokens, H]` element: 8": _target(
+        "cross-entropy", _growth, 8
+    ),
+    "First call, seconds beyond the floor's: 15": _target("cross-entropy", _longer_first_call, 15),
+    "`linear_log_probs` with entropy, in floors: 1.50": _target("log-probs", _floors, 1.50),
+    "Its GiB: 0.75": _target("log-probs", lambda figures, _: figures["gib"], 0.75),
+}
+
+
+def _plot(results: Results, path: pathlib.Path) -> None:
+    names = [name for name in _LABELS if not name.startswith("tied")]
+    shapes = results["shapes"]
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    titles = {"ms": "Forward and backward, ms", "gib": "Memory beyond inputs and gradients, GiB"}
+    for panel, (key, title) in zip(panels, titles.items(), strict=True):
+        for place, name in enumerate(names):
+            positions = [row + 0.2 * (place - 1.5) for row in range(len(shapes))]
+            values = [shape["timed"][name][key] for shape in shapes]
+            bars = panel.barh(positions, values, 0.19, label=_LABELS[name])
+            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        panel.set_title(title, fontsize=10)
+        panel.margins(x=0.1)
+        panel.spines[["top", "right"]].set_visible(False)
+    floors = [shape["timed"]["floor"]["ms"] for shape in shapes]
+    rows = range(len(shapes))
+    lows, highs = [row - 0.42 for row in rows], [row + 0.42 for row in rows]
+    panels[0].vlines(floors, lows, highs, "black", ":", label="Floor")
+    panels[0].set_yticks(rows, [shape["name"] for shape in shapes])
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.suptitle(f"{shapes[0]['tokens']:,} tokens in bfloat16 on one {results['device']}")
+    # The same results then give the same bytes.
+    with mpl.rc_context({"svg.hashsalt": "fusedjax", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
