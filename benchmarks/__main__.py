@@ -44,10 +44,13 @@ def _measure() -> dict[str, Any]:
         print(f"Measuring {shape}", flush=True)
         figures = {"timed": head.linear_losses(shape), "trained": head.accuracy_when_trained(shape)}
         shapes.append({"name": str(shape), **shape._asdict(), **figures})
+        print({name: round(each["ms"], 2) for name, each in figures["timed"].items()}, flush=True)
+    middle = workloads.SHAPES[1]
     return {
         "device": devices()[0].device_kind,
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
         "shapes": shapes,
+        "settings": {"name": str(middle), "timed": head.other_settings(middle)},
         "logits": {"shape": workloads.LOGITS_SHAPE, **head.from_logits(workloads.LOGITS_SHAPE)},
     }
 

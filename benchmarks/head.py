@@ -1,10 +1,12 @@
 """The head's benchmarks. A contender whose result is wrong stops the run."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import fusedjax
 from benchmarks import peers, workloads
@@ -34,7 +36,9 @@ def linear_losses(shape: Shape) -> Figures:
         loss = on_head(fusedjax.linear_cross_entropy, is_tied)
         train = with_gradients(loss, 2)
         full = jax_contender(prefix + "cross-entropy", train, *arrays)
-        larger = (jax.ShapeDtypeStruct((10 * len(x), *x.shape[1:]), x.dtype) for x in (hidden, labels))
+        larger = (
+            jax.ShapeDtypeStruct((10 * len(x), *x.shape[1:]), x.dtype) for x in (hidden, labels)
+        )
         full.figures["gib_at_10x"] = compile_only(train, next(larger), weights, next(larger))[1]
         per_token = on_head(fusedjax.linear_log_probs, is_tied, return_entropy=True)
         log_probs = jax_contender(prefix + "log-probs", with_gradients(per_token, 2), *arrays)
@@ -50,6 +54,24 @@ def linear_losses(shape: Shape) -> Figures:
     for name in peers.PEERS:
         peer = peers.peer_contender(name, hidden, table, labels)
         contenders.append(_checked(peer, expected, is_tied=True))
+    return race(contenders)
+
+
+def other_settings(shape: Shape) -> Figures:
+    """Measures the options that leave the fastest route. The tests check their results."""
+    hidden, kernel, labels = workloads.make_inputs(shape, _INITIAL_DEVIATION)
+    loss = fusedjax.linear_cross_entropy
+    own = functools.partial(fusedjax.linear_loss, optax.softmax_cross_entropy_with_integer_labels)
+    losses = {
+        "`label_smoothing=0.1`": on_head(loss, False, label_smoothing=0.1),
+        "`softcap=30`": lambda x, w, labels: loss(x, fusedjax.Head(w, softcap=30.0), labels),
+        '`implementation="xla"`': on_head(loss, False, implementation="xla"),
+        "`linear_loss` of Optax's cross-entropy": on_head(own, False),
+        'The same with `implementation="triton"`': on_head(own, False, implementation="triton"),
+    }
+    contenders = [jax_contender("floor", workloads.floor, hidden, kernel, labels)]
+    for name, each in losses.items():
+        contenders.append(jax_contender(name, with_gradients(each, 2), hidden, kernel, labels))
     return race(contenders)
 
 
@@ -77,7 +99,8 @@ def from_logits(shape: tuple[int, int]) -> Figures:
         "XLA": workloads.optax_cross_entropy,
     }
     ours, theirs = (
-        jax_contender(name, with_gradients(loss, 1), logits, labels) for name, loss in losses.items()
+        jax_contender(name, with_gradients(loss, 1), logits, labels)
+        for name, loss in losses.items()
     )
     for actual, expected in zip(ours.run(), theirs.run(), strict=True):
         _require(ours.name, peers.relative_error(actual, expected), _MOST_ERROR)

@@ -1,6 +1,7 @@
 """Time and memory of contenders that share one card."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import jax
 
 GIB = 2**30
-_ROUNDS = 3
+_ROUNDS = 6
 _SECONDS_A_TURN = 0.2
 
 
@@ -50,11 +51,13 @@ def jax_contender(name: str, function: Callable[..., Any], *arrays: Any) -> Cont
 def race(contenders: Sequence[Contender]) -> dict[str, dict[str, float]]:
     """Returns each one's figures, with its median wall time.
 
-    They take turns, because a card's clock falls as it warms. The first call of a turn is dropped.
+    They take turns in shuffled order, because the card is held to a power limit, and so its clock
+    depends on what ran last. The first call of a turn is dropped.
     """
     samples: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    order = random.Random(0)
     for _ in range(_ROUNDS):
-        for contender in contenders:
+        for contender in order.sample(contenders, len(contenders)):
             contender.run()
             deadline = time.perf_counter() + _SECONDS_A_TURN
             while (start := time.perf_counter()) < deadline:

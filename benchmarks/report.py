@@ -55,6 +55,12 @@ def tables(results: Results) -> str:
             for name, label in _LABELS.items()
             if not name.startswith("tied")
         }),
+        "## Other settings",
+        _table([results["settings"]], {
+            name: _floors_and_memory(name)
+            for name in results["settings"]["timed"]
+            if name != "floor"
+        }),
         "## Cross-entropy from logits",
         f"At {rows:,} x {columns:,}, fusedjax takes {ours:.2f} ms and XLA {theirs:.2f} ms: "
         f"{theirs / ours:.2f}x as fast, for a target of 1.3x.",
@@ -73,12 +79,22 @@ def _time_and_memory(name: str) -> Cell:
     return lambda shape: "{ms:.1f} ms, {gib:.2f} GiB".format(**shape["timed"][name])
 
 
+def _floors_and_memory(name: str) -> Cell:
+    def cell(shape: Results) -> str:
+        figures = shape["timed"][name]
+        return f"{_floors(figures, shape):.2f} floors, {figures['gib']:.2f} GiB"
+
+    return cell
+
+
 def _errors(run: str, name: str) -> Cell:
     return lambda shape: "{hidden_error:.1e}, {kernel_error:.1e}".format(**shape[run][name])
 
 
 def _target(
-    name: str, figure: Callable[[Results, Results], float], limit: Callable[[Results], float] | float
+    name: str,
+    figure: Callable[[Results, Results], float],
+    limit: Callable[[Results], float] | float,
 ) -> Cell:
     def cell(shape: Results) -> str:
         values = [figure(shape["timed"][layout + name], shape) for layout in _LAYOUTS]
@@ -112,7 +128,9 @@ _TARGETS = {
     "Half the tokens masked: 0.60": _target("half masked", _floors, 0.60),
     "Frozen head: 0.78": _target("frozen", _floors, 0.78),
     "No gradient: 0.42": _target("no gradient", _floors, 0.42),
-    "GiB beyond the float32 kernel gradient: 1.1": _target("cross-entropy", _beyond_accumulator, 1.1),
+    "GiB beyond the float32 kernel gradient: 1.1": _target(
+        "cross-entropy", _beyond_accumulator, 1.1
+    ),
     "At ten times the tokens, bytes more for each added `[tokens, H]` element: 8": _target(
         "cross-entropy", _growth, 8
     ),

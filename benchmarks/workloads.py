@@ -62,7 +62,9 @@ def floor(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> Any:
 
 def optax_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """What a JAX user writes today."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(
+        logits.astype(jnp.float32), labels
+    ).mean()
 
 
 def whole_logits(hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:

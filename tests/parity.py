@@ -43,7 +43,8 @@ class _Reference:
         if inspect.isclass(function):
             return function
         return lambda *args, **options: function(
-            *args, **{key: value for key, value in options.items() if key not in _NOT_IN_THE_REFERENCE}
+            *args,
+            **{key: value for key, value in options.items() if key not in _NOT_IN_THE_REFERENCE},
         )
 
 
@@ -74,7 +75,9 @@ def run_both(api, call, inputs, constants):
     # Cotangents of 1 would pass a backward rule that ignores them.
     rng = np.random.default_rng(1)
     cotangents = jax.tree.map(
-        lambda out: np.asarray(rng.uniform(0.5, 2, out.shape) * rng.choice([-1, 1], out.shape), out.dtype),
+        lambda out: np.asarray(
+            rng.uniform(0.5, 2, out.shape) * rng.choice([-1, 1], out.shape), out.dtype
+        ),
         jax.eval_shape(ours, inputs, constants),
     )
 

@@ -23,5 +23,7 @@ def reduce(losses: Tensor, weights: Tensor, reduction: str, denominator: Scalar 
         return losses
     if reduction == "sum":
         return losses.sum()
-    divisor = weights.sum() if denominator is None else torch.as_tensor(denominator, dtype=losses.dtype)
+    divisor = (
+        weights.sum() if denominator is None else torch.as_tensor(denominator, dtype=losses.dtype)
+    )
     return losses.sum() / divisor if divisor != 0 else losses.sum() * 0

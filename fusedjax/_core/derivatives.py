@@ -43,14 +43,17 @@ def select(tree: Tree, wanted: Any) -> Tree:
 
 def merge(selected: Tree, tree: Tree, wanted: Any) -> Tree:
     """Undoes `select`, taking the missing leaves from `tree`."""
-    return jax.tree.map(lambda is_wanted, old, new: new if is_wanted else old, wanted, tree, selected)
+    return jax.tree.map(
+        lambda is_wanted, old, new: new if is_wanted else old, wanted, tree, selected
+    )
 
 
 def instantiate(cotangent: Any) -> jax.Array:
     """Turns a symbolic zero into an array."""
     if not isinstance(cotangent, SymbolicZero):
         return cotangent
-    axes = cotangent.aval.manual_axis_type.varying
+    aval: Any = cotangent.aval
+    axes = aval.manual_axis_type.varying
     return varying.along(axes, jnp.zeros(cotangent.shape, cotangent.dtype))
 
 

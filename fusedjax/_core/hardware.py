@@ -25,7 +25,9 @@ class Gpu:
         if self.interpreted:
             return True
         # Under Triton 3.7, descriptors fail inside `scan`. Cards after Hopper are untried.
-        return self.capability == 90 and version("triton") >= (3, 9) and version("jax") >= (0, 11, 2)
+        return (
+            self.capability == 90 and version("triton") >= (3, 9) and version("jax") >= (0, 11, 2)
+        )
 
 
 # Few multiprocessors, so that each program of a persistent kernel walks several tiles.

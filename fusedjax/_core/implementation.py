@@ -22,6 +22,11 @@ Result = TypeVar("Result")
 _INSTALL = "install fusedjax with its `cuda` extra (or `cuda12`), on Python 3.12 or newer"
 
 
+def matmul_precision() -> str | None:
+    """Returns JAX's current default precision for matmuls."""
+    return jax.default_matmul_precision.value
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """Which implementation a call takes, and why.
@@ -36,9 +41,7 @@ class Choice:
     gpu: Gpu | None
     reason: str
     is_named: bool = False
-    precision: str | None = dataclasses.field(
-        default_factory=lambda: jax.config.jax_default_matmul_precision
-    )
+    precision: str | None = dataclasses.field(default_factory=matmul_precision)
 
     @property
     def name(self) -> str:
@@ -134,7 +137,10 @@ def missing_package() -> str | None:
 
 
 def _has_unused_gpu() -> bool:
-    turned_off = jax.config.jax_platforms or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    turned_off = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in (
+        "",
+        "-1",
+    )
     return sys.platform == "linux" and not turned_off and os.path.exists("/dev/nvidiactl")
 
 

@@ -57,7 +57,9 @@ class Projection:
 
 def _contract(left: jax.Array, left_axis: int, right: jax.Array, right_axis: int) -> jax.Array:
     dimensions = (((left_axis,), (right_axis,)), ((), ()))
-    return jax.lax.dot_general(left, right, dimensions, preferred_element_type=wide_dtype(left.dtype))
+    return jax.lax.dot_general(
+        left, right, dimensions, preferred_element_type=wide_dtype(left.dtype)
+    )
 
 
 def _pad(array: jax.Array, axis: int, extra: int) -> jax.Array:

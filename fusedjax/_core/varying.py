@@ -28,6 +28,6 @@ def alike(tree: Tree) -> Tree:
     """Types every array in `tree` as differing wherever one of them does.
 
     Call this on the way into a `custom_vjp`. JAX then sums a replicated input's gradient over
-    the shards once, outside the chunk loop. Inside it, shards that skip different chunks would hang.
+    the shards once, outside the chunk loop. Inside, shards that skip different chunks would hang.
     """
     return along(axes_of(tree), tree)

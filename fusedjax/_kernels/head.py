@@ -16,17 +16,19 @@ from fusedjax._kernels.logits import ShiftedLogits
 from fusedjax._kernels.matmul import Tiling, locate, scores, store
 from fusedjax._kernels.softmax_tile import (
     BANNED,
+    LN_2,
     flatten_by_cap,
     gradient_tile,
-    load_column,
-    reduce_tile,
-    sum_tile,
+    load_rows,
+    store_logit_sum,
+    store_maximum,
+    store_sums,
+    to_exponents,
     to_logits,
 )
 
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
-GTUNE = {}
 _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
 
 
@@ -36,35 +38,30 @@ def _has_label(label_columns: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _is_special(label_columns: tl.tensor, is_edge: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Whether a tile needs masks. Most do not, and masks cost as much as all their other work."""
-    if TILING.branch:
-        return is_edge | (tl.max(_has_label(label_columns, TILING).to(tl.int32)) > 0)
-    else:
-        return True
+def _needs_masks(label_columns: tl.tensor, is_edge: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Most tiles hold no label and no padding, and masks cost as much as all their other work."""
+    return is_edge | (tl.max(_has_label(label_columns, TILING).to(tl.int32)) > 0)
 
 
 @triton.jit
-def _reduce_and_keep(
-    others: tl.tensor,
-    shift: tl.tensor,
-    slots: tl.tensor,
-    in_rows: tl.tensor,
-    cap_ptr: tl.tensor,
-    maximum_ptr: tl.tensor,
-    total_ptr: tl.tensor,
-    moment_ptr: tl.tensor,
-    kept: tl.tensor,
-    first_row: tl.tensor,
-    first_column: tl.tensor,
-    TILING: tl.constexpr,
-    IS_FINITE: tl.constexpr,
+def _store_label_logit(
+    logits: tl.tensor, label_columns: tl.tensor, pointers: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    shifted, terms = reduce_tile(others, shift, slots, in_rows, maximum_ptr, total_ptr, moment_ptr, IS_FINITE)
-    if shift is not None:
-        store(kept, flatten_by_cap(terms, others, cap_ptr), first_row, first_column, TILING)
-    elif kept is not None:
-        store(kept, shifted, first_row, first_column, TILING)
+    is_label = tl.arange(0, TILING.block_columns)[None, :] == label_columns[:, None]
+    label_logit = tl.sum(tl.where(is_label, logits, 0.0), axis=1)
+    tl.store(pointers, label_logit, mask=_has_label(label_columns, TILING))
+
+
+@triton.jit
+def _ban(
+    values: tl.tensor, label_columns: tl.tensor, in_vocab: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    """Bans the labels' columns and any padding."""
+    is_label = tl.arange(0, TILING.block_columns)[None, :] == label_columns[:, None]
+    values = tl.where(is_label, BANNED, values)
+    if TILING.vocab_size % TILING.block_columns != 0:
+        values = tl.where(in_vocab[None, :], values, BANNED)
+    return values
 
 
 @triton.jit
@@ -88,42 +85,46 @@ def _head_statistics_kernel(
     tiles = TILING.tiles
     if enabled_ptr is not None:
         tiles *= tl.load(enabled_ptr)
-    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.flatten):
+    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=True):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
-        rows = first_row + tl.arange(0, TILING.block_rows)
-        in_rows = rows < TILING.rows
-        if not TILING.early:
-            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
-        label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
-        shift = None if shift_ptr is None else tl.load(shift_ptr + rows, mask=in_rows, other=0.0)
-        is_edge = first_column + TILING.block_columns > TILING.vocab_size
-        is_special = _is_special(label_columns, is_edge, TILING)
-        if TILING.early:
-            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         logits = to_logits(raw, gain_ptr, cap_ptr)
+
+        rows = first_row + tl.arange(0, TILING.block_rows)
         offsets = tl.arange(0, TILING.block_columns)
-        in_vocab = offsets < TILING.vocab_size - first_column
+        in_rows, in_vocab = rows < TILING.rows, offsets < TILING.vocab_size - first_column
         slots = column_tile.to(tl.int64) * TILING.rows + rows
-        sum_tile(logits, in_vocab, slots, in_rows, logit_sum_ptr)
-        # Each branch does the whole reduction. One that only changed `logits` would write to the
-        # matmul's accumulator, and ptxas would stop overlapping the matmul's steps.
-        if is_special:
-            is_label = offsets[None, :] == label_columns[:, None]
-            label_logit = tl.sum(tl.where(is_label, logits, 0.0), axis=1)
-            tl.store(label_logit_ptr + rows, label_logit, mask=_has_label(label_columns, TILING))
-            others = tl.where(is_label, BANNED, logits)
-            if TILING.vocab_size % TILING.block_columns != 0:
-                others = tl.where(in_vocab[None, :], others, BANNED)
-            _reduce_and_keep(
-                others, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
-                kept, first_row, first_column, TILING, False,
-            )  # fmt: skip
+        label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
+        is_edge = first_column + TILING.block_columns > TILING.vocab_size
+        needs_masks = _needs_masks(label_columns, is_edge, TILING)
+
+        store_logit_sum(logits, in_vocab, logit_sum_ptr, slots, in_rows)
+        if shift_ptr is not None:
+            shift = load_rows(shift_ptr, rows, in_rows)
+            if needs_masks:
+                _store_label_logit(logits, label_columns, label_logit_ptr + rows, TILING)
+            # Banning `logits` instead would write to the matmul's accumulator in a branch, and
+            # ptxas would then stop overlapping the matmul's steps.
+            exponents = to_exponents(logits, shift, TILING.is_narrow)
+            if needs_masks:
+                exponents = _ban(exponents, label_columns, in_vocab, TILING)
+            terms = store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
+            tl.store(maximum_ptr + slots, tl.max(exponents, axis=1) * LN_2 + shift, mask=in_rows)
+            terms = flatten_by_cap(terms, exponents * LN_2 + shift[:, None], cap_ptr)
+            store(kept, terms, first_row, first_column, TILING)
+        elif kept is None and not needs_masks:
+            shift = store_maximum(tl.max(logits, axis=1), maximum_ptr + slots, in_rows)
+            exponents = to_exponents(logits, shift, TILING.is_narrow)
+            store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, bias_ptr is not None)
         else:
-            _reduce_and_keep(
-                logits, shift, slots, in_rows, cap_ptr, maximum_ptr, total_ptr, moment_ptr,
-                kept, first_row, first_column, TILING, bias_ptr is None,
-            )  # fmt: skip
+            _store_label_logit(logits, label_columns, label_logit_ptr + rows, TILING)
+            others = _ban(logits, label_columns, in_vocab, TILING)
+            shift = store_maximum(tl.max(others, axis=1), maximum_ptr + slots, in_rows)
+            exponents = to_exponents(others, shift, TILING.is_narrow)
+            store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
+            if kept is not None:
+                store(kept, exponents * LN_2, first_row, first_column, TILING)
 
 
 @triton.jit
@@ -144,25 +145,23 @@ def _head_gradient_kernel(
     TILING: tl.constexpr,
 ) -> None:
     start, stop = tl.load(window_ptr), tl.load(window_ptr + 1)
-    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.flatten):
+    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=True):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
+        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         rows = first_row + tl.arange(0, TILING.block_rows)
         in_rows = rows < TILING.rows
-        if not TILING.early:
-            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
         is_edge = (first_column < start) | (first_column + TILING.block_columns > stop)
-        is_special = _is_special(label_columns, is_edge, TILING)
-        if TILING.early:
-            raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        needs_masks = _needs_masks(label_columns, is_edge, TILING)
         values = gradient_tile(
-            to_logits(raw, gain_ptr, cap_ptr), rows, in_rows, cap_ptr,
-            maximum_ptr, linear_ptr, entropic_ptr, constant_ptr, bias_ptr is None,
+            to_logits(raw, gain_ptr, cap_ptr), rows, in_rows,
+            cap_ptr, maximum_ptr, linear_ptr, entropic_ptr, constant_ptr,
+            IS_FUSED=TILING.is_narrow, MAY_BE_BANNED=bias_ptr is not None,
         )  # fmt: skip
-        if is_special:
+        if needs_masks:
             offsets = tl.arange(0, TILING.block_columns)[None, :]
-            at_label = load_column(label_ptr, rows, in_rows)
+            at_label = load_rows(label_ptr, rows, in_rows)[:, None]
             values = tl.where(offsets == label_columns[:, None], at_label, values)
             in_window = (offsets >= start - first_column) & (offsets < stop - first_column)
             values = tl.where(in_window, values, 0.0)
@@ -188,7 +187,10 @@ class HeadKernels:
         self._tiling = Tiling.of(gpu, projection, rows)
         self._dtype = rows.dtype
         self._operands = {"hidden": rows, "weight": projection.weight, "bias_ptr": projection.bias}
-        self._transform = {"gain_ptr": projection.transform.gain, "cap_ptr": projection.transform.cap}
+        self._transform = {
+            "gain_ptr": projection.transform.gain,
+            "cap_ptr": projection.transform.cap,
+        }
 
     def scores(self) -> jax.Array:
         """Returns the raw scores in float32."""
@@ -228,7 +230,7 @@ class HeadKernels:
         gap = maximum - guess
         is_far = (gap < _LOWEST_GAP) | (gap > _HIGHEST_GAP)
         shift = jnp.where(is_far, maximum, guess)
-        # The kernel reads the flag itself: a `cond` would stall the GPU on the host each chunk.
+        # The kernel reads the flag itself, so the usual cost is one empty launch of 3 microseconds.
         results = self._reduce(labels, outputs | results, shift, is_far.any().astype(jnp.int32))
         return self._softmax(results, labels, shift), results["kept"], shift
 
@@ -236,7 +238,7 @@ class HeadKernels:
         self, labels: jax.Array, coefficients: Coefficients, window: jax.Array
     ) -> jax.Array:
         """Recomputes the logits, and returns their gradient in the activations' dtype."""
-        launch = dataclasses.replace(self._tiling, **GTUNE).launch(_head_gradient_kernel, self._gpu, "gradient")
+        launch = self._tiling.launch(_head_gradient_kernel, self._gpu, "gradient")
         inputs = self._operands | self._transform | {"labels_ptr": labels, "window_ptr": window}
         inputs |= softmax_tile.coefficient_inputs(coefficients)
         return launch(inputs, {"gradient": self._matrix(self._dtype)})["gradient"]

@@ -54,7 +54,9 @@ class Launch:
         self._check_names([*inputs, *outputs, *self.constants])
         absent = {name: None for name, value in {**inputs, **outputs}.items() if value is None}
         read = {name: value for name, value in inputs.items() if value is not None}
-        fresh = {name: out for name, out in outputs.items() if isinstance(out, jax.ShapeDtypeStruct)}
+        fresh = {
+            name: out for name, out in outputs.items() if isinstance(out, jax.ShapeDtypeStruct)
+        }
         updated = {name: out for name, out in outputs.items() if isinstance(out, jax.Array)}
         launch = dataclasses.replace(self, constants={**self.constants, **absent})
         results = sequential_vmap(functools.partial(launch._run, fresh))(read, updated)
@@ -82,17 +84,20 @@ class Launch:
 
         # A descriptor needs a buffer to describe.
         blank = {name: out for name, out in fresh.items() if name in self.descriptors}
-        updated = updated | {name: jax.lax.empty(out.shape, out.dtype) for name, out in blank.items()}
+        updated = updated | {
+            name: jax.lax.empty(out.shape, out.dtype) for name, out in blank.items()
+        }
         operands: dict[str, Any] = read | updated
         for name, block_shape in self.descriptors.items():
             operands[name] = jax_triton.TensorDescriptor.from_array(operands[name], block_shape)
         parameters = inspect.signature(self.kernel.fn).parameters
         given = [name for name in parameters if name in operands]
         results = fresh | updated
-        # JAX hands over the buffers of operands first, whatever the kernel's order.
-        if [name for name in parameters if name in operands or name in fresh][: len(given)] != given:
-            raise TypeError(f"{self.kernel.fn.__name__} must declare {given} before other outputs.")
-        written = [name for name in parameters if name in results]
+        created = [name for name in parameters if name in results and name not in updated]
+        # JAX hands the kernel the operands' buffers and then the results', whatever their names.
+        if [name for name in parameters if name in given + created] != given + created:
+            raise TypeError(f"{self.kernel.fn.__name__} must declare {given} before {created}.")
+        written = [*created, *updated]
         with warnings.catch_warnings():
             # `jax.new_ref` is its replacement, but loses its type inside `shard_map`.
             warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)

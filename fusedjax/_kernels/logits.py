@@ -14,9 +14,19 @@ from fusedjax._core.softmax import Coefficients, Needs, Softmax
 from fusedjax._core.transform import Transform
 from fusedjax._kernels import softmax_tile
 from fusedjax._kernels.launch import Launch, interpreter_block
-from fusedjax._kernels.softmax_tile import BANNED, gradient_tile, load_column, reduce_tile, sum_tile, to_logits
+from fusedjax._kernels.softmax_tile import (
+    BANNED,
+    gradient_tile,
+    load_rows,
+    store_logit_sum,
+    store_maximum,
+    store_sums,
+    to_exponents,
+    to_logits,
+)
 
-TUNE = {"statistics": (2048, 2), "gradient": (2048, 4)}
+# Small programs, so that many share a multiprocessor and its loads never pause.
+_BLOCK_ELEMENTS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +68,11 @@ def _logits_statistics_kernel(
     raw = tl.load(raw_ptr + offsets, mask=(labels >= 0)[:, None] & in_vocab[None, :], other=0.0)
     logits = to_logits(raw.to(tl.float32), gain_ptr, cap_ptr)
     slots = column_block.to(tl.int64) * BLOCKS.rows + rows
-    sum_tile(logits, in_vocab, slots, in_rows, logit_sum_ptr)
+    store_logit_sum(logits, in_vocab, logit_sum_ptr, slots, in_rows)
     others = tl.where(in_vocab[None, :] & (columns[None, :] != labels[:, None]), logits, BANNED)
-    reduce_tile(others, None, slots, in_rows, maximum_ptr, total_ptr, moment_ptr)
+    shift = store_maximum(tl.max(others, axis=1), maximum_ptr + slots, in_rows)
+    exponents = to_exponents(others, shift, IS_FUSED=False)
+    store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
 
 
 @triton.jit
@@ -89,9 +101,10 @@ def _logits_gradient_kernel(
         slots = column_block.to(tl.int64) * BLOCKS.rows + rows
         logits += tl.load(shift_ptr + slots, mask=in_rows, other=0.0)[:, None]
     gradient = gradient_tile(
-        logits, rows, in_rows, cap_ptr, maximum_ptr, linear_ptr, entropic_ptr, constant_ptr
-    )
-    at_label = load_column(label_ptr, rows, in_rows)
+        logits, rows, in_rows, cap_ptr, maximum_ptr, linear_ptr, entropic_ptr, constant_ptr,
+        IS_FUSED=False, MAY_BE_BANNED=True,
+    )  # fmt: skip
+    at_label = load_rows(label_ptr, rows, in_rows)[:, None]
     gradient = tl.where(columns[None, :] == labels[:, None], at_label, gradient)
     gradient = tl.where(counted, gradient, 0.0).to(gradient_ptr.dtype.element_ty)
     in_bounds = in_rows[:, None] & (columns < BLOCKS.columns)[None, :]
@@ -103,9 +116,14 @@ def softmax(
 ) -> Softmax:
     """Reduces each row of raw scores. Rows with a negative label are not read."""
     rows, vocab_size = raw.shape
-    launch = _plan(_logits_statistics_kernel, gpu, raw.shape, vocab_size, *TUNE["statistics"])
+    launch = _plan(_logits_statistics_kernel, gpu, raw.shape, vocab_size, num_warps=2)
     results = launch(
-        {"raw_ptr": raw, "labels_ptr": labels, "gain_ptr": transform.gain, "cap_ptr": transform.cap},
+        {
+            "raw_ptr": raw,
+            "labels_ptr": labels,
+            "gain_ptr": transform.gain,
+            "cap_ptr": transform.cap,
+        },
         softmax_tile.partial_outputs(launch.constants["BLOCKS"].column_blocks, rows, needs),
     )
     at_label = jnp.take_along_axis(raw, labels[:, None], axis=1, mode="clip")[:, 0]
@@ -117,7 +135,7 @@ def gradient(
     gpu: Gpu, raw: jax.Array, labels: jax.Array, transform: Transform, coefficients: Coefficients
 ) -> jax.Array:
     """Writes the gradient out in the dtype of `raw`, with zeros where the label is negative."""
-    launch = _plan(_logits_gradient_kernel, gpu, raw.shape, raw.shape[1], *TUNE["gradient"])
+    launch = _plan(_logits_gradient_kernel, gpu, raw.shape, raw.shape[1], num_warps=4)
     return _run_gradient(launch, raw, None, labels, transform, coefficients, raw.dtype)
 
 
@@ -144,10 +162,12 @@ class ShiftedLogits:
             gpu,
             self.values.shape,
             self.vocab_size,
-            *TUNE["gradient"],
+            num_warps=4,
             block_columns=self.tile_columns,
         )
-        return _run_gradient(launch, self.values, self.shift, labels, transform, coefficients, dtype)
+        return _run_gradient(
+            launch, self.values, self.shift, labels, transform, coefficients, dtype
+        )
 
 
 def _run_gradient(
@@ -170,11 +190,10 @@ def _plan(
     gpu: Gpu,
     shape: tuple[int, ...],
     vocab_size: int,
-    elements: int,
     num_warps: int,
     block_columns: int | None = None,
 ) -> Launch:
-    rows, columns = shape
+    (rows, columns), elements = shape, _BLOCK_ELEMENTS
     if block_columns is None:
         widest = interpreter_block(columns, 128) if gpu.interpreted else elements
         block_columns = min(widest, triton.next_power_of_2(columns))

@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 
 from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import matmul_precision
 from fusedjax._core.projection import Projection
 from fusedjax._kernels.launch import Launch, interpreter_block
 
-TUNE: dict[str, Any] = {}
+# How much of the L2 cache holds rows while the weights stream past them.
+_GROUP_BYTES = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Tiling:
     columns: int
     vocab_size: int
     is_tied: bool
+    is_narrow: bool  # Whether the operands have 16 bits.
     precision: str
     has_descriptors: bool
     multiprocessors: int
@@ -32,32 +35,25 @@ class Tiling:
     block_features: int
     num_warps: int
     num_stages: int
-    # Row tiles that share each tile of the weights while it is in the L2 cache.
-    group_rows: int = 16
-    per_sm: int = 1
-    tma_store: bool = False
-    branch: bool = True
-    flatten: bool = True
-    early: bool = False
 
     @classmethod
     def of(cls, gpu: Gpu, projection: Projection, rows: jax.Array) -> Self:
         """Returns the tiling for one chunk."""
         count, features = rows.shape
-        is_exact = jax.config.jax_default_matmul_precision in ("highest", "float32", "F32_F32_F32")
-        tiling = cls(
+        is_exact = matmul_precision() in ("highest", "float32", "F32_F32_F32")
+        return cls(
             count,
             features,
             projection.columns,
             projection.vocab_size,
             projection.vocab_axis == 0,
+            rows.dtype != jnp.float32,
             "ieee" if is_exact or rows.dtype != jnp.float32 or gpu.capability < 80 else "tf32x3",
             # A descriptor's rows must start on multiples of 16 bytes.
             gpu.has_descriptors and features % 8 == 0,
             gpu.multiprocessors,
             *_tile_shape(gpu, rows.dtype, count, projection.columns),
         )
-        return dataclasses.replace(tiling, **TUNE)
 
     @property
     def row_tiles(self) -> int:
@@ -72,32 +68,45 @@ class Tiling:
         return self.row_tiles * self.column_tiles
 
     @property
+    def group_rows(self) -> int:
+        """How many row tiles share each tile of the weights before the next is loaded."""
+        return min(self.row_tiles, max(8, _GROUP_BYTES // (2 * self.features * self.block_rows)))
+
+    @property
     def programs(self) -> int:
         """Each program stays on its multiprocessor, and loads a tile while it finishes the last."""
-        return min(self.tiles, self.multiprocessors * self.per_sm)
+        return min(self.tiles, self.multiprocessors)
 
-    def launch(self, kernel: Any, gpu: Gpu, output: str | None, **constants: Any) -> Launch:
-        """Returns the launch of a kernel that takes `hidden`, `weight` and `TILING`."""
+    def launch(self, kernel: Any, gpu: Gpu, output: str | None) -> Launch:
+        """Returns the launch of a kernel that passes `output`, if any, to `store`."""
         descriptors = {}
         if self.has_descriptors:
             weight = (self.block_features, self.block_columns)
             descriptors["hidden"] = (self.block_rows, self.block_features)
             descriptors["weight"] = weight[::-1] if self.is_tied else weight
-            if output and self.tma_store:
+            if output:
                 descriptors[output] = (self.block_rows, self.block_columns)
-        constants["TILING"] = self
         return Launch(
-            kernel, gpu, self.programs, constants, descriptors, self.num_warps, self.num_stages
+            kernel,
+            gpu,
+            self.programs,
+            {"TILING": self},
+            descriptors,
+            self.num_warps,
+            self.num_stages,
         )
 
 
-def _tile_shape(gpu: Gpu, dtype: jnp.dtype, rows: int, columns: int) -> tuple[int, int, int, int, int]:
+def _tile_shape(
+    gpu: Gpu, dtype: jnp.dtype, rows: int, columns: int
+) -> tuple[int, int, int, int, int]:
     """Returns rows, columns, features, warps and stages that fit the card's shared memory."""
     if gpu.interpreted:
         return interpreter_block(rows, 32), interpreter_block(columns, 128), 32, 4, 1
     if dtype == jnp.float32 or gpu.capability < 80:
         return 64, 64, 32, 4, 2
     if gpu.capability == 90:
+        # Tuned on an H200. The other cards' tiles are only known to fit.
         return 128, 256, 64, 8, 3
     if gpu.capability in (80, 100):
         return 128, 128, 64, 8, 3
@@ -180,7 +189,7 @@ def store(
     TILING: tl.constexpr,
 ) -> None:
     """Writes one tile of a `[rows, columns]` matrix."""
-    if TILING.has_descriptors and TILING.tma_store:
+    if TILING.has_descriptors:
         output.store([first_row, first_column], values.to(output.dtype))
     else:
         rows = first_row + tl.arange(0, TILING.block_rows)[:, None]

@@ -1,8 +1,11 @@
 """What the kernels do to a float32 tile of logits, wherever the tile came from.
 
-Each device function mirrors a formula in `fusedjax._core.softmax`. An argument that is `None`
-is known at compile time, and its term costs nothing.
+The device functions mirror the formulas in `fusedjax._core.softmax`, in base 2 because that is
+the exponential that the hardware has. An argument that is `None` is known at compile time, and
+its term costs nothing.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +15,14 @@ import triton.language as tl
 from fusedjax._core import softmax
 from fusedjax._core.softmax import Coefficients, Needs, Partials
 
-LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
-LOG2_E = tl.constexpr(1.4426950408889634)
-BANNED = tl.constexpr(-float("inf"))
+BANNED = tl.constexpr(-math.inf)
+LN_2 = tl.constexpr(math.log(2))
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
 
 
 def partial_outputs(tiles: int, rows: int, needs: Needs) -> dict[str, jax.ShapeDtypeStruct | None]:
-    """Returns the outputs that `reduce_tile` and `sum_tile` write."""
+    """Returns the outputs of a kernel that reduces tiles."""
     plane = jax.ShapeDtypeStruct((tiles, rows), jnp.float32)
     return {
         "maximum_ptr": plane,
@@ -42,26 +46,13 @@ def coefficient_inputs(coefficients: Coefficients) -> dict[str, jax.Array | None
 
 
 @triton.jit
-def exp(x: tl.tensor) -> tl.tensor:
-    # `tl.exp` spends three more instructions on results too small to matter here.
-    return tl.exp2(x * LOG2_E)
-
-
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def _tanh(x: tl.tensor) -> tl.tensor:
     # The hardware's own tanh is good to 11 bits, which a cap of 30 turns into 0.015 of a logit.
     # Near 0 the exponential form cancels, so the Taylor series takes over.
     square = x * x
     series = -17.0 / 315.0 + square * (62.0 / 2835.0)
     series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (exp(2.0 * x) + 1.0))
-
-
-@triton.jit
-def _floored(shifted: tl.tensor, IS_FINITE: tl.constexpr) -> tl.tensor:
-    if not IS_FINITE:
-        shifted = tl.maximum(shifted, LOG_FLOOR)
-    return shifted
+    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(2.0 * _LOG2_E * x) + 1.0))
 
 
 @triton.jit
@@ -69,13 +60,13 @@ def to_logits(raw: tl.tensor, gain_ptr: tl.tensor, cap_ptr: tl.tensor) -> tl.ten
     if gain_ptr is not None:
         raw *= tl.load(gain_ptr)
     if cap_ptr is not None:
-        raw = tl.load(cap_ptr) * tanh(raw)
+        raw = tl.load(cap_ptr) * _tanh(raw)
     return raw
 
 
 @triton.jit
 def flatten_by_cap(values: tl.tensor, logits: tl.tensor, cap_ptr: tl.tensor) -> tl.tensor:
-    """Multiplies by `1 - tanh**2`, which is 0 for a column that was set to `BANNED`."""
+    """Multiplies by `1 - tanh**2`, which is 0 for a logit that was set to `BANNED`."""
     if cap_ptr is not None:
         squashed = logits * (1.0 / tl.load(cap_ptr))
         values *= tl.maximum(1.0 - squashed * squashed, 0.0)
@@ -83,12 +74,33 @@ def flatten_by_cap(values: tl.tensor, logits: tl.tensor, cap_ptr: tl.tensor) -> 
 
 
 @triton.jit
-def sum_tile(
+def to_exponents(logits: tl.tensor, shift: tl.tensor, IS_FUSED: tl.constexpr) -> tl.tensor:
+    """Returns `logits - shift` in base 2, for a shift of each row.
+
+    Fused, this takes one instruction and not two, but errs by the shift's last bit. The result of
+    a 16-bit matmul is no better than that.
+    """
+    if IS_FUSED:
+        exponents = tl.fma(logits, _LOG2_E, -_LOG2_E * shift[:, None])
+    else:
+        exponents = (logits - shift[:, None]) * _LOG2_E
+    return exponents
+
+
+@triton.jit
+def store_maximum(maximum: tl.tensor, pointers: tl.tensor, in_rows: tl.tensor) -> tl.tensor:
+    """Stores each row's maximum, and returns it as a finite shift."""
+    tl.store(pointers, maximum, mask=in_rows)
+    return tl.where(maximum == BANNED, 0.0, maximum)
+
+
+@triton.jit
+def store_logit_sum(
     logits: tl.tensor,
     in_vocab: tl.tensor,
+    logit_sum_ptr: tl.tensor,
     slots: tl.tensor,
     in_rows: tl.tensor,
-    logit_sum_ptr: tl.tensor,
 ) -> None:
     if logit_sum_ptr is not None:
         total = tl.sum(tl.where(in_vocab[None, :], logits, 0.0), axis=1)
@@ -96,34 +108,27 @@ def sum_tile(
 
 
 @triton.jit
-def reduce_tile(
-    others: tl.tensor,  # The logits, with the label's column and any padding `BANNED`.
-    shift: tl.tensor,  # [rows], or None for the tile's own maximum.
-    slots: tl.tensor,
-    in_rows: tl.tensor,
-    maximum_ptr: tl.tensor,
+def store_sums(
+    exponents: tl.tensor,  # `BANNED` at the label and in any padding.
     total_ptr: tl.tensor,
     moment_ptr: tl.tensor,
-    IS_FINITE: tl.constexpr = False,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Stores the tile's partial sums, and returns the shifted logits and their exponentials."""
-    maximum = tl.max(others, axis=1)
-    if shift is None:
-        shifted = others - tl.where(maximum == BANNED, 0.0, maximum)[:, None]
-    else:
-        shifted = others - shift[:, None]
-    terms = exp(shifted)
+    slots: tl.tensor,
+    in_rows: tl.tensor,
+    MAY_BE_BANNED: tl.constexpr,
+) -> tl.tensor:
+    """Stores the tile's partial sums, and returns its exponentials."""
+    terms = tl.exp2(exponents)
     tl.store(total_ptr + slots, tl.sum(terms, axis=1), mask=in_rows)
-    tl.store(maximum_ptr + slots, maximum, mask=in_rows)
     if moment_ptr is not None:
-        moment = tl.sum(terms * _floored(shifted, IS_FINITE), axis=1)
-        tl.store(moment_ptr + slots, moment, mask=in_rows)
-    return shifted, terms
+        if MAY_BE_BANNED:
+            exponents = tl.maximum(exponents, _LOG_FLOOR)
+        tl.store(moment_ptr + slots, tl.sum(terms * exponents, axis=1) * LN_2, mask=in_rows)
+    return terms
 
 
 @triton.jit
-def load_column(pointer: tl.tensor, rows: tl.tensor, in_rows: tl.tensor) -> tl.tensor:
-    return tl.load(pointer + rows, mask=in_rows, other=0)[:, None]
+def load_rows(pointer: tl.tensor, rows: tl.tensor, in_rows: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + rows, mask=in_rows, other=0)
 
 
 @triton.jit
@@ -136,14 +141,17 @@ def gradient_tile(
     linear_ptr: tl.tensor,
     entropic_ptr: tl.tensor,
     constant_ptr: tl.tensor,
-    IS_FINITE: tl.constexpr = False,
+    IS_FUSED: tl.constexpr,
+    MAY_BE_BANNED: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the gradient that the rows' `Coefficients` give the columns other than the label's."""
-    shifted = logits - load_column(maximum_ptr, rows, in_rows)
-    factor = load_column(linear_ptr, rows, in_rows)
+    """Returns what the rows' `Coefficients` give the columns other than the label's."""
+    exponents = to_exponents(logits, load_rows(maximum_ptr, rows, in_rows), IS_FUSED)
+    factor = load_rows(linear_ptr, rows, in_rows)[:, None]
     if entropic_ptr is not None:
-        factor = factor + load_column(entropic_ptr, rows, in_rows) * _floored(shifted, IS_FINITE)
-    gradient = exp(shifted) * factor
+        if MAY_BE_BANNED:
+            exponents = tl.maximum(exponents, _LOG_FLOOR)
+        factor = factor + (load_rows(entropic_ptr, rows, in_rows) * LN_2)[:, None] * exponents
+    gradient = tl.exp2(exponents) * factor
     if constant_ptr is not None:
-        gradient += load_column(constant_ptr, rows, in_rows)
+        gradient += load_rows(constant_ptr, rows, in_rows)[:, None]
     return flatten_by_cap(gradient, logits, cap_ptr)

@@ -28,7 +28,8 @@ def shift_labels(
         Signed integers, of at least 32 bits.
 
     Examples:
-        >>> shift_labels(jnp.array([5, 6, 7, 8, 0]), segment_ids=jnp.array([1, 1, 2, 2, 0])).tolist()
+        >>> tokens, segments = jnp.array([5, 6, 7, 8, 0]), jnp.array([1, 1, 2, 2, 0])
+        >>> shift_labels(tokens, segment_ids=segments).tolist()
         [6, -100, 8, -100, -100]
     """
     ids = checks.integer_array("tokens", tokens)
@@ -39,7 +40,9 @@ def shift_labels(
         ids = jnp.minimum(ids, jnp.iinfo(jnp.int32).max)
     if ids.dtype != jnp.int64:
         ids = ids.astype(jnp.int32)
-    is_target = mask(where, ids.shape) & (jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0)
+    is_target = mask(where, ids.shape) & (
+        jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0
+    )
     if segment_ids is not None:
         segments = checks.integer_array("segment_ids", segment_ids)
         segments = checks.per_token("segment_ids", segments, ids.shape)

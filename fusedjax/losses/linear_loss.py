@@ -50,7 +50,8 @@ def linear_loss(
         reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
         denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster.
+        implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
+            which is XLA.
 
     Returns:
         A scalar, or `[...]` for `"none"`, in float32 unless an input is float64.
@@ -69,7 +70,8 @@ def linear_loss(
         )
     layout, rows, projection = head_inputs(hidden, head)
     denominator = reductions.check(reduction, denominator)
-    choice = choose(implementation, rows.dtype)
+    # With nothing to fuse into it, Triton's matmul is no faster than XLA's.
+    choice = choose("xla" if implementation is None else implementation, rows.dtype)
     wide = wide_dtype(rows.dtype)
     counted = layout.flatten(tokens.mask(where, layout.shape))
     arrays = jax.tree_util.tree_map_with_path(lambda *item: _as_rows(layout, *item), per_token)

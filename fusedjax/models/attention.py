@@ -31,9 +31,13 @@ def causal_attention(
     window = min(window or length, length)
     # JAX's public cuDNN call could express packing only as a [length, length] mask.
     if starts is None and window == length and _suits_cudnn(query):
-        return jax.nn.dot_product_attention(
+        # Its backward pass needs an even length, and no token attends to a later one.
+        widths = ((0, 0), (0, length % 2), (0, 0), (0, 0))
+        query, key, value = (jnp.pad(each, widths) for each in (query, key, value))
+        output = jax.nn.dot_product_attention(
             query, key, value, is_causal=True, implementation="cudnn"
         )
+        return output[:, :length]
     if starts is None:
         starts = jnp.zeros((batch, length), jnp.int32)
     first_key = jnp.maximum(starts, jnp.arange(length, dtype=jnp.int32) - window + 1)

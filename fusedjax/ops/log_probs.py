@@ -85,7 +85,9 @@ def log_prob_outputs(
     return values if statistics.entropy is None else (values, layout.unflatten(statistics.entropy))
 
 
-def logits_as_rows(logits: Any, labels: Any, where: Any) -> tuple[TokenLayout, jax.Array, jax.Array]:
+def logits_as_rows(
+    logits: Any, labels: Any, where: Any
+) -> tuple[TokenLayout, jax.Array, jax.Array]:
     """Checks logits and labels, and returns them with one token axis."""
     logits = checks.float_array("logits", logits)
     layout = TokenLayout.of("logits", logits)

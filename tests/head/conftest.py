@@ -8,7 +8,7 @@ from tests.head.problems import ROUTES
 
 @pytest.fixture(autouse=True)
 def quick_cpu_compilation():
-    """These programs are many and tiny, so optimising their machine code would be most of the run."""
+    """These programs are many and tiny, so optimising them would be most of the run."""
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -48,8 +48,16 @@ def capped_log_prob(softcap, temperature):
         (lambda: fusedjax.log_probs(LOGITS[..., :0], LABELS), ValueError, "at least one class"),
         (lambda: fusedjax.cross_entropy(1.0, 0), ValueError, "at least one axis"),
         (lambda: fusedjax.linear_loss(HIDDEN, KERNEL, LABELS), TypeError, "the function `loss_fn"),
-        (lambda: fusedjax.linear_loss(jnp.mean, HIDDEN, KERNEL), ValueError, "one loss for each row"),
-        (lambda: fusedjax.linear_loss(jnp.dot, HIDDEN, KERNEL, KERNEL), ValueError, r"per_token\[0\]"),
+        (
+            lambda: fusedjax.linear_loss(jnp.mean, HIDDEN, KERNEL),
+            ValueError,
+            "one loss for each row",
+        ),
+        (
+            lambda: fusedjax.linear_loss(jnp.dot, HIDDEN, KERNEL, KERNEL),
+            ValueError,
+            r"per_token\[0\]",
+        ),
         (lambda: fusedjax.shift_labels(3), ValueError, "Received a scalar"),
         (lambda: fusedjax.shift_labels(LABELS, segment_ids=LABELS[0]), ValueError, "`segment_ids`"),
         (lambda: jax.grad(capped_log_prob, 0)(9.0, 1.0), NotImplementedError, "With a softcap"),

@@ -33,7 +33,7 @@ def test_logits_are_not_rounded_to_bfloat16(mean_loss):
 
 
 def test_the_gradient_is_not_summed_in_bfloat16(mean_loss):
-    # The first chunk gives 16. In bfloat16, adding 1/32 for each of the others would change nothing.
+    # The first chunk gives 16. In bfloat16, adding 1/32 for each other one would change nothing.
     hidden = jnp.array([256] * 2 + [0.5] * 14, jnp.bfloat16)[:, None]
     kernel, labels = jnp.zeros((1, 2), jnp.bfloat16), jnp.zeros(16, jnp.int32)
     near(jax.grad(mean_loss, 1)(hidden, kernel, labels, chunk_size=2), [[-16.25, 16.25]])
@@ -103,7 +103,9 @@ def test_uncounted_logits_poison_nothing(api):
 
 
 def test_a_label_far_below_the_maximum(mean_loss):
-    loss, gradient = jax.value_and_grad(mean_loss, 1)(jnp.ones((1, 1)), jnp.array([[0.0, 200]]), ids(0))
+    loss, gradient = jax.value_and_grad(mean_loss, 1)(
+        jnp.ones((1, 1)), jnp.array([[0.0, 200]]), ids(0)
+    )
     near(loss, 200)
     near(gradient, [[-1, 1]])
 

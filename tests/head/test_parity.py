@@ -135,7 +135,9 @@ def test_float32_parameters_with_narrow_activations(api, dtype):
 
     def call(lib, hidden, kernel, bias, **rest):
         head = lib.Head(kernel, bias)
-        return lib.linear_cross_entropy(hidden, head, **rest), lib.linear_log_probs(hidden, head, **rest)
+        return lib.linear_cross_entropy(hidden, head, **rest), lib.linear_log_probs(
+            hidden, head, **rest
+        )
 
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
@@ -150,7 +152,9 @@ def test_scheduled_numbers_get_gradients(api):
         capped = lib.Head(kernel, bias, scale=scale, softcap=4.0)
         return (
             lib.linear_cross_entropy(hidden, capped, labels, where=where, **terms),
-            lib.linear_log_probs(hidden, head, labels, temperature=temperature, return_entropy=True),
+            lib.linear_log_probs(
+                hidden, head, labels, temperature=temperature, return_entropy=True
+            ),
         )
 
     assert_parity(api, call, inputs, constants)
@@ -235,7 +239,9 @@ def test_float32_stays_float32_when_float64_is_enabled(api):
 
     def call(lib, hidden, kernel, bias, **rest):
         head = lib.Head(kernel, bias, scale=1.1)
-        return lib.linear_cross_entropy(hidden, head, **rest), lib.linear_log_probs(hidden, head, **rest)
+        return lib.linear_cross_entropy(hidden, head, **rest), lib.linear_log_probs(
+            hidden, head, **rest
+        )
 
     # Set for the process, since the interpreter's callbacks run on other threads.
     jax.config.update("jax_enable_x64", True)

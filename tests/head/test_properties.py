@@ -39,7 +39,9 @@ def test_linear_log_probs(api, shape, features, vocab, density, chunk_size, tied
 
     def call(lib, hidden, kernel, bias, **rest):
         head = make_head(lib, kernel, bias, tied=tied)
-        return lib.linear_log_probs(hidden, head, return_entropy=True, chunk_size=chunk_size, **rest)
+        return lib.linear_log_probs(
+            hidden, head, return_entropy=True, chunk_size=chunk_size, **rest
+        )
 
     assert_parity(api, call, inputs, ragged(constants, density, seed))
 

@@ -58,8 +58,6 @@ def test_float16_inside_shard_map(mean_loss, batch):
 
 @pytest.mark.parametrize("transform", [grad_of_shard_map, shard_map_of_grad])
 def test_a_replicated_closed_over_array_inside_shard_map(api, transform, batch):
-    hidden, kernel, labels = batch
-
     def ours(hidden, kernel, labels):
         def loss_fn(logits, labels):
             return picked_log_softmax(logits * kernel[0, 0], labels)

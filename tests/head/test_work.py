@@ -50,7 +50,9 @@ def test_only_the_needed_matmuls_run_and_all_in_bfloat16(route, argnums, matmuls
 def test_a_frozen_head_has_no_accumulator(mean_loss):
     def accumulators(argnums):
         results = [out.aval for each in trace(jax.grad(mean_loss, argnums)) for out in each.outvars]
-        return [aval for aval in results if aval.shape == (FEATURES, VOCAB) and aval.dtype == "float32"]
+        return [
+            aval for aval in results if aval.shape == (FEATURES, VOCAB) and aval.dtype == "float32"
+        ]
 
     assert accumulators((0, 1))
     assert not accumulators(0)
@@ -60,7 +62,11 @@ def test_memory_grows_only_with_the_hidden_states(mean_loss):
     features, vocab = 16, 8192
 
     def scratch(tokens):
-        shapes = (((tokens, features), "float32"), ((features, vocab), "float32"), ((tokens,), "int32"))
+        shapes = (
+            ((tokens, features), "float32"),
+            ((features, vocab), "float32"),
+            ((tokens,), "int32"),
+        )
         differentiate = jax.grad(lambda *arrays: mean_loss(*arrays, chunk_size=64), (0, 1))
         lowered = jax.jit(differentiate).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes))
         return lowered.compile().memory_analysis().temp_size_in_bytes

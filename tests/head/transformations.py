@@ -13,7 +13,9 @@ def vmap_of_grad(loss, hidden, kernel, labels):
 def grad_of_vmap(loss, hidden, kernel, labels):
     def total(hidden, kernel):
         heads = jax.vmap(jax.vmap(loss, (0, None, 0)), (None, 0, None))
-        return (heads(hidden, jnp.stack([kernel, -kernel]), labels) * jnp.arange(1.0, 5)[None]).sum()
+        return (
+            heads(hidden, jnp.stack([kernel, -kernel]), labels) * jnp.arange(1.0, 5)[None]
+        ).sum()
 
     return jax.value_and_grad(total, (0, 1))(hidden, kernel)
 

@@ -65,7 +65,9 @@ def every_loss(hidden, weights, labels, is_plain):
     else:
         head = fusedjax.Head.tied(weights, weights[:, 0], scale=0.5, softcap=30.0)
         terms = {"label_smoothing": 0.1, "z_loss": 1e-4}
-    log_probs, entropy = fusedjax.linear_log_probs(hidden, head, labels, return_entropy=True, **TRITON)
+    log_probs, entropy = fusedjax.linear_log_probs(
+        hidden, head, labels, return_entropy=True, **TRITON
+    )
     return (
         fusedjax.linear_cross_entropy(hidden, head, labels, **terms, **TRITON)
         + (log_probs + entropy).sum()
@@ -88,7 +90,9 @@ def every_loss(hidden, weights, labels, is_plain):
 def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, compiled, tmp_path):
     weights = (features, 151_936) if is_plain else (50_257, features)
     differentiate = jax.value_and_grad(functools.partial(every_loss, is_plain=is_plain), (0, 1))
-    lower(capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32"))
+    lower(
+        capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32")
+    )
     assert {kernel.name for kernel in compiled} == KERNELS
     for kernel in compiled:
         assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name

@@ -37,7 +37,9 @@ class FormulaLoss:
         self, backend: Backend, chunk: Operands, weights: jax.Array, wanted: Extras
     ) -> Pullback:
         rows, projection, extras = chunk
-        softmax, write = backend.softmax_for_gradient(projection, rows, extras.per_token, self.needs)
+        softmax, write = backend.softmax_for_gradient(
+            projection, rows, extras.per_token, self.needs
+        )
 
         def weighted_sum(statistics: Statistics, selected: Extras) -> tuple[jax.Array, jax.Array]:
             losses = self.formula(statistics, derivatives.merge(selected, extras, wanted).shared)

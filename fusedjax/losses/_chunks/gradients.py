@@ -11,7 +11,7 @@ from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.transform import Transform, gain_gradient, refuse_cap_gradient
 from fusedjax.losses._chunks.backends import ScoreGradient
 
-LEAST_UNIT = 2.0**-60
+_LEAST_BOUND = 2.0**-60
 
 
 def float16_unit(bounds: jax.Array) -> jax.Array:
@@ -20,7 +20,7 @@ def float16_unit(bounds: jax.Array) -> jax.Array:
     Left as they are, a large vocabulary's probabilities times a mean's weight would flush to 0.
     """
     largest = jnp.where(jnp.isfinite(bounds), bounds, 0).max()
-    _, exponent = jnp.frexp(jnp.maximum(largest, LEAST_UNIT))
+    _, exponent = jnp.frexp(jnp.maximum(largest, _LEAST_BOUND))
     return jnp.ldexp(jnp.ones_like(largest), exponent - 15)
 
 
@@ -90,11 +90,13 @@ class HeadGradients(NamedTuple):
                 d_gain += gain_gradient(projection.bias, self.bias).astype(d_gain.dtype)
         inputs = (hidden, projection.weight, projection.bias)
         d_hidden, d_weight, d_bias = (
-            None if gradient is None else gradient.astype(like.dtype)
+            None if gradient is None or like is None else gradient.astype(like.dtype)
             for gradient, like in zip(self.times(projection.transform.gain), inputs, strict=True)
         )
         changes: dict[str, Any] = {"weight": d_weight, "bias": d_bias}
-        return d_hidden, dataclasses.replace(projection, **changes, transform=Transform(d_gain, None))
+        return d_hidden, dataclasses.replace(
+            projection, **changes, transform=Transform(d_gain, None)
+        )
 
 
 def hidden_gradient(projection: Projection, gradient: ScoreGradient) -> jax.Array:

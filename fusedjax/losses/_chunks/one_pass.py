@@ -157,7 +157,9 @@ def _set_up(
 
 def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> jax.Array:
     backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
-    return schedule.scan(lambda _, chunk: (None, plan.loss.losses(backend, operands_of(chunk))), None)[1]
+    return schedule.scan(
+        lambda _, chunk: (None, plan.loss.losses(backend, operands_of(chunk))), None
+    )[1]
 
 
 class _Sums(NamedTuple):
@@ -198,7 +200,9 @@ def _losses_and_gradients(
     is_float16 = operands.hidden.dtype == jnp.float16
     unit = gradients.float16_unit(jnp.zeros(1, jnp.float32)) if is_float16 else None
     start = _Sums(
-        *varying.along(varying.axes_of(counted), (HeadGradients.zeros(projection, head_wanted), unit)),
+        *varying.along(
+            varying.axes_of(counted), (HeadGradients.zeros(projection, head_wanted), unit)
+        ),
         jax.tree.map(_wide_zeros, derivatives.select(operands.extras, wanted.extras).shared),
     )
     sums, (losses, d_hidden, d_per_token) = schedule.scan(step, start)

@@ -23,9 +23,11 @@ from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_ro
 from fusedjax.losses._chunks.sweep import Sweep
 
 # A block's share of the weights, and the most columns that it takes however few the features.
-BLOCK_WEIGHTS = 40 * 2**20
-MOST_BLOCK_COLUMNS = 32768
-_TILE_COLUMNS = 256
+_BLOCK_WEIGHTS = 25 * 2**20
+MOST_BLOCK_COLUMNS = 25 * 2**10
+_COLUMN_MULTIPLE = 128
+# Chunks this long are 2% faster, but skip masked tokens too coarsely unless there are several.
+_LONG_CHUNK = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,9 @@ def _backward(plan: Plan, residuals: Any, cotangents: Statistics) -> tuple[Any, 
     cotangents = derivatives.statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
     loop = functools.partial(_gradients, plan, wanted.tree)
-    return *plan.choice.run_loop(loop, hidden, projection, labels, coefficients.only(labels >= 0)), None
+    return *plan.choice.run_loop(
+        loop, hidden, projection, labels, coefficients.only(labels >= 0)
+    ), None
 
 
 _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -86,9 +90,9 @@ def _softmax(
 
 
 def _block_columns(columns: int, features: int) -> int:
-    most = max(_TILE_COLUMNS, min(MOST_BLOCK_COLUMNS, BLOCK_WEIGHTS // features))
+    most = max(_COLUMN_MULTIPLE, min(MOST_BLOCK_COLUMNS, _BLOCK_WEIGHTS // features))
     equal_share = ceil_div(columns, ceil_div(columns, most))
-    return min(columns, ceil_div(equal_share, _TILE_COLUMNS) * _TILE_COLUMNS)
+    return min(columns, ceil_div(equal_share, _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE)
 
 
 def _gradients(
@@ -103,8 +107,11 @@ def _gradients(
     backend, wide, axes = backend_for(gpu), wide_dtype(hidden.dtype), varying.axes_of(hidden)
     prepared = projection.prepared(hidden.dtype, backend.alignment)
     size = _block_columns(prepared.columns, hidden.shape[1])
-    bytes_per_row = 4 * size * backend.bytes_per_logit(hidden.dtype, Needs())
-    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row))
+    bytes_per_row = 2 * size * backend.bytes_per_logit(hidden.dtype, Needs())
+    most = _LONG_CHUNK if labels.size > 1.5 * _LONG_CHUNK else _LONG_CHUNK // 2
+    schedule = Schedule.of(
+        labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row, most)
+    )
     unit = gradients.float16_unit(coefficients.bound()) if hidden.dtype == jnp.float16 else None
     coefficients = coefficients.times(None if unit is None else 1 / unit)
 
@@ -139,16 +146,16 @@ def _gradients(
             bias = jax.lax.dynamic_update_slice_in_dim(bias, sums.bias, start, 0)
         return HeadGradients(d_hidden, weight, bias), None
 
-    zeros = HeadGradients(
+    blank = HeadGradients(
         jnp.zeros((*schedule.chunks.positions.shape, hidden.shape[1]), wide),
-        jnp.zeros(prepared.weight.shape, projection.weight.dtype),
+        jax.lax.empty(prepared.weight.shape, projection.weight.dtype),  # The blocks cover it.
         jnp.zeros(prepared.columns, wide),
     )
-    zeros = varying.along(axes, derivatives.select(zeros, HeadGradients(*wanted[:3])))
+    blank = varying.along(axes, derivatives.select(blank, HeadGradients(*wanted[:3])))
     starts = jnp.arange(0, prepared.columns, size, dtype=jnp.int32)
     # In reverse, so that the zeros written for the overlap are replaced by its owner.
     found, _ = jax.lax.scan(
-        visit_block, zeros._replace(hidden=sweep.split(zeros.hidden)), starts, reverse=True
+        visit_block, blank._replace(hidden=sweep.split(blank.hidden)), starts, reverse=True
     )
     found = found.unaligned(prepared)
     rest = HeadGradients(schedule.restore(sweep.join(found.hidden)), None, found.bias).times(unit)

@@ -13,20 +13,22 @@ Carry = TypeVar("Carry")
 Tree = TypeVar("Tree")
 
 # What a default chunk may spend on logits.
-LOGITS_BYTES = 2**30
-# Past this, matmuls gain nothing and masked tokens are skipped more coarsely.
+_LOGITS_BYTES = 2**30
+# Past this, matmuls gain little and masked tokens are skipped more coarsely.
 _MOST_ROWS = 4096
 _MOST_ROWS_ON_CPU = 512
 _TILE_ROWS = 128
 
 
-def chunk_rows(count: int, requested: int | None, bytes_per_row: int) -> int:
+def chunk_rows(
+    count: int, requested: int | None, bytes_per_row: int, most: int = _MOST_ROWS
+) -> int:
     """Returns how many of `count` tokens go in each chunk."""
     if requested is not None:
         return min(requested, count)
     is_cpu = hardware.find_gpu() is None and jax.default_backend() == "cpu"
-    most = _MOST_ROWS_ON_CPU if is_cpu else _MOST_ROWS
-    while most > _TILE_ROWS and most * bytes_per_row > LOGITS_BYTES:
+    most = _MOST_ROWS_ON_CPU if is_cpu else most
+    while most > _TILE_ROWS and most * bytes_per_row > _LOGITS_BYTES:
         most //= 2
     # Equal chunks, so that a few tokens over a multiple do not cost a whole chunk more.
     rows = ceil_div(count, ceil_div(count, most))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 Carry = TypeVar("Carry")
 
 _MOST_UNROLLED = 8
-NOCOND = [False]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +34,9 @@ class Sweep:
 
     def join(self, states: Any) -> Any:
         """Undoes `split`."""
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *states) if self._is_unrolled else states
+        return (
+            jax.tree.map(lambda *parts: jnp.stack(parts), *states) if self._is_unrolled else states
+        )
 
     def run(
         self,
@@ -53,7 +54,7 @@ class Sweep:
             states = list(states)
             for number, each in enumerate(inputs):
                 operands = (carry, states[number], each)
-                carry, states[number] = step(*operands) if NOCOND[0] else jax.lax.cond(self.is_active[number], step, skip, *operands)
+                carry, states[number] = jax.lax.cond(self.is_active[number], step, skip, *operands)
             return carry, states
 
         def visit(carry: Carry, states: Any, number: jax.Array) -> tuple[Carry, Any]:

@@ -1,0 +1,54 @@
+# Each target makes its own environment on first use. Set PYTHON to choose the interpreter.
+
+has_version = $(shell $(1) -c 'import sys; sys.version_info >= $(2) and print(sys.executable)' 2>/dev/null)
+find_python = $(firstword $(foreach each,$(2),$(call has_version,$(each),$(1))))
+
+# The compiled kernels need Python 3.12, so look for it wherever they are wanted.
+NEWER_PYTHON ?= $(call find_python,(3, 12),python3 python3.12 python3.13 python3.14 \
+	$(wildcard $(HOME)/.pyenv/versions/3.1[2-9]*/bin/python))
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+PYTHON ?= $(or $(if $(GPU),$(NEWER_PYTHON)),$(call find_python,(3, 11),python3 python3.11),$(NEWER_PYTHON))
+# CUDA 13 needs driver 580 and a card from Turing on.
+CUDA ?= $(if $(GPU),$(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader \
+	| awk -F, 'NR == 1 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }'))
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint lower benchmark
+
+demo: $(VENV)/with-models
+	$(BIN)/python -m fusedjax.demo $(ARGS)
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(VENV)/with-test $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lower: .venv-lower/ready
+	TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest -n auto --maxprocesses 8 \
+		--confcutdir tests/lowering tests/lowering/test_lowering.py $(ARGS)
+
+# PyTorch pins an older Triton, under which the kernels cannot use Hopper's descriptors.
+benchmark: $(VENV)/with-benchmarks
+	$(BIN)/pip install --quiet --no-deps triton==3.9.0
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "fusedjax needs Python 3.11 or newer. Set PYTHON to one." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*$(CUDA:%=,%)]'
+	@touch $@
+
+# The CUDA plugin without its libraries is enough to compile kernels.
+.venv-lower/ready: pyproject.toml
+	@test -n "$(NEWER_PYTHON)" || { echo "Lowering needs Python 3.12. Set NEWER_PYTHON to one." >&2; exit 1; }
+	$(NEWER_PYTHON) -m venv .venv-lower
+	.venv-lower/bin/pip install --quiet jax==0.11.2 jax-triton==0.4.1 triton==3.9.0 pytest pytest-xdist
+	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2
+	@touch $@
