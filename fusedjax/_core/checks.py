@@ -43,6 +43,10 @@ def float_array(name: str, value: Any) -> jax.Array:
 
 def integer_array(name: str, value: Any) -> jax.Array:
     """Returns `value` as an array of integers."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
+        # JAX narrows these to 32 bits, which would wrap a huge id round to a valid one.
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        value = np.clip(value, limits.min, limits.max)
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
@@ -50,6 +54,13 @@ def integer_array(name: str, value: Any) -> jax.Array:
             "`.astype(jnp.int32)`, or turn one-hot rows into ids with `.argmax(-1)`."
         )
     return array
+
+
+def segment_array(value: Any) -> jax.Array:
+    """Returns `segment_ids` as integers. A boolean attention mask is one sequence and padding."""
+    if as_array("segment_ids", value).dtype == bool:
+        return jnp.asarray(value, jnp.int32)
+    return integer_array("segment_ids", value)
 
 
 def per_token(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:

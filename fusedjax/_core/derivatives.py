@@ -20,20 +20,24 @@ def unwrap(primals: Tree) -> tuple[Tree, Any]:
     )
 
 
-@jax.tree_util.register_static
-class Static:
-    """Carries a pytree of Python values from a forward rule to its backward rule."""
+def pack_flags(flags: Tree) -> Tree:
+    """Turns a pytree of Python booleans into residuals: empty arrays whose shapes tell them.
 
-    def __init__(self, tree: Any) -> None:
-        self.tree = tree
-        leaves, structure = jax.tree.flatten(tree)
-        self._key = (tuple(leaves), structure)
+    Residuals must have one structure whichever inputs are differentiated. JAX traces a cached
+    forward rule once for each such pattern, but remembers only the last trace's structure, so a
+    flag or a `None` kept there would reach the backward rule of another call.
+    """
+    return jax.tree.map(lambda flag: jnp.zeros((0, int(flag))), flags)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
 
-    def __hash__(self) -> int:
-        return hash(self._key)
+def unpack_flags(packed: Tree) -> Tree:
+    """Undoes `pack_flags`."""
+    return jax.tree.map(lambda array: array.shape[-1] == 1, packed)
+
+
+def pack_selected(selected: Tree, wanted: Any) -> Tree:
+    """Fills the gaps that `select` leaves with empty arrays, for the same reason."""
+    return merge(selected, pack_flags(wanted), wanted)
 
 
 def select(tree: Tree, wanted: Any) -> Tree:

@@ -127,7 +127,8 @@ class Softmax(NamedTuple):
         label_logit = jnp.where(labels < vocab_size, label_logit, jnp.nan)
         maximum = jnp.maximum(partials.maximum.max(axis=0), label_logit)
         # A tile of nothing but banned logits has an arbitrary shift, which could overflow.
-        offset = jnp.where(partials.maximum == -jnp.inf, 0, partials.shift - maximum)
+        offset = jnp.where(partials.maximum == -jnp.inf, 0, partials.shift - maximum[None])
+        offset = jnp.maximum(offset, LOG_FLOOR)
         rescale = jnp.exp(offset)
         others = (rescale * partials.total).sum(axis=0)
         label_shifted = label_logit - maximum
@@ -175,4 +176,4 @@ class Softmax(NamedTuple):
 
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jnp.arange(logits.shape[1], dtype=labels.dtype) == labels[:, None]
+    return jnp.arange(logits.shape[1], dtype=labels.dtype)[None] == labels[:, None]

@@ -44,7 +44,12 @@ class Transform(NamedTuple):
 
     def logits(self, raw: jax.Array) -> jax.Array:
         """Applies both."""
-        return self.capped(self.scaled(raw))
+        if self.gain is None:
+            return raw
+        logits = self.capped(self.scaled(raw))
+        # This keeps the product from fusing with a later `- maximum`, which at a temperature of
+        # 1e-8 would leave the largest logit hundreds away from 0. Infinity gives NaN either way.
+        return jnp.where(logits == jnp.inf, jnp.nan, logits)
 
     def flattening(self, logits: jax.Array) -> jax.Array | float:
         """Returns `1 - tanh**2` at `logits`: the cap's slope, less its constant factor."""

@@ -14,11 +14,16 @@ def axes_of(tree: Any) -> AxisNames:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 
 
+def in_order(axes: AxisNames) -> tuple[Any, ...]:
+    """Sorts axis names, since a set's order differs between processes."""
+    return tuple(sorted(axes, key=str))
+
+
 def along(axes: AxisNames, tree: Tree) -> Tree:
     """Types every array in `tree` as differing along `axes`."""
 
     def cast(leaf: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - axes_of(leaf), key=str))
+        missing = in_order(axes - axes_of(leaf))
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(cast, tree)

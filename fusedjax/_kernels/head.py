@@ -106,7 +106,7 @@ def _head_statistics_kernel(
                 _store_label_logit(logits, label_columns, label_logit_ptr + rows, TILING)
             # Banning `logits` instead would write to the matmul's accumulator in a branch, and
             # ptxas would then stop overlapping the matmul's steps.
-            exponents = to_exponents(logits, shift, TILING.is_narrow)
+            exponents = to_exponents(logits, shift, TILING.fuses_shift)
             if needs_masks:
                 exponents = _ban(exponents, label_columns, in_vocab, TILING)
             terms = store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
@@ -115,13 +115,13 @@ def _head_statistics_kernel(
             store(kept, terms, first_row, first_column, TILING)
         elif kept is None and not needs_masks:
             shift = store_maximum(tl.max(logits, axis=1), maximum_ptr + slots, in_rows)
-            exponents = to_exponents(logits, shift, TILING.is_narrow)
+            exponents = to_exponents(logits, shift, TILING.fuses_shift)
             store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, bias_ptr is not None)
         else:
             _store_label_logit(logits, label_columns, label_logit_ptr + rows, TILING)
             others = _ban(logits, label_columns, in_vocab, TILING)
             shift = store_maximum(tl.max(others, axis=1), maximum_ptr + slots, in_rows)
-            exponents = to_exponents(others, shift, TILING.is_narrow)
+            exponents = to_exponents(others, shift, TILING.fuses_shift)
             store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
             if kept is not None:
                 store(kept, exponents * LN_2, first_row, first_column, TILING)
@@ -157,7 +157,7 @@ def _head_gradient_kernel(
         values = gradient_tile(
             to_logits(raw, gain_ptr, cap_ptr), rows, in_rows,
             cap_ptr, maximum_ptr, linear_ptr, entropic_ptr, constant_ptr,
-            IS_FUSED=TILING.is_narrow, MAY_BE_BANNED=bias_ptr is not None,
+            IS_FUSED=TILING.fuses_shift, MAY_BE_BANNED=bias_ptr is not None,
         )  # fmt: skip
         if needs_masks:
             offsets = tl.arange(0, TILING.block_columns)[None, :]

@@ -132,11 +132,16 @@ def softmax(
 
 
 def gradient(
-    gpu: Gpu, raw: jax.Array, labels: jax.Array, transform: Transform, coefficients: Coefficients
+    gpu: Gpu,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
+    coefficients: Coefficients,
+    dtype: DTypeLike,
 ) -> jax.Array:
-    """Writes the gradient out in the dtype of `raw`, with zeros where the label is negative."""
+    """Writes the gradient out in `dtype`, with zeros where the label is negative."""
     launch = _plan(_logits_gradient_kernel, gpu, raw.shape, raw.shape[1], num_warps=4)
-    return _run_gradient(launch, raw, None, labels, transform, coefficients, raw.dtype)
+    return _run_gradient(launch, raw, None, labels, transform, coefficients, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

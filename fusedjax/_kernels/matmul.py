@@ -26,7 +26,7 @@ class Tiling:
     columns: int
     vocab_size: int
     is_tied: bool
-    is_narrow: bool  # Whether the operands have 16 bits.
+    fuses_shift: bool
     precision: str
     has_descriptors: bool
     multiprocessors: int
@@ -47,7 +47,10 @@ class Tiling:
             projection.columns,
             projection.vocab_size,
             projection.vocab_axis == 0,
-            rows.dtype != jnp.float32,
+            # The last bit of a bare 16-bit matmul is noise. A bias or gain can make logits huge.
+            rows.dtype != jnp.float32
+            and projection.bias is None
+            and projection.transform.gain is None,
             "ieee" if is_exact or rows.dtype != jnp.float32 or gpu.capability < 80 else "tf32x3",
             # A descriptor's rows must start on multiples of 16 bytes.
             gpu.has_descriptors and features % 8 == 0,

@@ -52,15 +52,17 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = -17.0 / 315.0 + square * (62.0 / 2835.0)
     series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(2.0 * _LOG2_E * x) + 1.0))
+    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * _LOG2_E)) + 1.0))
 
 
 @triton.jit
 def to_logits(raw: tl.tensor, gain_ptr: tl.tensor, cap_ptr: tl.tensor) -> tl.tensor:
+    # An fma is rounded here. A plain product would fuse with a later `- maximum`, which at a
+    # temperature of 1e-8 would leave the largest logit hundreds away from 0.
     if gain_ptr is not None:
-        raw *= tl.load(gain_ptr)
+        raw = tl.fma(raw, tl.load(gain_ptr), 0.0)
     if cap_ptr is not None:
-        raw = tl.load(cap_ptr) * _tanh(raw)
+        raw = tl.fma(_tanh(raw), tl.load(cap_ptr), 0.0)
     return raw
 
 
@@ -77,11 +79,10 @@ def flatten_by_cap(values: tl.tensor, logits: tl.tensor, cap_ptr: tl.tensor) -> 
 def to_exponents(logits: tl.tensor, shift: tl.tensor, IS_FUSED: tl.constexpr) -> tl.tensor:
     """Returns `logits - shift` in base 2, for a shift of each row.
 
-    Fused, this takes one instruction and not two, but errs by the shift's last bit. The result of
-    a 16-bit matmul is no better than that.
+    Fused, this takes one instruction and not two, but errs by the shift's last bit.
     """
     if IS_FUSED:
-        exponents = tl.fma(logits, _LOG2_E, -_LOG2_E * shift[:, None])
+        exponents = tl.fma(logits, _LOG2_E, shift[:, None] * -_LOG2_E)
     else:
         exponents = (logits - shift[:, None]) * _LOG2_E
     return exponents

@@ -1,6 +1,5 @@
 """Cross-entropy, from logits or straight from the hidden states. One formula serves both."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -11,7 +10,6 @@ from fusedjax._core import checks, tokens, varying
 from fusedjax._core import reduction as reductions
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, choose
-from fusedjax._core.projection import Projection
 from fusedjax._core.reduction import Reduction
 from fusedjax._core.softmax import Needs, Statistics, wide_dtype
 from fusedjax._core.tokens import TokenLayout
@@ -92,6 +90,7 @@ def linear_cross_entropy(
     A mean or a sum forms its gradients in the forward pass, in three matmuls, and keeps the
     kernel's in float32 until the backward pass. So put `jax.grad` inside a scan over
     micro-batches, and this loss outside `jax.checkpoint`. `"none"` takes four matmuls.
+    Pass a batch as leading axes: under `jax.vmap`, each example gets a kernel gradient of its own.
 
     Args:
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
@@ -128,8 +127,9 @@ def linear_cross_entropy(
         per_token = recompute.Plan(terms.needs, choice, chunk_size)
         statistics = recompute.head_statistics(per_token, rows, projection, flat_labels)
         return layout.unflatten(_formula(statistics, terms) * flat_weights)
-    plan = one_pass.Plan(FormulaLoss(_formula, terms.needs), choice, chunk_size)
-    total = _total(plan, rows, projection, flat_labels, flat_weights, terms)
+    plan = one_pass.Plan(FormulaLoss(_formula, terms.needs, chunk_size), choice)
+    operands = one_pass.Operands(rows, projection, one_pass.Extras(flat_labels, terms))
+    total = one_pass.total_loss(plan, *varying.alike((operands, flat_labels >= 0, flat_weights)))
     return reductions.finish(total, flat_weights, reduction, denominator)
 
 
@@ -173,16 +173,3 @@ def _token_weights(
 ) -> jax.Array:
     given = checks.per_token("weights", 1.0 if weights is None else weights, layout.shape)
     return tokens.keep(labels >= 0, layout.flatten(jax.lax.stop_gradient(given).astype(dtype)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _total(
-    plan: one_pass.Plan,
-    rows: jax.Array,
-    projection: Projection,
-    labels: jax.Array,
-    weights: jax.Array,
-    terms: _Terms,
-) -> jax.Array:
-    operands = one_pass.Operands(rows, projection, one_pass.Extras(labels, terms))
-    return one_pass.total_loss(plan, *varying.alike((operands, labels >= 0, weights)))

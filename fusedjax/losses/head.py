@@ -21,7 +21,7 @@ class Head:
 
     Args:
         kernel: The weights, `[features, vocab]`. For an embedding table, use `Head.tied`.
-        bias: `[vocab]`. Entries of `-inf` ban tokens.
+        bias: `[vocab]`. Entries of `-inf` ban tokens, unless a softcap then lifts them.
         scale: Multiplies the logits before the cap.
         softcap: If given, `cap(x) = softcap * tanh(x / softcap)`.
         vocab_size: The number of real tokens, if the kernel has padding columns after them.

@@ -44,7 +44,6 @@ def shift_labels(
         jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0
     )
     if segment_ids is not None:
-        segments = checks.integer_array("segment_ids", segment_ids)
-        segments = checks.per_token("segment_ids", segments, ids.shape)
+        segments = checks.per_token("segment_ids", checks.segment_array(segment_ids), ids.shape)
         is_target &= (segments != 0) & (segments == jnp.roll(segments, 1, axis=-1))
     return jnp.roll(jnp.where(is_target, ids, _IGNORED), -1, axis=-1)

@@ -57,6 +57,7 @@ def linear_log_probs(
     """Returns each label's log-probability without keeping the full logits.
 
     The backward pass computes the logits again, so any function of the result can be trained.
+    Pass a batch as leading axes: under `jax.vmap`, each example gets a kernel gradient of its own.
 
     Args:
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from fusedjax._core import checks, derivatives, tokens, varying
 from fusedjax._core import reduction as reductions
@@ -37,10 +37,13 @@ def linear_loss(
 ) -> jax.Array:
     """Applies your own loss to a head's logits, without ever holding them all.
 
+    Call it under `jax.jit`. Outside it, each call traces `loss_fn` and compiles anew.
+
     Args:
         loss_fn: `loss_fn(logits, *per_token) -> [n]`, on a chunk of `n` counted tokens. The
             logits are `[n, vocab]`, in float32. It must treat rows independently: they come in
-            any grouping, and some twice. Arrays that it closes over get their gradients.
+            any grouping, and some twice. Arrays that it closes over get their gradients, and
+            are not cut into chunks, so pass anything with a token axis in `per_token`.
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         *per_token: Arrays, or pytrees of them, whose leading axes are those of `hidden`. They get
@@ -75,8 +78,12 @@ def linear_loss(
     wide = wide_dtype(rows.dtype)
     counted = layout.flatten(tokens.mask(where, layout.shape))
     arrays = jax.tree_util.tree_map_with_path(lambda *item: _as_rows(layout, *item), per_token)
-    bytes_per_row = _bytes_per_logit(rows.dtype) * projection.vocab_size
-    size = chunk_rows(counted.size, checks.positive_size("chunk_size", chunk_size), bytes_per_row)
+    chunk_size = checks.positive_size("chunk_size", chunk_size)
+    # Room for the logits, and for one more array like them in `loss_fn`.
+    size = chunk_rows(counted.size, chunk_size, 2 * wide.itemsize * projection.vocab_size)
+    if size == counted.size and size != chunk_size:
+        # Closing over the labels must be a shape error, since a chunk's rows are in another order.
+        size = min(size + 8, chunk_size or size + 8)
 
     operands = Operands(rows, projection, Extras(arrays, ()))
     operands, counted = varying.alike((operands, counted))
@@ -86,7 +93,7 @@ def linear_loss(
         loss, constants = _trace(loss_fn, operands, size)
     operands = operands._replace(extras=operands.extras._replace(shared=constants))
     lockstep = _axes_summed_in_the_loop(constants, varying.axes_of(counted))
-    plan = one_pass.Plan(loss, choice, size, lockstep)
+    plan = one_pass.Plan(loss, choice, lockstep)
 
     weights = counted.astype(wide)
     if reduction == "none" or lockstep:
@@ -114,9 +121,10 @@ class _TracedLoss:
     """A `ChunkLoss` whose shared extras are the constants that `loss_fn` closed over."""
 
     jaxpr: Jaxpr
+    rows: int
 
-    def bytes_per_logit(self, backend: Backend, dtype: DTypeLike) -> int:
-        return _bytes_per_logit(dtype)
+    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+        return self.rows
 
     def losses(self, backend: Backend, chunk: Operands) -> jax.Array:
         return self._of_scaled(_scaled_scores(backend, chunk), chunk)
@@ -147,11 +155,6 @@ class _TracedLoss:
         return losses
 
 
-def _bytes_per_logit(dtype: DTypeLike) -> int:
-    # The logits, and one more array like them for `loss_fn`.
-    return 2 * wide_dtype(dtype).itemsize
-
-
 def _scaled_scores(backend: Backend, chunk: Operands) -> jax.Array:
     return chunk.projection.transform.scaled(backend.scores(chunk.projection, chunk.hidden))
 
@@ -179,7 +182,7 @@ def _trace(
         shape=(size, operands.projection.vocab_size), dtype=wide, weak_type=False
     )
     traced = jax.make_jaxpr(checked)(logits, *jax.tree.map(chunk_of, operands.extras.per_token))
-    return _TracedLoss(traced.jaxpr), [jnp.asarray(constant) for constant in traced.consts]
+    return _TracedLoss(traced.jaxpr, size), [jnp.asarray(constant) for constant in traced.consts]
 
 
 def _axes_summed_in_the_loop(
@@ -196,11 +199,11 @@ def _lend_a_row(operands: Operands, counted: jax.Array, axes: varying.AxisNames)
     if not axes:
         return operands
     has_any = counted.any()
-    lender = jnp.argmax(jax.lax.all_gather(has_any, tuple(axes)))
+    lender = jnp.argmax(jax.lax.all_gather(has_any, varying.in_order(axes)))
 
     def fill(array: jax.Array) -> jax.Array:
         own = jax.lax.stop_gradient(array[jnp.argmax(counted)])
-        lent = jax.lax.all_gather(own, tuple(axes))[lender]
+        lent = jax.lax.all_gather(own, varying.in_order(axes))[lender]
         return array.at[0].set(jnp.where(has_any, array[0], lent))
 
     per_token = jax.tree.map(fill, operands.extras.per_token)

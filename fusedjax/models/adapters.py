@@ -40,4 +40,5 @@ def _with_adapter(base: Projection, lora: nnx.LoRA) -> Projection:
     down, up = lora.lora_a[...].astype(wide), lora.lora_b[...].astype(wide)
     kernel = base.kernel + jnp.matmul(down, up, precision="highest")
     variables = [*base.kernel_variables, lora.lora_a, lora.lora_b]
-    return Projection(kernel.astype(base.kernel.dtype), base.bias, variables)
+    # Left in float32: rounding to a 16-bit base would erase most of a small update.
+    return Projection(kernel, base.bias, variables)

@@ -34,8 +34,7 @@ def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ..
 
 def segment_ids(value: Any, shape: tuple[int, ...]) -> jax.Array:
     """Returns one id for each token. A boolean attention mask counts as ids 0 and 1."""
-    ids = checks.as_array("segment_ids", value)
-    ids = ids.astype(jnp.int32) if ids.dtype == bool else checks.integer_array("segment_ids", ids)
+    ids = checks.segment_array(value)
     if ids.shape != shape:
         raise ValueError(
             f"`segment_ids` must have the tokens' shape, {shape}. Received shape {ids.shape}. "

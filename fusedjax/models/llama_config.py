@@ -110,8 +110,10 @@ def _check_implemented(settings: Settings, family: _Family) -> None:
             read.check_supported(settings, name, False)
     for name in ("quantization_config", "auto_map", "per_layer_config", "transformers_weights"):
         read.check_supported(settings, name)
+    # Every layer must attend as `sliding_window` says.
+    attention = "sliding_attention" if settings.get("sliding_window") else "full_attention"
     for layer_type in settings.get("layer_types") or ():
-        read.check_supported({"layer_types": layer_type}, "layer_types", "full_attention")
+        read.check_supported({"layer_types": layer_type}, "layer_types", attention)
 
 
 def _check_multiple(name: str, value: int, unit_name: str, unit: int) -> None:

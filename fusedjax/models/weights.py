@@ -38,6 +38,9 @@ def load_weights(model: nnx.Module, tensors: dict[str, StoredTensor]) -> None:
         _tensor_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
         for path, parameter in parameters.items()
     }
+    if _HEAD not in shapes and _HEAD in tensors:
+        # `safetensors.torch.save_model` keeps a tied table under the head's name alone.
+        tensors.setdefault(_EMBEDDING, tensors[_HEAD])
     tied_copy = None if _HEAD in shapes else tensors.pop(_HEAD, None)
     _check_tensors(tensors, shapes)
     if tied_copy is not None and not np.array_equal(tied_copy.read(), tensors[_EMBEDDING].read()):

@@ -4,7 +4,7 @@ import functools
 from typing import Any, Literal, overload
 
 import jax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._core import checks, derivatives, tokens, varying
 from fusedjax._core.checks import Scalar
@@ -117,19 +117,25 @@ def _forward(choice: Choice, needs: Needs, *primals: Any) -> tuple[Statistics, A
     (raw, labels, transform), (_, _, wanted) = derivatives.unwrap(primals)
     refuse_cap_gradient(wanted.cap)
     softmax = choice.run(functools.partial(_softmax, needs), raw, labels, transform)
-    return softmax.statistics(), (raw, labels, transform, softmax, derivatives.Static(wanted.gain))
+    return softmax.statistics(), (
+        raw,
+        labels,
+        transform,
+        softmax,
+        derivatives.pack_flags(bool(wanted.gain)),
+    )
 
 
 def _backward(choice: Choice, needs: Needs, residuals: Any, cotangents: Statistics) -> Any:
-    raw, labels, transform, softmax, wants_gain = residuals
+    raw, labels, transform, softmax, flag = residuals
     cotangents = derivatives.statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, transform, raw.shape[1]).only(labels >= 0)
-    d_raw = choice.run(_gradient, raw, labels, transform, coefficients.times(transform.gain))
-    d_gain = None
-    if wants_gain.tree:
-        # Not from `d_raw`, whose rounding would swamp this sum of terms that nearly cancel.
-        d_gain = gain_gradient(raw, _wide_gradient(raw, labels, transform, coefficients))
-    return d_raw, None, Transform(d_gain, None)
+    # The gain's gradient sums terms that nearly cancel, so they must not be rounded first.
+    wants_gain = derivatives.unpack_flags(flag)
+    write = functools.partial(_gradient, wide_dtype(raw.dtype) if wants_gain else raw.dtype)
+    d_raw = choice.run(write, raw, labels, transform, coefficients.times(transform.gain))
+    d_gain = gain_gradient(raw, d_raw) / transform.gain if wants_gain else None
+    return d_raw.astype(raw.dtype), None, Transform(d_gain, None)
 
 
 _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -148,6 +154,7 @@ def _softmax(
 
 
 def _gradient(
+    dtype: DTypeLike,
     gpu: Gpu | None,
     raw: jax.Array,
     labels: jax.Array,
@@ -155,17 +162,12 @@ def _gradient(
     coefficients: Coefficients,
 ) -> jax.Array:
     if gpu is None:
-        return _wide_gradient(raw, labels, transform, coefficients).astype(raw.dtype)
+        logits = _logits(raw, labels, transform)
+        return coefficients.gradient(logits, labels, transform).astype(dtype)
     from fusedjax._kernels import logits as kernels
 
-    return kernels.gradient(gpu, raw, labels, transform, coefficients)
+    return kernels.gradient(gpu, raw, labels, transform, coefficients, dtype)
 
 
 def _logits(raw: jax.Array, labels: jax.Array, transform: Transform) -> jax.Array:
     return transform.logits(tokens.keep(labels >= 0, raw).astype(wide_dtype(raw.dtype)))
-
-
-def _wide_gradient(
-    raw: jax.Array, labels: jax.Array, transform: Transform, coefficients: Coefficients
-) -> jax.Array:
-    return coefficients.gradient(_logits(raw, labels, transform), labels, transform)

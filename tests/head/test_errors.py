@@ -67,3 +67,11 @@ def capped_log_prob(softcap, temperature):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_closing_over_per_token_values_is_a_shape_error():
+    def loss_fn(logits):
+        return logits[:, 0] * jnp.arange(4.0)
+
+    with pytest.raises(TypeError, match="incompatible shapes"):
+        fusedjax.linear_loss(loss_fn, HIDDEN, KERNEL)

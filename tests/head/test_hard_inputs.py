@@ -141,6 +141,43 @@ def test_small_float16_gradients_do_not_flush(api, reduction):
     assert relative_error(actual[1][:, unlabelled], expected[1][:, unlabelled]) < 2e-3
 
 
+def test_float16_arrays_in_a_users_loss_get_their_gradients_after_the_scale(api):
+    hidden, kernel = jnp.ones((64, 1)), jnp.array([[2000.0]])
+
+    def loss(shared, own):
+        def loss_fn(logits, own):
+            return logits[:, 0] * shared + 1e-9 * own.astype(jnp.float32)
+
+        return api.linear_loss(loss_fn, hidden, kernel, own)
+
+    arrays = (jnp.ones((), jnp.float16), jnp.ones(64, jnp.float16))
+    # The sum over tokens would overflow before the mean, and 1e-9 flush before the loss scale.
+    assert jax.grad(loss, 0)(*arrays) == 2000
+    scaled = jax.grad(lambda *arrays: 2.0**26 * loss(*arrays), 1)(*arrays)
+    assert_close(scaled, np.full(64, 2**20 * 1e-9), 1e-3)
+
+
+def test_a_temperature_near_zero(api):
+    logits, labels = jnp.array([[0.0, 45.0, 1.0]] * 2), ids(0, 1)
+    options = {"temperature": 1e-8, "return_entropy": True}
+
+    def from_logits(logits):
+        return api.log_probs(logits, labels, **options)
+
+    def from_head(logits):
+        return api.linear_log_probs(jnp.eye(2), logits, labels, **options)
+
+    for function in (from_logits, from_head):
+        outputs, pull_back = jax.vjp(function, logits)
+        np.testing.assert_allclose(outputs, [[-4.5e9, 0], [0, 0]], rtol=1e-6)
+        (gradient,) = pull_back((jnp.ones(2), jnp.ones(2)))
+        np.testing.assert_allclose(gradient, [[1e8, -1e8, 0], [0, 0, 0]], rtol=1e-6)
+
+
+def test_a_64_bit_label_does_not_wrap_round_to_a_valid_one():
+    near(Api(None).log_probs(jnp.zeros((2, 3)), np.array([2**32 + 1, -(2**32)])), [np.nan, 0])
+
+
 def test_a_short_last_chunk(mean_loss):
     inputs, constants = make_problem(shape=(5,), vocab=20)
 
@@ -165,6 +202,11 @@ def test_micro_batches_add_up(api):
 def test_no_label_crosses_a_boundary():
     labels = shift_labels(ids(5, 6, 7, 8, 0), segment_ids=ids(1, 1, 2, 2, 0))
     assert labels.tolist() == [6, -100, 8, -100, -100]
+
+
+def test_an_attention_mask_serves_as_segment_ids():
+    labels = shift_labels(ids(5, 6, 7), segment_ids=jnp.array([False, True, True]))
+    assert labels.tolist() == [-100, 7, -100]
 
 
 def test_unsigned_tokens_can_be_ignored():

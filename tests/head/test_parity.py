@@ -160,31 +160,53 @@ def test_scheduled_numbers_get_gradients(api):
     assert_parity(api, call, inputs, constants)
 
 
-def test_temperature_of_logits_gets_a_gradient():
+def test_temperature_of_logits_gets_a_gradient(api):
     inputs, constants = make_logits()
     inputs["temperature"] = np.float32(0.9)
 
     def call(lib, **arrays):
         return lib.log_probs(**arrays, return_entropy=True)
 
-    assert_parity(Api(None), call, inputs, constants)
+    assert_parity(api, call, inputs, constants)
 
 
-def test_banned_tokens_leave_entropy_and_gradients_finite(api):
-    inputs, constants = make_problem()
+@pytest.mark.parametrize(
+    ("dtype", "ban"),
+    [(np.float32, -np.inf), (np.float32, -3e38), (jnp.bfloat16, -3e38), (jnp.bfloat16, -1e9)],
+)
+def test_banned_tokens_leave_entropy_and_gradients_finite(api, dtype, ban):
+    inputs, constants = make_problem(dtype)
+    inputs["logits"] = make_logits(dtype)[0]["logits"]
     # Whole tiles, among them all the columns that are tried for a rough maximum.
-    inputs["bias"][:300] = -np.inf
+    inputs["bias"][:300] = inputs["logits"][..., :300] = ban
     constants["labels"] = np.where(constants["labels"] < 300, 400, constants["labels"])
 
-    def call(lib, hidden, kernel, bias, **rest):
+    def call(lib, hidden, kernel, bias, logits, **rest):
         head = lib.Head(kernel, bias)
         return (
             lib.linear_cross_entropy(hidden, head, **rest),
             lib.linear_log_probs(hidden, head, return_entropy=True, **rest),
-            lib.log_probs(hidden @ kernel + bias, return_entropy=True, **rest),
+            lib.log_probs(logits, return_entropy=True, **rest),
         )
 
-    assert_parity(api, call, inputs, constants)
+    assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_bare_bfloat16_head(api, tied):
+    """With no bias and no scale, the kernels leave out their guards against huge logits."""
+    inputs, constants = make_problem(jnp.bfloat16, features=72, vocab=2000)
+    del inputs["bias"]
+    constants["labels"] = np.minimum(constants["labels"], 100)  # Most tiles then hold no label.
+
+    def call(lib, hidden, kernel, **rest):
+        head = make_head(lib, kernel, tied=tied)
+        return (
+            lib.linear_cross_entropy(hidden, head, **rest),
+            lib.linear_log_probs(hidden, head, return_entropy=True, **rest),
+        )
+
+    assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])

@@ -9,7 +9,12 @@ import pytest
 
 from fusedjax import Head
 from tests.head.problems import make_problem, picked_log_softmax
-from tests.head.transformations import TRANSFORMS, grad_of_shard_map, shard_map_of_grad
+from tests.head.transformations import (
+    TRANSFORMS,
+    grad_of_shard_map,
+    shard_map_of_grad,
+    summed_over_shards,
+)
 from tests.parity import Api, assert_close
 
 
@@ -76,6 +81,43 @@ def test_a_frozen_head_or_frozen_hidden_states(mean_loss, batch):
     for argument in (0, 1):
         actual = jax.grad(functools.partial(mean_loss, chunk_size=16), argument)(*batch)
         assert_close(actual, jax.grad(plain_mean, argument)(*batch))
+
+
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_one_cached_trace_serves_frozen_and_trained_calls(mean_loss, batch, frozen):
+    def total(loss, *arrays):
+        loss, stopped = jax.jit(loss), list(arrays)
+        stopped[frozen] = jax.lax.stop_gradient(arrays[frozen])
+        return loss(*arrays) + loss(*stopped) + jax.checkpoint(loss)(*arrays)
+
+    def gradients(loss, *arrays):
+        return jax.grad(functools.partial(total, loss), (0, 1))(*arrays)
+
+    assert_close(run(gradients, mean_loss, batch), run(gradients, plain_mean, batch))
+
+
+def test_one_cached_trace_serves_a_fixed_and_a_trained_temperature(api):
+    @jax.jit
+    def log_prob(logits, temperature):
+        return api.log_probs(logits, 0, temperature=temperature)
+
+    arrays = (jnp.array([0.0, 1.0]), jnp.ones(()))
+    expected = jax.grad(log_prob, (0, 1))(*arrays)
+    jax.grad(log_prob, 0)(*arrays)
+    assert_close(jax.grad(jax.checkpoint(log_prob), (0, 1))(*arrays), expected)
+    assert expected[1] == pytest.approx(0.731, abs=1e-3)
+
+
+def test_eager_shard_map(mean_loss, batch):
+    assert_close(summed_over_shards(mean_loss)(*batch), summed_over_shards(plain_mean)(*batch))
+
+
+def test_strict_promotion_of_ranks(mean_loss, batch):
+    hidden, kernel, labels = batch
+    head = Head(kernel, kernel[0], softcap=9.0)
+    with jax.numpy_rank_promotion("raise"):
+        shapes = jax.eval_shape(jax.grad(mean_loss, 1), hidden, head, labels)
+    assert shapes.bias.shape == (50,)
 
 
 def test_forward_mode_and_second_derivatives_are_right_or_raise(mean_loss, batch):

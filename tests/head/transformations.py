@@ -37,12 +37,16 @@ def data_mesh():
     return Mesh(devices[:4] if len(devices) >= 4 else devices[:1], ("data",))
 
 
-def grad_of_shard_map(loss, hidden, kernel, labels):
+def summed_over_shards(loss):
     @jax.shard_map(mesh=data_mesh(), in_specs=(P("data"), P(), P("data")), out_specs=P())
     def total(hidden, kernel, labels):
         return jax.lax.psum(loss(hidden, kernel, labels) * (labels >= 0).sum(), "data")
 
-    return jax.value_and_grad(total, (0, 1))(hidden, kernel, labels)
+    return total
+
+
+def grad_of_shard_map(loss, hidden, kernel, labels):
+    return jax.value_and_grad(summed_over_shards(loss), (0, 1))(hidden, kernel, labels)
 
 
 def shard_map_of_grad(loss, hidden, kernel, labels):

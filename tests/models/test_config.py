@@ -20,6 +20,7 @@ from tests.models.helpers import TINY
         ({"sliding_window": 16}, "`sliding_window`.*16"),
         ({"model_type": "qwen2", "use_sliding_window": True}, "`use_sliding_window`"),
         ({"model_type": "qwen3", "layer_types": ["sliding_attention"]}, "`layer_types`"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"]}, "`layer_types`"),
         ({"model_type": "mistral", "attention_bias": True}, "`attention_bias`"),
         ({"rope_interleaved": True}, "`rope_interleaved`"),
         ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),

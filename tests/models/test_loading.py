@@ -53,6 +53,12 @@ def test_a_copy_of_a_tied_head_and_stored_rope_frequencies_load(model, folder):
     assert same_weights(models.from_pretrained(folder), model)
 
 
+def test_a_tied_table_stored_under_the_heads_name_loads(model, folder):
+    embedding = load_file(folder / "model.safetensors")[EMBEDDING]
+    edit_tensors(folder, {"lm_head.weight": embedding, EMBEDDING: None})
+    assert same_weights(models.from_pretrained(folder), model)
+
+
 def test_a_config_saved_by_notepad_loads(model, folder):
     config = folder / "config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")

@@ -93,6 +93,16 @@ def test_a_save_merges_adapters_and_leaves_the_model_as_it_was(tmp_path):
     np.testing.assert_array_equal(jitted_logits(model, TOKENS), want)
 
 
+def test_a_small_update_survives_a_save_over_bfloat16_weights(tmp_path):
+    model = adapted(param_dtype=jnp.bfloat16)
+    adapter = model.layers[0].self_attn.q_proj
+    adapter.lora_b[...] = jnp.full_like(adapter.lora_b[...], 1e-4)
+    models.save_pretrained(model, tmp_path)
+    saved = models.from_pretrained(tmp_path).layers[0].self_attn.q_proj.kernel[...]
+    update = saved - adapter.base_module.kernel[...]
+    assert_close(update, adapter.lora_a[...] @ adapter.lora_b[...], 1e-3)
+
+
 def test_an_adapter_with_its_own_formula_is_refused(tmp_path):
     class ScaledLoRA(nnx.LoRA):
         def __call__(self, x):

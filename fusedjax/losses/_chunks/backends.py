@@ -15,6 +15,7 @@ from fusedjax._core.softmax import Coefficients, Needs, Softmax, wide_dtype
 _TRITON_ALIGNMENT = 16
 # How many columns are tried for a rough maximum of each row.
 _SAMPLED_COLUMNS = 256
+_LARGEST_GUESS = 1000.0
 
 
 class ScoreGradient(NamedTuple):
@@ -163,7 +164,8 @@ def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:
 def _rough_maximum(projection: Projection, rows: jax.Array) -> jax.Array:
     sample = projection.block(0, min(_SAMPLED_COLUMNS, projection.vocab_size))
     maximum = projection.transform.logits(sample.scores(rows)).max(axis=1)
-    return jnp.where(jnp.isfinite(maximum), maximum, 0)
+    # If all those columns are banned, as by a bias of -1e9, subtracting it would erase the logits.
+    return jnp.where(jnp.abs(maximum) < _LARGEST_GUESS, maximum, 0)
 
 
 def _scale_exponentials(

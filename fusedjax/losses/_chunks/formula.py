@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.typing import DTypeLike
 
 from fusedjax._core import derivatives
 from fusedjax._core.softmax import Needs, Statistics
 from fusedjax.losses._chunks.backends import Backend
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Pullback
+from fusedjax.losses._chunks.schedule import chunk_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +20,17 @@ class FormulaLoss:
     Attributes:
         formula: Takes the statistics and the shared extras, and returns each row's loss.
         needs: The optional statistics that it reads.
+        chunk_size: What the caller asked for.
     """
 
     formula: Callable[[Statistics, Any], jax.Array]
     needs: Needs
+    chunk_size: int | None
 
-    def bytes_per_logit(self, backend: Backend, dtype: DTypeLike) -> int:
-        return backend.bytes_per_logit(dtype, self.needs)
+    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+        hidden, projection, _ = operands
+        bytes_per_row = projection.vocab_size * backend.bytes_per_logit(hidden.dtype, self.needs)
+        return chunk_rows(len(hidden), self.chunk_size, bytes_per_row)
 
     def losses(self, backend: Backend, chunk: Operands) -> jax.Array:
         rows, projection, (labels, shared) = chunk

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from fusedjax._core import derivatives, tokens, varying
 from fusedjax._core.hardware import Gpu
@@ -19,7 +18,7 @@ from fusedjax._core.projection import Projection
 from fusedjax.losses._chunks import gradients
 from fusedjax.losses._chunks.backends import Backend, ScoreGradient, backend_for
 from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
-from fusedjax.losses._chunks.schedule import Chunk, Schedule, chunk_rows
+from fusedjax.losses._chunks.schedule import Chunk, Schedule
 
 
 class Extras(NamedTuple):
@@ -49,8 +48,8 @@ class Pullback(NamedTuple):
 class ChunkLoss(Protocol):
     """A loss for each row of a chunk. It is static, so it must be hashable."""
 
-    def bytes_per_logit(self, backend: Backend, dtype: DTypeLike) -> int:
-        """Returns the memory that `pull_back` takes, which sets the default chunk."""
+    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+        """Returns how many tokens go in a chunk."""
 
     def losses(self, backend: Backend, chunk: Operands) -> jax.Array:
         """Returns the rows' losses."""
@@ -67,15 +66,16 @@ class Plan:
 
     loss: ChunkLoss
     choice: Choice
-    chunk_size: int | None
     lockstep: varying.AxisNames = frozenset()  # Axes that the loss communicates over.
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def total_loss(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array) -> jax.Array:
     """Returns the weighted sum of the counted tokens' losses. Other tokens' weights must be 0."""
     return _total(plan, *_vary(operands, counted, weights))
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
     """Returns each token's loss. The weights then come late, so the backward pass is the loop."""
     return _per_token(plan, *_vary(operands, counted))
@@ -95,16 +95,36 @@ def _total(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Arra
 
 
 def _total_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
-    (operands, counted, weights), (wanted, _, _) = derivatives.unwrap(primals)
-    loop = functools.partial(_losses_and_gradients, plan, wanted)
-    losses, found = plan.choice.run_loop(loop, operands, counted, weights)
-    return jnp.sum(losses * weights), (operands, derivatives.Static(wanted), found)
+    inputs, (wanted, _, _) = derivatives.unwrap(primals)
+    operands, counted, weights = inputs
+    pattern = _gradient_pattern(wanted)
+    if _must_wait(operands, wanted):
+        losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+        found = derivatives.pack_flags(pattern)
+    else:
+        loop = functools.partial(_losses_and_gradients, plan, wanted)
+        losses, found = plan.choice.run_loop(loop, *inputs)
+        found = derivatives.pack_selected(found, pattern)
+    return jnp.sum(losses * weights), (inputs, derivatives.pack_flags(wanted), found)
 
 
 def _total_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-    operands, wanted, found = residuals
-    cotangent = derivatives.instantiate(cotangent)
-    return _finish(operands, wanted.tree, *jax.tree.map(lambda x: x * cotangent, found)), None, None
+    (operands, counted, weights), flags, found = residuals
+    wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangent)
+    if _must_wait(operands, wanted):
+        return *_per_token_backward(plan, (operands, counted, flags), weights * cotangent), None
+    found = derivatives.select(found, _gradient_pattern(wanted))
+    return _finish(operands, wanted, *jax.tree.map(lambda x: x * cotangent, found)), None, None
+
+
+def _gradient_pattern(wanted: Any) -> tuple[HeadGradients, Extras]:
+    return HeadGradients(*Wanted.of(*wanted[:2])[:3]), wanted.extras
+
+
+def _must_wait(operands: Operands, wanted: Any) -> bool:
+    """Whether the loss forms a gradient in float16, which needs the loss scale to stay in range."""
+    differentiated = jax.tree.leaves(derivatives.select(operands.extras, wanted.extras))
+    return any(array.dtype == jnp.float16 for array in differentiated)
 
 
 _total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
@@ -118,14 +138,15 @@ def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
 def _per_token_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
     (operands, counted), (wanted, _) = derivatives.unwrap(primals)
     losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
-    return losses, (operands, counted, derivatives.Static(wanted))
+    return losses, (operands, counted, derivatives.pack_flags(wanted))
 
 
 def _per_token_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-    operands, counted, wanted = residuals
-    loop = functools.partial(_losses_and_gradients, plan, wanted.tree)
+    operands, counted, flags = residuals
+    wanted = derivatives.unpack_flags(flags)
+    loop = functools.partial(_losses_and_gradients, plan, wanted)
     _, found = plan.choice.run_loop(loop, operands, counted, derivatives.instantiate(cotangent))
-    return _finish(operands, wanted.tree, *found), None
+    return _finish(operands, wanted, *found), None
 
 
 _per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
@@ -145,8 +166,7 @@ def _set_up(
 ) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], Operands]]:
     backend, dtype = backend_for(gpu), operands.hidden.dtype
     projection = operands.projection.prepared(dtype, backend.alignment)
-    bytes_per_row = projection.columns * plan.loss.bytes_per_logit(backend, dtype)
-    rows = chunk_rows(counted.size, plan.chunk_size, bytes_per_row)
+    rows = plan.loss.chunk_rows(backend, operands)
 
     def operands_of(chunk: Chunk) -> Operands:
         extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))

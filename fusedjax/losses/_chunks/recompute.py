@@ -58,14 +58,14 @@ def _statistics(
 def _forward(plan: Plan, *primals: Any) -> tuple[Statistics, Any]:
     inputs, wanted = derivatives.unwrap(primals)
     softmax = plan.choice.run_loop(functools.partial(_softmax, plan), *inputs)
-    return softmax.statistics(), (inputs, softmax, derivatives.Static(Wanted.of(*wanted[:2])))
+    return softmax.statistics(), (inputs, softmax, derivatives.pack_flags(Wanted.of(*wanted[:2])))
 
 
 def _backward(plan: Plan, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
     (hidden, projection, labels), softmax, wanted = residuals
     cotangents = derivatives.statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
-    loop = functools.partial(_gradients, plan, wanted.tree)
+    loop = functools.partial(_gradients, plan, derivatives.unpack_flags(wanted))
     return *plan.choice.run_loop(
         loop, hidden, projection, labels, coefficients.only(labels >= 0)
     ), None

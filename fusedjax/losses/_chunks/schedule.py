@@ -77,7 +77,7 @@ class Schedule:
         is_filled = (places <= slots[-1]).reshape(count, rows)
         is_active = is_filled[:, 0]
         if lockstep:
-            is_active = jax.lax.pmax(is_active.astype(jnp.int32), tuple(lockstep)) > 0
+            is_active = jax.lax.pmax(is_active.astype(jnp.int32), varying.in_order(lockstep)) > 0
         chunks = Chunk(positions.reshape(count, rows), is_filled)
         return cls(counted, jnp.maximum(slots, 0), chunks, is_active)
 
