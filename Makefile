@@ -13,6 +13,7 @@ CUDA ?= $(if $(GPU),$(shell nvidia-smi --query-gpu=driver_version,compute_cap --
 	| awk -F, 'NR == 1 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }'))
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test lint lower benchmark
 
@@ -20,7 +21,7 @@ demo: $(VENV)/with-models
 	$(BIN)/python -m fusedjax.demo $(ARGS)
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -28,9 +29,12 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+LOWER := TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest $(WORKERS) \
+	--confcutdir tests/lowering tests/lowering/test_lowering.py
+
 lower: .venv-lower/ready
-	TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest -n auto --maxprocesses 8 \
-		--confcutdir tests/lowering tests/lowering/test_lowering.py $(ARGS)
+	$(LOWER)
+	PYTHONPATH=.venv-lower/oldest-triton $(LOWER) -k 'compiles and 90'
 
 # PyTorch pins an older Triton, under which the kernels cannot use Hopper's descriptors.
 benchmark: $(VENV)/with-benchmarks
@@ -51,4 +55,5 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/pip
 	$(NEWER_PYTHON) -m venv .venv-lower
 	.venv-lower/bin/pip install --quiet jax==0.11.2 jax-triton==0.4.1 triton==3.9.0 pytest pytest-xdist
 	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2
+	.venv-lower/bin/pip install --quiet --no-deps --upgrade --target .venv-lower/oldest-triton triton==3.7.1
 	@touch $@

@@ -85,7 +85,7 @@ def _head_statistics_kernel(
     tiles = TILING.tiles
     if enabled_ptr is not None:
         tiles *= tl.load(enabled_ptr)
-    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=True):
+    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.is_persistent):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
         raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
@@ -145,7 +145,9 @@ def _head_gradient_kernel(
     TILING: tl.constexpr,
 ) -> None:
     start, stop = tl.load(window_ptr), tl.load(window_ptr + 1)
-    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=True):
+    for tile in tl.range(
+        tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.is_persistent
+    ):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
         raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
@@ -172,7 +174,9 @@ def _head_gradient_kernel(
 def _head_scores_kernel(
     hidden: tl.tensor, weight: tl.tensor, bias_ptr: tl.tensor, raw: tl.tensor, TILING: tl.constexpr
 ) -> None:
-    for tile in tl.range(tl.program_id(0), TILING.tiles, TILING.programs, flatten=True):
+    for tile in tl.range(
+        tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.is_persistent
+    ):
         row_tile, column_tile = locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
         values = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)

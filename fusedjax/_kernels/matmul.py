@@ -29,6 +29,7 @@ class Tiling:
     fuses_shift: bool
     precision: str
     has_descriptors: bool
+    is_persistent: bool
     multiprocessors: int
     block_rows: int
     block_columns: int
@@ -54,6 +55,8 @@ class Tiling:
             "ieee" if is_exact or rows.dtype != jnp.float32 or gpu.capability < 80 else "tf32x3",
             # A descriptor's rows must start on multiples of 16 bytes.
             gpu.has_descriptors and features % 8 == 0,
+            # Triton 3.7 crashes when it flattens these loops, and other cards are untried.
+            gpu.has_descriptors,
             gpu.multiprocessors,
             *_tile_shape(gpu, rows.dtype, count, projection.columns),
         )
@@ -77,8 +80,8 @@ class Tiling:
 
     @property
     def programs(self) -> int:
-        """Each program stays on its multiprocessor, and loads a tile while it finishes the last."""
-        return min(self.tiles, self.multiprocessors)
+        """A persistent program has a multiprocessor, and loads a tile as it finishes the last."""
+        return min(self.tiles, self.multiprocessors) if self.is_persistent else self.tiles
 
     def launch(self, kernel: Any, gpu: Gpu, output: str | None) -> Launch:
         """Returns the launch of a kernel that passes `output`, if any, to `store`."""
@@ -160,7 +163,7 @@ def scores(
     TILING: tl.constexpr,
 ) -> tl.tensor:
     """Returns one tile of `hidden @ weight + bias`, in float32."""
-    total = tl.zeros((TILING.block_rows, TILING.block_columns), tl.float32)
+    total = tl.full((TILING.block_rows, TILING.block_columns), 0.0, tl.float32)
     for feature in range(0, TILING.features, TILING.block_features):
         left = _load(
             hidden, first_row, feature, TILING.rows, TILING.features,

@@ -20,6 +20,7 @@ def head_inputs(
     """Returns the tokens' layout, the hidden states as rows, and the head without its padding."""
     hidden = checks.float_array("hidden", hidden)
     head = as_head(head, hidden)
+    _refuse_explicit_sharding(hidden=hidden, head=head.kernel)
     temperature = checks.scalar("temperature", temperature, 0.0, above=True)
     layout = TokenLayout.of("hidden", hidden)
     vocab_axis = 0 if head.is_tied else 1
@@ -35,3 +36,12 @@ def head_inputs(
         weight = jnp.pad(weight, ((0, vocab_axis), (0, 1 - vocab_axis)))
     transform = Transform.of(head.scale, head.softcap, temperature, wide_dtype(rows.dtype))
     return layout, rows, Projection(weight, bias, transform, vocab_axis, head.vocab_size)
+
+
+def _refuse_explicit_sharding(**arrays: jax.Array) -> None:
+    for name, array in arrays.items():
+        if any(axes is not None for axes in jax.typeof(array).sharding.spec):
+            raise NotImplementedError(
+                f"`{name}` must not be split over an Explicit mesh. Received {jax.typeof(array)}. "
+                "Call the loss inside `jax.shard_map`, and add up the shards' losses with `psum`."
+            )

@@ -1,27 +1,39 @@
 """Sizes that only a GPU reaches: real tiles, 64-bit offsets and long grids."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 
+from fusedjax._core import hardware
 from tests.head.problems import make_head, make_problem
-from tests.parity import assert_close, assert_parity
+from tests.parity import Api, assert_close, assert_parity
 
 pytestmark = pytest.mark.gpu
 
 
+def every_route(tied, lib, hidden, kernel, bias, **rest):
+    head = make_head(lib, kernel, bias, tied=tied)
+    return (
+        lib.linear_cross_entropy(hidden, head, chunk_size=300, **rest),
+        lib.linear_cross_entropy(hidden, head, label_smoothing=0.1, **rest),
+        lib.linear_log_probs(hidden, head, return_entropy=True, **rest),
+    )
+
+
 @pytest.mark.parametrize(("features", "tied"), [(576, False), (576, True), (300, False)])
 def test_more_tiles_than_multiprocessors(api, features, tied):
-    def call(lib, hidden, kernel, bias, **rest):
-        head = make_head(lib, kernel, bias, tied=tied)
-        return (
-            lib.linear_cross_entropy(hidden, head, chunk_size=300, **rest),
-            lib.linear_cross_entropy(hidden, head, label_smoothing=0.1, **rest),
-            lib.linear_log_probs(hidden, head, return_entropy=True, **rest),
-        )
-
     problem = make_problem(jnp.bfloat16, shape=(700,), features=features, vocab=50_257)
-    assert_parity(api, call, *problem, output_tolerance=1e-5)
+    assert_parity(api, functools.partial(every_route, tied), *problem, output_tolerance=1e-5)
+
+
+def test_the_kernels_that_other_cards_get(monkeypatch):
+    monkeypatch.setattr(hardware.Gpu, "has_descriptors", False)
+    monkeypatch.setattr("fusedjax._kernels.matmul._tile_shape", lambda *_: (128, 128, 32, 8, 3))
+    # No other test has these sizes, so no cached trace can stand in.
+    problem = make_problem(jnp.bfloat16, shape=(301,), features=136, vocab=5000)
+    assert_parity(Api("triton"), functools.partial(every_route, False), *problem)
 
 
 def last_row_alone(loss, rows, labels):

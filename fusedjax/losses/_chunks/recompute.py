@@ -146,9 +146,11 @@ def _gradients(
             bias = jax.lax.dynamic_update_slice_in_dim(bias, sums.bias, start, 0)
         return HeadGradients(d_hidden, weight, bias), None
 
+    sharding = jax.typeof(prepared.weight).sharding
     blank = HeadGradients(
         jnp.zeros((*schedule.chunks.positions.shape, hidden.shape[1]), wide),
-        jax.lax.empty(prepared.weight.shape, projection.weight.dtype),  # The blocks cover it.
+        # Not zeroed, since the blocks cover it.
+        jax.lax.empty(prepared.weight.shape, projection.weight.dtype, out_sharding=sharding),
         jnp.zeros(prepared.columns, wide),
     )
     blank = varying.along(axes, derivatives.select(blank, HeadGradients(*wanted[:3])))
