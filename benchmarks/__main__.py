@@ -51,7 +51,10 @@ def _measure() -> dict[str, Any]:
         "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
         "shapes": shapes,
         "settings": {"name": str(middle), "timed": head.other_settings(middle)},
-        "logits": {"shape": workloads.LOGITS_SHAPE, **head.from_logits(workloads.LOGITS_SHAPE)},
+        "logits": {
+            "name": "{:,} x {:,}".format(*workloads.LOGITS_SHAPE),
+            "timed": head.from_logits(workloads.LOGITS_SHAPE),
+        },
     }
 
 

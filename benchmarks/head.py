@@ -95,16 +95,23 @@ def from_logits(shape: tuple[int, int]) -> Figures:
     logits = workloads.normal(jax.random.key(0, impl="rbg"), shape, _TRAINED_SPREAD)
     labels = jax.random.randint(jax.random.key(1), shape[:1], 0, shape[1])
     losses: dict[str, Any] = {
-        "cross-entropy": fusedjax.cross_entropy,
-        "XLA": workloads.optax_cross_entropy,
+        "fusedjax": fusedjax.cross_entropy,
+        'fusedjax with `implementation="xla"`': functools.partial(
+            fusedjax.cross_entropy, implementation="xla"
+        ),
+        "Optax under `jax.checkpoint`": jax.checkpoint(workloads.optax_cross_entropy),
+        "Optax": workloads.optax_cross_entropy,
+        "Optax in bfloat16, which is less exact": lambda *arrays: (
+            optax.softmax_cross_entropy_with_integer_labels(*arrays).mean()
+        ),
     }
-    ours, theirs = (
+    contenders = [
         jax_contender(name, with_gradients(loss, 1), logits, labels)
         for name, loss in losses.items()
-    )
-    for actual, expected in zip(ours.run(), theirs.run(), strict=True):
-        _require(ours.name, peers.relative_error(actual, expected), _MOST_ERROR)
-    return race([ours, theirs])
+    ]
+    for actual, expected in zip(contenders[0].run(), contenders[3].run(), strict=True):
+        _require("cross-entropy from logits", peers.relative_error(actual, expected), _MOST_ERROR)
+    return race(contenders)
 
 
 def _checked(contender: Contender, expected: peers.Results, is_tied: bool = False) -> Contender:

@@ -37,8 +37,6 @@ def tables(results: Results) -> str:
     shapes, logits = results["shapes"], results["logits"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
-    ours, theirs = logits["cross-entropy"]["ms"], logits["XLA"]["ms"]
-    rows, columns = logits["shape"]
     return "\n\n".join([
         f"One {results['device']}; {versions}.",
         "## Linear cross-entropy",
@@ -62,8 +60,8 @@ def tables(results: Results) -> str:
             if name != "floor"
         }),
         "## Cross-entropy from logits",
-        f"At {rows:,} x {columns:,}, fusedjax takes {ours:.2f} ms and XLA {theirs:.2f} ms: "
-        f"{theirs / ours:.2f}x as fast, for a target of 1.3x.",
+        "The target is for Optax to take at least 1.3x as long.",
+        _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
     ])  # fmt: skip
 
 
@@ -87,8 +85,18 @@ def _floors_and_memory(name: str) -> Cell:
     return cell
 
 
+def _beside_ours(name: str) -> Cell:
+    def cell(shape: Results) -> str:
+        figures, ours = shape["timed"][name], shape["timed"]["fusedjax"]
+        return (
+            f"{figures['ms']:.2f} ms ({figures['ms'] / ours['ms']:.2f}x), {figures['gib']:.2f} GiB"
+        )
+
+    return cell
+
+
 def _errors(run: str, name: str) -> Cell:
-    return lambda shape: "{hidden_error:.1e}, {kernel_error:.1e}".format(**shape[run][name])
+    return lambda shape: "{hidden_error:.2e}, {kernel_error:.2e}".format(**shape[run][name])
 
 
 def _target(
@@ -131,7 +139,7 @@ _TARGETS = {
     "GiB beyond the float32 kernel gradient: 1.1": _target(
         "cross-entropy", _beyond_accumulator, 1.1
     ),
-    "At ten times the tokens, bytes more for each added `[tokens, H]` element: 8": _target(
+    "At ten times the tokens, added bytes for each `[tokens, H]` element: 8": _target(
         "cross-entropy", _growth, 8
     ),
     "First call, seconds beyond the floor's: 15": _target("cross-entropy", _longer_first_call, 15),

@@ -69,7 +69,11 @@ def _logits_statistics_kernel(
     logits = to_logits(raw.to(tl.float32), gain_ptr, cap_ptr)
     slots = column_block.to(tl.int64) * BLOCKS.rows + rows
     store_logit_sum(logits, in_vocab, logit_sum_ptr, slots, in_rows)
-    others = tl.where(in_vocab[None, :] & (columns[None, :] != labels[:, None]), logits, BANNED)
+    others = logits
+    # Most blocks hold neither a label nor the row's end, and masks would be the bottleneck.
+    has_label = tl.max((labels // BLOCKS.block_columns == column_block).to(tl.int32)) > 0
+    if has_label | (column_block == BLOCKS.column_blocks - 1):
+        others = tl.where(in_vocab[None, :] & (columns[None, :] != labels[:, None]), logits, BANNED)
     shift = store_maximum(tl.max(others, axis=1), maximum_ptr + slots, in_rows)
     exponents = to_exponents(others, shift, IS_FUSED=False)
     store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)

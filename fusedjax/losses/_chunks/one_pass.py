@@ -18,7 +18,7 @@ from fusedjax._core.projection import Projection
 from fusedjax.losses._chunks import gradients
 from fusedjax.losses._chunks.backends import Backend, ScoreGradient, backend_for
 from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
-from fusedjax.losses._chunks.schedule import Chunk, Schedule
+from fusedjax.losses._chunks.schedule import Chunk, Schedule, restore
 
 
 class Extras(NamedTuple):
@@ -114,7 +114,11 @@ def _total_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[A
     if _must_wait(operands, wanted):
         return *_per_token_backward(plan, (operands, counted, flags), weights * cotangent), None
     found = derivatives.select(found, _gradient_pattern(wanted))
-    return _finish(operands, wanted, *jax.tree.map(lambda x: x * cotangent, found)), None, None
+    return (
+        _finish(operands, counted, wanted, *jax.tree.map(lambda x: x * cotangent, found)),
+        None,
+        None,
+    )
 
 
 def _gradient_pattern(wanted: Any) -> tuple[HeadGradients, Extras]:
@@ -146,14 +150,19 @@ def _per_token_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tup
     wanted = derivatives.unpack_flags(flags)
     loop = functools.partial(_losses_and_gradients, plan, wanted)
     _, found = plan.choice.run_loop(loop, operands, counted, derivatives.instantiate(cotangent))
-    return _finish(operands, wanted, *found), None
+    return _finish(operands, counted, wanted, *found), None
 
 
 _per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
 
 
-def _finish(operands: Operands, wanted: Any, d_head: HeadGradients, d_extras: Extras) -> Any:
+def _finish(
+    operands: Operands, counted: jax.Array, wanted: Any, d_head: HeadGradients, d_extras: Extras
+) -> Any:
     hidden, projection, extras = operands
+    # Put back in order only now, so that this fuses with the scaling and the cast.
+    d_head = d_head._replace(hidden=restore(counted, d_head.hidden))
+    d_extras = d_extras._replace(per_token=restore(counted, d_extras.per_token))
     like = derivatives.select(extras, wanted.extras)
     d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
     d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]))
@@ -177,9 +186,11 @@ def _set_up(
 
 def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> jax.Array:
     backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
-    return schedule.scan(
-        lambda _, chunk: (None, plan.loss.losses(backend, operands_of(chunk))), None
-    )[1]
+
+    def step(_: None, chunk: Chunk) -> tuple[None, jax.Array]:
+        return None, plan.loss.losses(backend, operands_of(chunk))
+
+    return restore(counted, schedule.scan(step, lambda: None)[1])
 
 
 class _Sums(NamedTuple):
@@ -217,17 +228,19 @@ def _losses_and_gradients(
         )
         return sums, (pullback.losses, d_rows, d_per_token)
 
-    is_float16 = operands.hidden.dtype == jnp.float16
-    unit = gradients.float16_unit(jnp.zeros(1, jnp.float32)) if is_float16 else None
-    start = _Sums(
-        *varying.along(
-            varying.axes_of(counted), (HeadGradients.zeros(projection, head_wanted), unit)
-        ),
-        jax.tree.map(_wide_zeros, derivatives.select(operands.extras, wanted.extras).shared),
-    )
-    sums, (losses, d_hidden, d_per_token) = schedule.scan(step, start)
+    def zeros() -> _Sums:
+        head, unit = HeadGradients.zeros(projection, head_wanted), None
+        if operands.hidden.dtype == jnp.float16:
+            unit = gradients.float16_unit(jnp.zeros(1, jnp.float32))
+        shared = derivatives.select(operands.extras, wanted.extras).shared
+        head, unit = varying.along(varying.axes_of(counted), (head, unit))
+        return _Sums(head, unit, jax.tree.map(_wide_zeros, shared))
+
+    # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.
+    peel = head_wanted.weight and gpu is not None
+    sums, (losses, d_hidden, d_per_token) = schedule.scan(step, zeros, peel=peel)
     d_head = sums.head.times(sums.unit).unaligned(projection)._replace(hidden=d_hidden)
-    return losses, (d_head, Extras(d_per_token, sums.shared))
+    return restore(counted, losses), (d_head, Extras(d_per_token, sums.shared))
 
 
 def _make_room(

@@ -19,7 +19,7 @@ from fusedjax._core.softmax import Coefficients, Needs, Softmax, Statistics, wid
 from fusedjax.losses._chunks import gradients
 from fusedjax.losses._chunks.backends import ScoreGradient, backend_for
 from fusedjax.losses._chunks.gradients import HeadGradients, Wanted
-from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows
+from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
 from fusedjax.losses._chunks.sweep import Sweep
 
 # A block's share of the weights, and the most columns that it takes however few the features.
@@ -86,7 +86,7 @@ def _softmax(
     def step(_: None, chunk: Chunk) -> tuple[None, Softmax]:
         return None, backend.softmax(prepared, *chunk.take((hidden, labels)), plan.needs)
 
-    return schedule.scan(step, None)[1]
+    return restore(labels >= 0, schedule.scan(step, lambda: None)[1])
 
 
 def _block_columns(columns: int, features: int) -> int:
@@ -160,6 +160,7 @@ def _gradients(
         visit_block, blank._replace(hidden=sweep.split(blank.hidden)), starts, reverse=True
     )
     found = found.unaligned(prepared)
-    rest = HeadGradients(schedule.restore(sweep.join(found.hidden)), None, found.bias).times(unit)
+    d_rows = restore(labels >= 0, schedule.flatten(sweep.join(found.hidden)))
+    rest = HeadGradients(d_rows, None, found.bias).times(unit)
     d_hidden, d_projection = rest.finish(hidden, projection, wanted)
     return d_hidden, dataclasses.replace(d_projection, weight=found.weight)

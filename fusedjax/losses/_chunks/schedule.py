@@ -1,6 +1,7 @@
 """Packs the counted tokens into chunks, and visits only the chunks that hold any."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -47,6 +48,7 @@ class Chunk(NamedTuple):
     uncounted token could give NaN, and a weight of 0 would not remove that.
     """
 
+    number: jax.Array
     positions: jax.Array
     counted: jax.Array
 
@@ -60,7 +62,6 @@ class Schedule:
     """The counted tokens, in their order, cut into chunks."""
 
     counted: jax.Array  # [tokens]
-    slots: jax.Array  # [tokens]: where each counted token went
     chunks: Chunk  # Stacked.
     is_active: jax.Array  # [chunks]
 
@@ -69,7 +70,7 @@ class Schedule:
         """Makes chunks of `rows` tokens. Shards along the `lockstep` axes skip the same ones."""
         count = ceil_div(counted.size, rows)
         places = jnp.arange(count * rows, dtype=jnp.int32)
-        slots = jnp.cumsum(counted, dtype=jnp.int32) - 1
+        slots = _slots(counted)
         positions = jnp.full_like(places, jnp.argmax(counted))
         positions = positions.at[jnp.where(counted, slots, places.size)].set(
             places[: counted.size], mode="drop"
@@ -78,45 +79,69 @@ class Schedule:
         is_active = is_filled[:, 0]
         if lockstep:
             is_active = jax.lax.pmax(is_active.astype(jnp.int32), varying.in_order(lockstep)) > 0
-        chunks = Chunk(positions.reshape(count, rows), is_filled)
-        return cls(counted, jnp.maximum(slots, 0), chunks, is_active)
+        chunks = Chunk(places[:count], positions.reshape(count, rows), is_filled)
+        return cls(counted, chunks, is_active)
 
     def scan(
-        self, step: Callable[[Carry, Chunk], tuple[Carry, Any]], carry: Carry
+        self,
+        step: Callable[[Carry, Chunk], tuple[Carry, Any]],
+        make_carry: Callable[[], Carry],
+        *,
+        peel: bool = False,
     ) -> tuple[Carry, Any]:
         """Runs `step` on each chunk that holds a counted token.
 
+        Args:
+            step: Returns the next carry, and a pytree of per-row outputs.
+            make_carry: Returns the first carry.
+            peel: Whether to compile the first chunk apart. XLA then sees that it adds to zeros,
+                and never writes them.
+
         Returns:
-            The last carry, and the steps' per-row outputs back in the tokens' order, with zeros
-            for the tokens that do not count.
+            The last carry, and the outputs, each `[tokens, ...]` with the counted tokens first.
         """
         axes = varying.axes_of(self.counted)
-
-        @jax.jit  # Traced once, for both its shapes and its work.
-        def visit(carry: Carry, chunk: Chunk) -> tuple[Carry, Any]:
-            carry, outputs = step(carry, chunk)
-            return carry, varying.along(axes, outputs)
-
+        traced_step = jax.jit(step)  # Traced once, however often it is used below.
         first = jax.tree.map(lambda stacked: stacked[0], self.chunks)
-        _, shapes = jax.eval_shape(visit, carry, first)
+        _, shapes = jax.eval_shape(traced_step, make_carry(), first)
 
-        def skip(carry: Carry, chunk: Chunk) -> tuple[Carry, Any]:
-            zeros = jax.tree.map(lambda out: jnp.zeros(out.shape, out.dtype), shapes)
-            return carry, varying.along(axes, zeros)
+        def blank() -> tuple[Carry, Any]:
+            count = self.is_active.size
+            zeros = jax.tree.map(lambda out: jnp.zeros((count, *out.shape), out.dtype), shapes)
+            return make_carry(), varying.along(axes, zeros)
 
-        def visit_or_skip(carry: Carry, item: tuple[jax.Array, Chunk]) -> tuple[Carry, Any]:
-            return jax.lax.cond(item[0], visit, skip, carry, item[1])
+        def visit(state: tuple[Carry, Any], chunk: Chunk) -> tuple[Carry, Any]:
+            carry, outputs = traced_step(state[0], chunk)
+            store = functools.partial(
+                jax.lax.dynamic_update_index_in_dim, index=chunk.number, axis=0
+            )
+            return carry, jax.tree.map(store, state[1], outputs)
 
-        carry, outputs = jax.lax.scan(visit_or_skip, carry, (self.is_active, self.chunks))
-        return carry, self.restore(outputs)
+        def visit_or_skip(state: Any, item: tuple[jax.Array, Chunk]) -> tuple[Any, None]:
+            return jax.lax.cond(item[0], visit, lambda state, _: state, state, item[1]), None
 
-    def restore(self, tree: Tree) -> Tree:
-        """Turns each `[chunks, rows, ...]` array into `[tokens, ...]`."""
+        items = (self.is_active, self.chunks)
+        if peel:
+            state = jax.lax.cond(self.is_active[0], lambda: visit(blank(), first), blank)
+            items = jax.tree.map(lambda stacked: stacked[1:], items)
+        else:
+            state = blank()
+        (carry, outputs), _ = jax.lax.scan(visit_or_skip, state, items)
+        return carry, self.flatten(outputs)
 
-        def restore_one(stacked: jax.Array) -> jax.Array:
-            return tokens.keep(self.counted, _rows(jax.lax.collapse(stacked, 0, 2), self.slots))
+    def flatten(self, tree: Tree) -> Tree:
+        """Turns each `[chunks, rows, ...]` array into `[tokens, ...]`, counted tokens first."""
+        return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[: self.counted.size], tree)
 
-        return jax.tree.map(restore_one, tree)
+
+def restore(counted: jax.Array, tree: Tree) -> Tree:
+    """Puts rows that have the counted tokens first back in order, with zeros for the others."""
+    slots = jnp.maximum(_slots(counted), 0)
+    return jax.tree.map(lambda array: tokens.keep(counted, _rows(array, slots)), tree)
+
+
+def _slots(counted: jax.Array) -> jax.Array:
+    return jnp.cumsum(counted, dtype=jnp.int32) - 1
 
 
 def _rows(array: jax.Array, positions: jax.Array) -> jax.Array:

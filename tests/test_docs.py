@@ -1,0 +1,24 @@
+"""The examples in the docs run as written, and their figures are the measured ones."""
+
+import json
+import pathlib
+import re
+
+import pytest
+
+from benchmarks import report
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/losses.md"])
+def test_examples_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    names = {}
+    exec("\n".join(blocks), names)
+    assert 0 < names["loss"] < 20
+
+
+def test_the_benchmark_tables_come_from_the_results_file():
+    results = json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
+    assert report.tables(results) in (ROOT / "docs/benchmarks.md").read_text("utf-8")
