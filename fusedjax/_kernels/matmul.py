@@ -125,6 +125,9 @@ def locate(tile: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
     group = tile // (TILING.group_rows * TILING.column_tiles)
     within = tile % (TILING.group_rows * TILING.column_tiles)
     height = tl.minimum(TILING.row_tiles - group * TILING.group_rows, TILING.group_rows)
+    # Loads are prefetched for the tile after the last too. Dividing by 0 for it would leave their
+    # masks undefined.
+    height = tl.maximum(height, 1)
     return group * TILING.group_rows + within % height, within // height
 
 

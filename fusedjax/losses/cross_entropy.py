@@ -97,8 +97,8 @@ def linear_cross_entropy(
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
             not count, and one past the vocabulary gives NaN.
-        where: Booleans or 0/1, `[...]`. A token that does not count gives 0, gets no gradient
-            and costs no matmul.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no
+            gradient. Such tokens are packed together and skipped, a chunk at a time.
         weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
         reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
         denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.

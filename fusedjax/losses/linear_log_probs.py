@@ -64,8 +64,8 @@ def linear_log_probs(
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
             not count, and one past the vocabulary gives NaN.
-        where: Booleans or 0/1, `[...]`. A token that does not count gives 0, gets no gradient
-            and costs no matmul.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no
+            gradient. Such tokens are packed together and skipped, a chunk at a time.
         temperature: Divides the logits, after the head's softcap. It may be traced.
         return_entropy: Whether to return each token's entropy too. It is differentiable.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.

@@ -26,6 +26,8 @@ KERNELS = {
     for source in pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
     for name in re.findall(r"^def (_\w+_kernel)\(", source.read_text(), re.MULTILINE)
 }
+# LLVM writes `poison` for a value that it has proved undefined, such as a quotient by zero.
+UNDEFINED_ACCESS = re.compile(r"^.*(cp\.async|(ld|st)\.global).*\b(poison|undef)\b", re.MULTILINE)
 TRITON = {"implementation": "triton"}
 
 
@@ -96,7 +98,19 @@ def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, c
     assert {kernel.name for kernel in compiled} == KERNELS
     for kernel in compiled:
         assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name
+        assert not UNDEFINED_ACCESS.search(kernel.llir), kernel.name
         assert "Performance Loss" not in assemble(kernel.binary, tmp_path), kernel.name
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("rows", "features", "vocab"), [(3, 1, 200), (111, 45, 531), (48, 16, 50)])
+def test_loads_for_the_tile_after_the_last_are_defined(dtype, rows, features, vocab, compiled):
+    """The pipeliner works out that tile's addresses ahead of time, and only then masks them."""
+    differentiate = jax.grad(functools.partial(every_loss, is_plain=True), (0, 1))
+    shapes = ((rows, features), dtype), ((features, vocab), dtype), ((rows,), "int32")
+    lower(90, differentiate, *shapes)
+    assert compiled
+    assert not [kernel.name for kernel in compiled if UNDEFINED_ACCESS.search(kernel.llir)]
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
