@@ -61,7 +61,7 @@ def tables(results: Results) -> str:
             if name != "floor"
         }),
         "## Cross-entropy from logits",
-        "The target is to be 1.3x as fast as XLA's best.",
+        "The target is to be 1.3x as fast as Optax under `jax.checkpoint`.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
     ])  # fmt: skip
 
