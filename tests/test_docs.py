@@ -19,6 +19,14 @@ def test_examples_run(page):
     assert 0 < names["loss"] < 20
 
 
+def test_the_notebook_runs():
+    cells = json.loads((ROOT / "notebooks/quickstart.ipynb").read_text("utf-8"))["cells"]
+    names = {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
+    assert names["gap"] < 1e-5
+    assert names["mebibytes"] < 128  # The whole logits are 256.
+
+
 def test_the_benchmark_tables_come_from_the_results_file():
     results = json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
     assert report.tables(results) in (ROOT / "docs/benchmarks.md").read_text("utf-8")
