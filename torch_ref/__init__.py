@@ -4,18 +4,43 @@ The functions take fusedjax's arguments, less those that only change how the wor
 They hold whole logits and leave the gradients to autograd.
 """
 
+from torch_ref import objectives
 from torch_ref.cross_entropy import cross_entropy, linear_cross_entropy
+from torch_ref.distillation import (
+    Teacher,
+    TopKTeacher,
+    distillation_loss,
+    linear_distillation_loss,
+    linear_top_k,
+)
 from torch_ref.head import Head
 from torch_ref.labels import shift_labels
 from torch_ref.linear_loss import linear_loss
 from torch_ref.log_probs import linear_log_probs, log_probs
+from torch_ref.policy import linear_policy_loss, policy_loss
+from torch_ref.preference import kto_loss, linear_preference_loss, preference_loss
+from torch_ref.rollout import Rollout, group_advantages, sampler_ratio
 
 __all__ = [
     "Head",
+    "Rollout",
+    "Teacher",
+    "TopKTeacher",
     "cross_entropy",
+    "distillation_loss",
+    "group_advantages",
+    "kto_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_log_probs",
     "linear_loss",
+    "linear_policy_loss",
+    "linear_preference_loss",
+    "linear_top_k",
     "log_probs",
+    "objectives",
+    "policy_loss",
+    "preference_loss",
+    "sampler_ratio",
     "shift_labels",
 ]

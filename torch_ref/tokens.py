@@ -1,9 +1,18 @@
 """Which tokens count, and how their losses are reduced."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from torch_ref.head import Scalar
+
+
+class Denominator(NamedTuple):
+    """A whole batch's counts: what its terms are divided by, and its tokens."""
+
+    divisor: Scalar
+    tokens: Scalar
 
 
 def counts(labels: Tensor, where: Tensor | None) -> Tensor:
@@ -23,7 +32,15 @@ def reduce(losses: Tensor, weights: Tensor, reduction: str, denominator: Scalar 
         return losses
     if reduction == "sum":
         return losses.sum()
-    divisor = (
-        weights.sum() if denominator is None else torch.as_tensor(denominator, dtype=losses.dtype)
-    )
-    return losses.sum() / divisor if divisor != 0 else losses.sum() * 0
+    return divide(losses.sum(), weights.sum() if denominator is None else denominator)
+
+
+def divide(total: Tensor, divisor: Scalar) -> Tensor:
+    """Returns `total / divisor`, and 0 where the divisor is 0."""
+    divisor = torch.as_tensor(divisor, dtype=total.dtype)
+    return torch.where(divisor != 0, total / torch.where(divisor != 0, divisor, 1), 0)
+
+
+def mean_over(values: Tensor, counted: Tensor) -> Tensor:
+    """Returns the mean of the values that count, or 0 if none does."""
+    return divide(values[counted].sum(), counted.sum())
