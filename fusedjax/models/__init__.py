@@ -3,6 +3,7 @@
 A model returns hidden states and never logits. Pass them to a loss, with `model.head`.
 """
 
+from fusedjax.models.generation import generate
 from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
 
-__all__ = ["from_config", "from_pretrained", "save_pretrained"]
+__all__ = ["from_config", "from_pretrained", "generate", "save_pretrained"]

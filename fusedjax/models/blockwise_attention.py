@@ -67,7 +67,7 @@ def _forward(
             scores = _scores(query, key, first_key, row, column)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            values = _dot("bngqk,bnkd->bngqd", weights.astype(value.dtype), value[column])
+            values = wide_dot("bngqk,bnkd->bngqd", weights.astype(value.dtype), value[column])
             total = total * decay + weights.sum(-1, keepdims=True)
             return new_peak, total, weighted * decay + values
 
@@ -90,13 +90,13 @@ def _backward(residuals: _Residuals, d_output: jax.Array) -> tuple[jax.Array | N
         def add_keys(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_query, d_key, d_value = carry
             weights = jnp.exp(_scores(query, key, first_key, row, column) - logsumexp[row])
-            d_weights = _dot("bngqd,bnkd->bngqk", d_output[row], value[column])
+            d_weights = wide_dot("bngqd,bnkd->bngqk", d_output[row], value[column])
             d_scores = (weights * (d_weights - mean_d_weight[row])).astype(query.dtype)
             weights = weights.astype(query.dtype)
             return (
-                d_query + _dot("bngqk,bnkd->bngqd", d_scores, key[column]),
-                _add_at(d_key, column, _dot("bngqk,bngqd->bnkd", d_scores, query[row])),
-                _add_at(d_value, column, _dot("bngqk,bngqd->bnkd", weights, d_output[row])),
+                d_query + wide_dot("bngqk,bnkd->bngqd", d_scores, key[column]),
+                _add_at(d_key, column, wide_dot("bngqk,bngqd->bnkd", d_scores, query[row])),
+                _add_at(d_value, column, wide_dot("bngqk,bngqd->bnkd", weights, d_output[row])),
             )
 
         carry = _accumulator(query[row]), *d_key_value
@@ -135,7 +135,7 @@ def _scores(
     query_index = row * block + jnp.arange(block)[:, None]
     key_index = column * block + jnp.arange(block)
     visible = (first_key[row][:, None, None, :, None] <= key_index) & (key_index <= query_index)
-    scores = _dot("bngqd,bnkd->bngqk", query[row], key[column]) * _scale(query)
+    scores = wide_dot("bngqd,bnkd->bngqk", query[row], key[column]) * _scale(query)
     return jnp.where(visible, scores, -jnp.inf)
 
 
@@ -143,7 +143,8 @@ def _scale(query: jax.Array) -> float:
     return query.shape[-1] ** -0.5
 
 
-def _dot(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+def wide_dot(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """An einsum whose result is at least float32."""
     wide = jnp.promote_types(left.dtype, jnp.float32)
     return jnp.einsum(subscripts, left, right, preferred_element_type=wide)
 

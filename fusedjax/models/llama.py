@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,12 @@ from jax.typing import ArrayLike
 
 from fusedjax._core import checks
 from fusedjax.losses.head import Head
+from fusedjax.models import cache as caching
 from fusedjax.models import inputs
 from fusedjax.models.adapters import merged_projection
 from fusedjax.models.attention import causal_attention
+from fusedjax.models.cache import Cache
+from fusedjax.models.cached_attention import KeyValues, cached_attention
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.origin import Origin
 from fusedjax.models.packing import sequence_starts
@@ -62,11 +66,20 @@ class _Parts:
         )
 
 
+class _Layout(NamedTuple):
+    """Where the tokens lie: `starts` is for packed rows, and `slots` for a cache."""
+
+    rotation: Rotation
+    starts: jax.Array | None = None
+    slots: jax.Array | None = None
+
+
 class Attention(nnx.Module):
     """Grouped-query self-attention with rotary positions."""
 
     def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
         self.head_dim, self.window = config.head_dim, config.sliding_window
+        self.key_heads = config.num_key_value_heads
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
         self.q_proj = parts.linear(config.hidden_size, query_size, config.qkv_bias)
@@ -76,7 +89,13 @@ class Attention(nnx.Module):
         self.q_norm = parts.norm(config.head_dim) if config.qk_norm else None
         self.k_norm = parts.norm(config.head_dim) if config.qk_norm else None
 
-    def __call__(self, x: jax.Array, rotation: Rotation, starts: jax.Array | None) -> jax.Array:
+    def init_state(self, batch: int, max_length: int, dtype: np.dtype) -> KeyValues:
+        """Returns this layer's part of an empty cache."""
+        return KeyValues.empty((batch, self.key_heads, max_length, self.head_dim), dtype)
+
+    def __call__(
+        self, x: jax.Array, layout: _Layout, state: KeyValues | None
+    ) -> tuple[jax.Array, KeyValues | None]:
         def heads(projected: jax.Array) -> jax.Array:
             count = projected.shape[-1] // self.head_dim
             # A float32 adapter widens its projection's output.
@@ -85,9 +104,14 @@ class Attention(nnx.Module):
         query, key, value = heads(self.q_proj(x)), heads(self.k_proj(x)), heads(self.v_proj(x))
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = rotation.apply(query), rotation.apply(key)
-        output = causal_attention(query, key, value, starts=starts, window=self.window)
-        return self.o_proj(jax.lax.collapse(output, 2))
+        query, key = layout.rotation.apply(query), layout.rotation.apply(key)
+        if state is None:
+            output = causal_attention(query, key, value, starts=layout.starts, window=self.window)
+        else:
+            output, state = cached_attention(
+                query, key, value, state, layout.slots, window=self.window
+            )
+        return self.o_proj(jax.lax.collapse(output, 2)), state
 
 
 class GatedMLP(nnx.Module):
@@ -111,9 +135,10 @@ class DecoderLayer(nnx.Module):
         self.post_attention_layernorm = parts.norm(config.hidden_size)
         self.mlp = GatedMLP(config, parts)
 
-    def __call__(self, x: jax.Array, rotation: Rotation, starts: jax.Array | None) -> jax.Array:
-        x += self.self_attn(self.input_layernorm(x), rotation, starts).astype(x.dtype)
-        return x + self.mlp(self.post_attention_layernorm(x)).astype(x.dtype)
+    def __call__(self, x: jax.Array, layout: _Layout, state: Any = None) -> tuple[jax.Array, Any]:
+        attended, state = self.self_attn(self.input_layernorm(x), layout, state)
+        x += attended.astype(x.dtype)
+        return x + self.mlp(self.post_attention_layernorm(x)).astype(x.dtype), state
 
 
 class Llama(nnx.Module):
@@ -148,6 +173,14 @@ class Llama(nnx.Module):
         kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
         return Head(kernel, None if bias is None else bias[...])
 
+    def init_cache(self, batch: int, max_length: int) -> Cache:
+        """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
+        batch = inputs.size("batch", batch, minimum=0)
+        max_length = inputs.size("max_length", max_length, minimum=1)
+        states = (each.self_attn.init_state(batch, max_length, self.dtype) for each in self.layers)
+        return Cache.empty(tuple(states), batch, max_length)
+
+    @overload
     def __call__(
         self,
         tokens: ArrayLike | None = None,
@@ -155,8 +188,30 @@ class Llama(nnx.Module):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         embeddings: ArrayLike | None = None,
-    ) -> jax.Array:
-        """Returns the final hidden states, `[..., length, hidden_size]`.
+        cache: None = None,
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        cache: Cache,
+    ) -> tuple[jax.Array, Cache]: ...
+
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        cache: Cache | None = None,
+    ) -> jax.Array | tuple[jax.Array, Cache]:
+        """Returns the final hidden states, `[..., length, hidden_size]`, and any cache's successor.
 
         Args:
             tokens: Ids, `[..., length]`. One outside the vocabulary is an error or, under `jit`,
@@ -165,29 +220,54 @@ class Llama(nnx.Module):
                 itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
             positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
             embeddings: `[..., length, hidden_size]`, to use instead of looking `tokens` up.
+            cache: From `init_cache` or an earlier call. Each row of `[batch, length]` tokens then
+                continues the cache's row. `segment_ids` must be 1, or 0 for padding, which is
+                skipped and takes no room. A token for which there is no room is an error or,
+                under `jit`, gives NaN.
         """
         hidden_size = self.config.hidden_size
         shape = inputs.token_shape(tokens, embeddings, hidden_size)
         rows = (math.prod(shape[:-1]), shape[-1])
-
-        is_padding = starts = None
+        segments = is_padding = given = None
         if segment_ids is not None:
-            segment_ids = inputs.segment_ids(segment_ids, shape)
-            is_padding, starts = segment_ids == 0, sequence_starts(segment_ids.reshape(rows))
-        if positions is None:
-            index = jnp.arange(shape[-1])[None]
-            rotation = self.config.rotary.at(
-                index if starts is None else index - starts, self.dtype
-            )
-        else:
-            positions = inputs.positions(positions, shape).reshape(rows)
-            rotation = self.config.rotary.at(positions, self.dtype)
+            segments = inputs.segment_ids(segment_ids, shape).reshape(rows)
+            is_padding = segments.reshape(shape) == 0
+        if positions is not None:
+            given = inputs.positions(positions, shape).reshape(rows)
 
         x = self._look_up(tokens, is_padding) if embeddings is None else jnp.asarray(embeddings)
         x = _zero_padding(x, is_padding).astype(self.dtype).reshape(*rows, hidden_size)
+        if cache is None:
+            x = self._whole_rows(x, segments, given)
+        else:
+            caching.check(cache, self, shape)
+            x, cache = self._continued_rows(x, segments, given, cache)
+        hidden = _zero_padding(self.norm(x).reshape(*shape, hidden_size), is_padding)
+        return hidden if cache is None else (hidden, cache)
+
+    def _whole_rows(
+        self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None
+    ) -> jax.Array:
+        starts = None if segment_ids is None else sequence_starts(segment_ids)
+        if positions is None:
+            index = jnp.arange(x.shape[1])[None]
+            positions = index if starts is None else index - starts
+        layout = _Layout(self.config.rotary.at(positions, self.dtype), starts=starts)
         for layer in self.layers:
-            x = (rematerialised(layer) if self.remat else layer)(x, rotation, starts)
-        return _zero_padding(self.norm(x).reshape(*shape, hidden_size), is_padding)
+            x, _ = (rematerialised(layer) if self.remat else layer)(x, layout)
+        return x
+
+    def _continued_rows(
+        self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
+        placement = caching.place(cache, x.shape[1], segment_ids, positions)
+        rotation = self.config.rotary.at(placement.positions, self.dtype)
+        layout = _Layout(rotation, slots=placement.slots)
+        x = jnp.where(placement.is_refused[..., None], jnp.nan, x)
+        states = list(cache.layers)
+        for index, layer in enumerate(self.layers):
+            x, states[index] = layer(x, layout, states[index])
+        return x, caching.advance(cache, placement, tuple(states))
 
     def _look_up(self, tokens: ArrayLike | None, is_padding: jax.Array | None) -> jax.Array:
         # Widened first, since a uint8 or int16 id cannot be compared with a larger vocabulary.

@@ -137,3 +137,27 @@ def test_transformers_loads_a_save_with_merged_adapters(family, tmp_path, monkey
     tokens = random_tokens(2, 19)
     want = loaded.double()(torch.tensor(tokens)).logits.detach()
     assert_close(jitted_logits(model, tokens), want)
+
+
+@pytest.mark.parametrize("family", ["llama-tied", "mistral", "qwen2"])
+def test_greedy_generation(family, tmp_path):
+    reference = reference_model(FAMILIES[family])
+    mask = np.arange(7) >= np.array([[0], [2], [6]])
+    prompts = random_tokens(3, 7) * mask
+
+    def greedy(**options):
+        inputs = {"input_ids": torch.tensor(prompts), "attention_mask": torch.tensor(mask).long()}
+        return reference.generate(**inputs, max_new_tokens=12, do_sample=False, **options).numpy()
+
+    reference.generation_config.update(eos_token_id=None, pad_token_id=0)
+    # The checkpoint ends a row at a token that the first one is known to reach.
+    reference.generation_config.eos_token_id = [int(greedy()[0, 12])]
+    reference.save_pretrained(tmp_path)
+    want = greedy()
+
+    model = models.from_pretrained(tmp_path, dtype=jnp.float32)
+    got, sampled, _ = models.generate(
+        model, prompts, None, max_new_tokens=12, segment_ids=mask, temperature=0
+    )
+    np.testing.assert_array_equal(got, np.pad(want, ((0, 0), (0, 19 - want.shape[1]))))
+    assert sampled[0].sum() <= 6

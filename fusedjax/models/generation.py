@@ -1,0 +1,182 @@
+"""Batched sampling, as one compiled loop."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks, varying
+from fusedjax._core.checks import Scalar
+from fusedjax._core.softmax import wide_dtype
+from fusedjax.losses._inputs import head_inputs
+from fusedjax.models import inputs, special_tokens
+from fusedjax.models.cache import Cache
+from fusedjax.models.llama import Llama
+from fusedjax.models.prompts import Prompts
+from fusedjax.models.sampling import sample
+
+
+def generate(
+    model: Llama,
+    tokens: ArrayLike,
+    key: jax.Array | None,
+    *,
+    max_new_tokens: int,
+    segment_ids: ArrayLike | None = None,
+    temperature: Scalar = 1.0,
+    top_k: int | None = None,
+    top_p: Scalar | None = None,
+    eos_token_id: int | Sequence[int] | jax.Array | None = None,
+    pad_token_id: int | jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Samples a completion of each prompt. Dropout is off, and nothing gets a gradient.
+
+    Args:
+        model: A model from `from_pretrained` or `from_config`, with or without adapters.
+        tokens: The prompts, `[..., length]`.
+        key: A JAX random key. It may be `None` if `temperature` is 0.
+        max_new_tokens: The most tokens to sample for a row, its end token included.
+        segment_ids: A tokenizer's attention mask, `[..., length]`: 1 on a row's prompt, and 0 on
+            any padding to its left or right.
+        temperature: Divides the logits. 0 takes the likeliest token.
+        top_k: Sample from only this many of the likeliest tokens.
+        top_p: Then from only the fewest that hold this share of the probability.
+        eos_token_id: The id, or ids, after which a row stops. By default the checkpoint's.
+            With `()`, every row runs to `max_new_tokens`.
+        pad_token_id: What to fill the rest with. By default the checkpoint's pad id, or its end
+            id, or 0.
+
+    Returns:
+        `tokens, mask, log_probs`, each `[..., length + max_new_tokens]`. A prompt stays where it
+        was, and its completion follows its last token. `mask` is true on the sampled tokens, up to
+        and including the end token. `log_probs[t]` is that of `tokens[t]`, and 0 outside `mask`.
+        It is of the whole softmax at `temperature` (at 1, if that is 0), before `top_k` and
+        `top_p`: what `linear_log_probs` gives for `shift_labels(tokens)`, one place to the right.
+        To run the model on these tokens, only padding on the left needs `segment_ids`.
+
+    Examples:
+        >>> from fusedjax import models
+        >>> sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        >>> config = {"model_type": "llama", "vocab_size": 50, "num_hidden_layers": 1, **sizes}
+        >>> model = models.from_config(config, rngs=nnx.Rngs(0))
+        >>> prompts = jnp.array([[5, 6, 7], [8, 0, 0]])
+        >>> tokens, mask, log_probs = generate(
+        ...     model, prompts, jax.random.key(0), max_new_tokens=2, segment_ids=prompts != 0
+        ... )
+        >>> mask.astype(int).tolist()
+        [[0, 0, 0, 1, 1], [0, 1, 1, 0, 0]]
+    """
+    if not isinstance(model, Llama):
+        raise TypeError(
+            "`model` must come from `from_pretrained` or `from_config`. Received "
+            f"{checks.describe(model)}. Call `nnx.merge` first if you split the model."
+        )
+    vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
+    prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size)
+    temperature = checks.scalar("temperature", temperature, 0.0)
+    settings = _Settings(
+        _checked_key(key, temperature),
+        jnp.asarray(temperature, dtype),
+        None if top_p is None else jnp.asarray(_checked_top_p(top_p), dtype),
+        special_tokens.end_ids(eos_token_id, model.origin, vocab_size),
+        special_tokens.pad_id(pad_token_id, model.origin, vocab_size),
+    )
+    steps = inputs.size("max_new_tokens", max_new_tokens, minimum=1)
+    results = _generate(model, prompts, settings, steps, checks.positive_size("top_k", top_k))
+    return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
+
+
+class _Settings(NamedTuple):
+    """The options that are arrays, so that changing them never recompiles."""
+
+    key: jax.Array
+    temperature: jax.Array
+    top_p: jax.Array | None
+    end_ids: jax.Array
+    pad_id: jax.Array
+
+
+class _Progress(NamedTuple):
+    """The loop's state. `sampled` is the new tokens, mask and log-probabilities so far."""
+
+    step: jax.Array
+    cache: Cache
+    latest: jax.Array
+    is_running: jax.Array
+    sampled: tuple[jax.Array, ...]
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "top_k"))
+def _generate(
+    model: Llama, prompts: Prompts, settings: _Settings, steps: int, top_k: int | None
+) -> tuple[jax.Array, ...]:
+    model, settings = jax.lax.stop_gradient((model, settings))
+    batch, length = prompts.tokens.shape
+    _, rows, head = head_inputs(jnp.zeros((0, model.config.hidden_size), model.dtype), model.head)
+    head = head.prepared(rows.dtype, alignment=1)
+    model = _for_decoding(model)
+
+    def decode(state: _Progress) -> _Progress:
+        running = state.is_running
+        hidden, cache = model(
+            state.latest[:, None], segment_ids=running[:, None], cache=state.cache
+        )
+        logits = head.transform.logits(head.scores(hidden[:, 0].astype(rows.dtype)))
+        key = jax.random.fold_in(settings.key, state.step)
+        tokens, log_probs = sample(logits, key, settings.temperature, top_k, settings.top_p)
+        new = tokens, running, log_probs
+        sampled = tuple(
+            jax.lax.dynamic_update_index_in_dim(so_far, each, state.step, axis=1)
+            for so_far, each in zip(state.sampled, new, strict=True)
+        )
+        has_ended = (tokens[:, None] == settings.end_ids).any(1)
+        return _Progress(state.step + 1, cache, tokens, running & ~has_ended, sampled)
+
+    # A prompt's last token is left to the loop, whose every step then feeds one and samples one.
+    earlier, is_earlier, last = prompts.split_last()
+    _, cache = model(
+        earlier, segment_ids=is_earlier, cache=model.init_cache(batch, length - 1 + steps)
+    )
+    dtypes = jnp.int32, jnp.bool, wide_dtype(rows.dtype)
+    nothing = tuple(jnp.zeros((batch, steps), dtype) for dtype in dtypes)
+    start = _Progress(jnp.int32(0), cache, last, jnp.ones(batch, bool), nothing)
+    end = jax.lax.while_loop(
+        lambda state: (state.step < steps) & state.is_running.any(),
+        decode,
+        varying.along(varying.axes_of((model, prompts, settings)), start),
+    )
+    return prompts.completed(*end.sampled, pad_id=settings.pad_id)
+
+
+def _for_decoding(model: Llama) -> Llama:
+    """Returns a copy without dropout, whose kernels are cast once and not at every step."""
+    model = nnx.clone(model)
+    model.eval()
+    for _, layer in nnx.iter_graph(model):
+        if type(layer) in (nnx.Linear, nnx.LoRALinear) and layer.dtype == model.dtype:
+            layer.kernel.set_value(layer.kernel[...].astype(model.dtype))
+    return model
+
+
+def _checked_key(key: Any, temperature: Scalar) -> jax.Array:
+    if key is None and not isinstance(temperature, jax.core.Tracer) and float(temperature) == 0:
+        return jax.random.key(0)
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    is_key = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_key or key.ndim:
+        raise TypeError(
+            "`key` must be one JAX random key, or None with a `temperature` of 0. Received "
+            f"{checks.describe(key)}. Pass `jax.random.key(seed)`, or `rngs()` for an `nnx.Rngs`."
+        )
+    return key
+
+
+def _checked_top_p(top_p: Any) -> Scalar:
+    # In two steps, so that the error for 0 does not say "between 0 and 1".
+    checks.scalar("top_p", top_p, 0.0, above=True)
+    return checks.scalar("top_p", top_p, 0.0, 1.0)
