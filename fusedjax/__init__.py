@@ -1,18 +1,40 @@
 """Fused Triton kernels for training language models in JAX and Flax."""
 
+from fusedjax import objectives
 from fusedjax.losses.cross_entropy import cross_entropy, linear_cross_entropy
+from fusedjax.losses.distillation.loss import Teacher, distillation_loss, linear_distillation_loss
+from fusedjax.losses.distillation.top_k import TopKTeacher, linear_top_k
 from fusedjax.losses.head import Head
 from fusedjax.losses.labels import shift_labels
 from fusedjax.losses.linear_log_probs import linear_log_probs
 from fusedjax.losses.linear_loss import linear_loss
+from fusedjax.losses.policy.corrections import group_advantages, sampler_ratio
+from fusedjax.losses.policy.loss import linear_policy_loss, policy_loss
+from fusedjax.losses.policy.rollout import Rollout
+from fusedjax.losses.preference.kto import kto_loss
+from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
 from fusedjax.ops.log_probs import log_probs
 
 __all__ = [
     "Head",
+    "Rollout",
+    "Teacher",
+    "TopKTeacher",
     "cross_entropy",
+    "distillation_loss",
+    "group_advantages",
+    "kto_loss",
     "linear_cross_entropy",
+    "linear_distillation_loss",
     "linear_log_probs",
     "linear_loss",
+    "linear_policy_loss",
+    "linear_preference_loss",
+    "linear_top_k",
     "log_probs",
+    "objectives",
+    "policy_loss",
+    "preference_loss",
+    "sampler_ratio",
     "shift_labels",
 ]

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -56,6 +57,12 @@ def integer_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def token_ids(ids: jax.Array) -> jax.Array:
+    """Returns integers as int32. A huge id stays huge, and does not wrap round to a valid one."""
+    own, limits = jnp.iinfo(ids.dtype), jnp.iinfo(jnp.int32)
+    return jnp.clip(ids, max(own.min, limits.min), min(own.max, limits.max)).astype(jnp.int32)
+
+
 def segment_array(value: Any) -> jax.Array:
     """Returns `segment_ids` as integers. A boolean attention mask is one sequence and padding."""
     if as_array("segment_ids", value).dtype == bool:
@@ -103,11 +110,18 @@ def scalar(
     return value if isinstance(value, jax.Array) else float(value)
 
 
-def term_weight(name: str, value: Any, high: float = math.inf) -> Scalar | None:
+def positive(name: str, value: Any) -> Scalar:
+    """Returns a number that must be above 0."""
+    return scalar(name, value, 0.0, above=True)
+
+
+def term_weight(
+    name: str, value: Any, high: float = math.inf, *, is_signed: bool = False
+) -> Scalar | None:
     """Returns the weight of an added term, or `None` if the term is off."""
     if value is None:
         return None
-    weight = scalar(name, value, 0.0, high)
+    weight = scalar(name, value, -high if is_signed else 0.0, high)
     return None if isinstance(weight, float) and weight == 0 else weight
 
 
@@ -138,4 +152,46 @@ def flag(name: str, value: Any) -> None:
         raise TypeError(
             f"`{name}` must be True or False. Received {describe(value)}. "
             "Under `jax.jit`, make it a static argument."
+        )
+
+
+def row_losses(name: str, losses: Any, logits: jax.Array) -> jax.Array:
+    """Returns what a user's function gave for `logits`, in their dtype."""
+    if getattr(losses, "shape", None) != logits.shape[:1]:
+        raise ValueError(
+            f"`{name}` must return one loss for each row of its logits, shape {logits.shape[:1]}. "
+            f"It returned {describe(losses)}. Reduce over the vocabulary axis only."
+        )
+    return jnp.asarray(losses, logits.dtype)
+
+
+def instance(name: str, value: Any, kind: type | tuple[type, ...], example: str) -> None:
+    """Checks the type of an argument that is no array."""
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` must be {example}. Received {describe(value)}.")
+
+
+def function(name: str, value: Any, arguments: str) -> None:
+    """Checks a user's function."""
+    if not callable(value):
+        raise TypeError(
+            f"`{name}` must be a function `{name}({arguments})`. Received {describe(value)}."
+        )
+
+
+def same_shape(name: str, array: jax.Array, other: str, shape: tuple[int, ...]) -> None:
+    """Checks that `array` lines up with the argument `other`, entry for entry."""
+    if array.shape != shape:
+        raise ValueError(
+            f"`{name}` must have the shape of `{other}`, {shape}. Received shape {array.shape}. "
+            "Give one entry for each token."
+        )
+
+
+def options(function: str, given: Iterable[str], known: Iterable[str]) -> None:
+    """Checks the names of the keyword options that a family of functions shares."""
+    if unknown := sorted(set(given) - set(known)):
+        raise TypeError(
+            f"`{function}` has no option {', '.join(map(repr, unknown))}. Besides its own "
+            f"arguments, it takes {', '.join(known)}."
         )

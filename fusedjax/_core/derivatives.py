@@ -1,5 +1,6 @@
 """Helpers for `custom_vjp` rules that are told which inputs are being differentiated."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
@@ -59,6 +60,23 @@ def instantiate(cotangent: Any) -> jax.Array:
     aval: Any = cotangent.aval
     axes = aval.manual_axis_type.varying
     return varying.along(axes, jnp.zeros(cotangent.shape, cotangent.dtype))
+
+
+def refuse_gradient(name: str, value: Tree) -> Tree:
+    """Returns `value`, and raises if it is differentiated."""
+    return _undifferentiated(name, value) if isinstance(value, jax.core.Tracer) else value
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _undifferentiated(name: str, value: Any) -> Any:
+    return value
+
+
+@_undifferentiated.defjvp
+def _refuse(name: str, *unused: Any) -> Any:
+    raise NotImplementedError(
+        f"{name} cannot be differentiated. Pass it through `jax.lax.stop_gradient`."
+    )
 
 
 def statistics_cotangents(cotangents: Statistics) -> Statistics:

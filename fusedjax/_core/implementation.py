@@ -64,6 +64,11 @@ class Choice:
         return sequential_vmap(functools.partial(self.run, function))(*args)
 
 
+def check_name(implementation: Implementation) -> None:
+    """Checks the `implementation` argument."""
+    checks.one_of("implementation", implementation, (None, "xla", "triton"))
+
+
 def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = True) -> Choice:
     """Returns the implementation for a call that computes in `dtype`.
 
@@ -72,7 +77,7 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
         dtype: The dtype of the activations.
         matmul: Whether the op's kernels multiply matrices.
     """
-    checks.one_of("implementation", implementation, (None, "xla", "triton"))
+    check_name(implementation)
     if implementation == "xla":
         return Choice(None, "it was asked for", is_named=True)
     if implementation == "triton":

@@ -27,6 +27,12 @@ class Needs(NamedTuple):
 
     entropy: bool = False
     mean_logit: bool = False
+    stops_entropy: bool = False  # The entropy is only reported, so it adds nothing to a gradient.
+
+    @property
+    def has_plain_gradient(self) -> bool:
+        """Whether the gradient is `exp(logits)` times a number for each row, but at the label."""
+        return not self.mean_logit and (self.stops_entropy or not self.entropy)
 
 
 class Statistics(NamedTuple):

@@ -48,8 +48,8 @@ class TokenLayout:
         return flat if rows else jnp.concatenate([flat, jnp.full((1, *rest), fill, array.dtype)])
 
     def unflatten(self, values: jax.Array) -> jax.Array:
-        """Turns `[rows]` into `shape`."""
-        return values[: math.prod(self.shape)].reshape(self.shape)
+        """Turns `[rows, ...]` into `[*shape, ...]`."""
+        return values[: math.prod(self.shape)].reshape(self.shape + values.shape[1:])
 
     def labels(self, labels: Any, where: Any, vocab_size: int) -> jax.Array:
         """Returns flat int32 labels: `UNCOUNTED`, a token, or `vocab_size` for any id past it."""

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.projection import Projection
 from fusedjax._core.softmax import Coefficients, Needs, Softmax
 from fusedjax._kernels import softmax_tile
-from fusedjax._kernels.logits import ShiftedLogits
 from fusedjax._kernels.matmul import Tiling, locate, scores, store
 from fusedjax._kernels.softmax_tile import (
     BANNED,
@@ -26,6 +26,7 @@ from fusedjax._kernels.softmax_tile import (
     to_exponents,
     to_logits,
 )
+from fusedjax._kernels.stored import StoredLogits
 
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
@@ -128,6 +129,36 @@ def _head_statistics_kernel(
 
 
 @triton.jit
+def _head_logits_kernel(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
+    cap_ptr: tl.tensor,
+    kept: tl.tensor,  # [rows, columns]: the logits, less their tile's maximum.
+    maximum_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    for tile in tl.range(
+        tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.is_persistent
+    ):
+        row_tile, column_tile = locate(tile, TILING)
+        first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
+        raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
+        logits = to_logits(raw, gain_ptr, cap_ptr)
+        if TILING.vocab_size < TILING.column_tiles * TILING.block_columns:
+            in_vocab = tl.arange(0, TILING.block_columns) < TILING.vocab_size - first_column
+            logits = tl.where(in_vocab[None, :], logits, BANNED)
+        rows = first_row + tl.arange(0, TILING.block_rows)
+        in_rows, slots = rows < TILING.rows, column_tile.to(tl.int64) * TILING.rows + rows
+        shift = store_maximum(tl.max(logits, axis=1), maximum_ptr + slots, in_rows)
+        exponents = to_exponents(logits, shift, TILING.fuses_shift)
+        store_sums(exponents, total_ptr, None, slots, in_rows, MAY_BE_BANNED=True)
+        store(kept, exponents * LN_2, first_row, first_column, TILING)
+
+
+@triton.jit
 def _head_gradient_kernel(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -207,13 +238,20 @@ class HeadKernels:
         """Reduces the logits, and keeps none of them."""
         return self._softmax(self._reduce(labels, self._outputs(needs, None)), labels)
 
-    def softmax_and_logits(self, labels: jax.Array, needs: Needs) -> tuple[Softmax, ShiftedLogits]:
+    def softmax_and_logits(self, labels: jax.Array, needs: Needs) -> tuple[Softmax, StoredLogits]:
         """Reduces the logits, and keeps them in as many bits as the activations have."""
-        kept = self._matrix(jnp.float32 if self._dtype == jnp.float32 else jnp.float16)
-        results = self._reduce(labels, self._outputs(needs, kept))
-        shift, tiling = softmax_tile.read_partials(results).shift, self._tiling
-        logits = ShiftedLogits(results["kept"], shift, tiling.block_columns, tiling.vocab_size)
-        return self._softmax(results, labels), logits
+        results = self._reduce(labels, self._outputs(needs, self._logits_matrix()))
+        return self._softmax(results, labels), self._stored(results)
+
+    def normalizer_and_logits(self) -> tuple[Normalizer, StoredLogits]:
+        """The same without labels. Any number of columns may be padding, and are kept as `-inf`."""
+        tiling = self._tiling
+        plane = jax.ShapeDtypeStruct((tiling.column_tiles, tiling.rows), jnp.float32)
+        results = tiling.launch(_head_logits_kernel, self._gpu, "kept")(
+            self._operands | self._transform,
+            {"kept": self._logits_matrix(), "maximum_ptr": plane, "total_ptr": plane},
+        )
+        return Normalizer.of_partials(softmax_tile.read_partials(results)), self._stored(results)
 
     def softmax_and_exponentials(
         self, labels: jax.Array, needs: Needs, guess: jax.Array
@@ -249,6 +287,18 @@ class HeadKernels:
 
     def _matrix(self, dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self._tiling.rows, self._tiling.columns), dtype)
+
+    def _logits_matrix(self) -> jax.ShapeDtypeStruct:
+        return self._matrix(jnp.float32 if self._dtype == jnp.float32 else jnp.float16)
+
+    def _stored(self, results: dict[str, jax.Array]) -> StoredLogits:
+        return StoredLogits(
+            results["kept"],
+            self._tiling.vocab_size,
+            softmax_tile.read_partials(results).shift,
+            self._tiling.block_columns,
+            results.get("label_logit_ptr"),
+        )
 
     def _outputs(self, needs: Needs, kept: jax.ShapeDtypeStruct | None) -> dict[str, Any]:
         tiling = self._tiling

@@ -1,19 +1,16 @@
 """Kernels over logits that are already in memory: their statistics, and their gradient."""
 
-import dataclasses
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
 from jax.typing import DTypeLike
 
+from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.softmax import Coefficients, Needs, Softmax
+from fusedjax._core.softmax import Coefficients, Needs, Partials, Softmax
 from fusedjax._core.transform import Transform
 from fusedjax._kernels import softmax_tile
-from fusedjax._kernels.launch import Launch, interpreter_block
 from fusedjax._kernels.softmax_tile import (
     BANNED,
     gradient_tile,
@@ -24,35 +21,13 @@ from fusedjax._kernels.softmax_tile import (
     to_exponents,
     to_logits,
 )
-
-# Small programs, so that many share a multiprocessor and its loads never pause.
-_BLOCK_ELEMENTS = 2048
-
-
-@dataclasses.dataclass(frozen=True)
-class _Blocks:
-    rows: int
-    columns: int
-    vocab_size: int
-    block_rows: int
-    block_columns: int
-    column_blocks: int
-
-
-@triton.jit
-def _locate(labels_ptr: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    # With a 250,000-token vocabulary, an int32 offset wraps before row 8,600.
-    first_row = (tl.program_id(0) // BLOCKS.column_blocks).to(tl.int64) * BLOCKS.block_rows
-    rows = first_row + tl.arange(0, BLOCKS.block_rows)
-    column_block = tl.program_id(0) % BLOCKS.column_blocks
-    columns = column_block * BLOCKS.block_columns + tl.arange(0, BLOCKS.block_columns)
-    labels = tl.load(labels_ptr + rows, mask=rows < BLOCKS.rows, other=-1)
-    return rows, column_block, columns, labels
+from fusedjax._kernels.stored import Blocks, StoredLogits, locate
 
 
 @triton.jit
 def _logits_statistics_kernel(
     raw_ptr: tl.tensor,  # [rows, columns]
+    shift_ptr: tl.tensor,  # [tiles, rows], or None
     labels_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     cap_ptr: tl.tensor,
@@ -62,12 +37,15 @@ def _logits_statistics_kernel(
     logit_sum_ptr: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    rows, column_block, columns, labels = _locate(labels_ptr, BLOCKS)
+    rows, column_block, columns, labels = locate(labels_ptr, BLOCKS)
     in_rows, in_vocab = rows < BLOCKS.rows, columns < BLOCKS.vocab_size
     offsets = rows[:, None] * BLOCKS.columns + columns[None, :]
     raw = tl.load(raw_ptr + offsets, mask=(labels >= 0)[:, None] & in_vocab[None, :], other=0.0)
-    logits = to_logits(raw.to(tl.float32), gain_ptr, cap_ptr)
+    raw = raw.to(tl.float32)
     slots = column_block.to(tl.int64) * BLOCKS.rows + rows
+    if shift_ptr is not None:
+        raw += tl.load(shift_ptr + slots, mask=in_rows, other=0.0)[:, None]
+    logits = to_logits(raw, gain_ptr, cap_ptr)
     store_logit_sum(logits, in_vocab, logit_sum_ptr, slots, in_rows)
     others = logits
     # Most blocks hold neither a label nor the row's end, and masks would be the bottleneck.
@@ -82,7 +60,7 @@ def _logits_statistics_kernel(
 @triton.jit
 def _logits_gradient_kernel(
     raw_ptr: tl.tensor,  # [rows, columns]
-    shift_ptr: tl.tensor,  # [tiles, rows]: what was subtracted from each tile of logits, if any
+    shift_ptr: tl.tensor,  # [tiles, rows], or None
     labels_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     cap_ptr: tl.tensor,
@@ -94,7 +72,7 @@ def _logits_gradient_kernel(
     gradient_ptr: tl.tensor,
     BLOCKS: tl.constexpr,
 ) -> None:
-    rows, column_block, columns, labels = _locate(labels_ptr, BLOCKS)
+    rows, column_block, columns, labels = locate(labels_ptr, BLOCKS)
     in_rows = rows < BLOCKS.rows
     counted = (labels >= 0)[:, None] & (columns < BLOCKS.vocab_size)[None, :]
     offsets = rows[:, None] * BLOCKS.columns + columns[None, :]
@@ -116,100 +94,57 @@ def _logits_gradient_kernel(
 
 
 def softmax(
-    gpu: Gpu, raw: jax.Array, labels: jax.Array, transform: Transform, needs: Needs
+    gpu: Gpu, logits: StoredLogits, labels: jax.Array, transform: Transform, needs: Needs
 ) -> Softmax:
-    """Reduces each row of raw scores. Rows with a negative label are not read."""
-    rows, vocab_size = raw.shape
-    launch = _plan(_logits_statistics_kernel, gpu, raw.shape, vocab_size, num_warps=2)
-    results = launch(
-        {
-            "raw_ptr": raw,
-            "labels_ptr": labels,
-            "gain_ptr": transform.gain,
-            "cap_ptr": transform.cap,
-        },
-        softmax_tile.partial_outputs(launch.constants["BLOCKS"].column_blocks, rows, needs),
+    """Reduces each row of `transform.logits(logits)`. Rows with a negative label are not read."""
+    partials, label_logit = _reduce(gpu, logits, labels, transform, needs)
+    return Softmax.of_partials(partials, label_logit, labels, logits.vocab_size)
+
+
+def normalizer(
+    gpu: Gpu, logits: StoredLogits, labels: jax.Array, gain: jax.Array | None
+) -> Normalizer:
+    """The same for the logsumexp alone, so a label may lie past the vocabulary."""
+    partials, label_logit = _reduce(gpu, logits, labels, Transform(gain, None), Needs())
+    return Normalizer.of_partials(
+        partials, jnp.where(labels < logits.vocab_size, label_logit, -jnp.inf)
     )
-    at_label = jnp.take_along_axis(raw, labels[:, None], axis=1, mode="clip")[:, 0]
-    label_logit = transform.logits(at_label.astype(jnp.float32))
-    return Softmax.of_partials(softmax_tile.read_partials(results), label_logit, labels, vocab_size)
+
+
+def _reduce(
+    gpu: Gpu, logits: StoredLogits, labels: jax.Array, transform: Transform, needs: Needs
+) -> tuple[Partials, jax.Array]:
+    blocks = Blocks.of(gpu, logits, skips_padding=True)
+    results = blocks.launch(_logits_statistics_kernel, gpu, num_warps=2)(
+        _inputs(logits, labels, transform),
+        softmax_tile.partial_outputs(blocks.column_blocks, blocks.rows, needs),
+    )
+    at_label = logits.label_logit
+    if at_label is None:
+        at_label = jnp.take_along_axis(logits.values, labels[:, None], axis=1, mode="clip")[:, 0]
+    return softmax_tile.read_partials(results), transform.logits(at_label.astype(jnp.float32))
 
 
 def gradient(
     gpu: Gpu,
-    raw: jax.Array,
+    logits: StoredLogits,
     labels: jax.Array,
     transform: Transform,
     coefficients: Coefficients,
     dtype: DTypeLike,
 ) -> jax.Array:
-    """Writes the gradient out in `dtype`, with zeros where the label is negative."""
-    launch = _plan(_logits_gradient_kernel, gpu, raw.shape, raw.shape[1], num_warps=4)
-    return _run_gradient(launch, raw, None, labels, transform, coefficients, dtype)
+    """Writes the gradient out in `dtype`, with zeros where the label is negative.
+
+    Logits with a shift have been through `transform` already.
+    """
+    launch = Blocks.of(gpu, logits).launch(_logits_gradient_kernel, gpu, num_warps=4)
+    inputs = _inputs(logits, labels, transform) | softmax_tile.coefficient_inputs(coefficients)
+    output = jax.ShapeDtypeStruct(logits.values.shape, dtype)
+    return launch(inputs, {"gradient_ptr": output})["gradient_ptr"]
 
 
-@dataclasses.dataclass(frozen=True)
-class ShiftedLogits:
-    """Logits stored less a shift for each tile, which keeps the largest ones exact in float16."""
-
-    values: jax.Array  # [rows, columns]
-    shift: jax.Array  # [tiles, rows]
-    tile_columns: int
-    vocab_size: int
-
-    def gradient(
-        self,
-        gpu: Gpu,
-        labels: jax.Array,
-        transform: Transform,
-        coefficients: Coefficients,
-        dtype: DTypeLike,
-    ) -> jax.Array:
-        """Writes the gradient out in `dtype`."""
-        launch = _plan(
-            _logits_gradient_kernel,
-            gpu,
-            self.values.shape,
-            self.vocab_size,
-            num_warps=4,
-            block_columns=self.tile_columns,
-        )
-        return _run_gradient(
-            launch, self.values, self.shift, labels, transform, coefficients, dtype
-        )
-
-
-def _run_gradient(
-    launch: Launch,
-    raw: jax.Array,
-    shift: jax.Array | None,
-    labels: jax.Array,
-    transform: Transform,
-    coefficients: Coefficients,
-    dtype: DTypeLike,
-) -> jax.Array:
-    inputs = {"raw_ptr": raw, "shift_ptr": shift, "labels_ptr": labels}
-    inputs |= {"gain_ptr": transform.gain, "cap_ptr": transform.cap}
-    inputs |= softmax_tile.coefficient_inputs(coefficients)
-    return launch(inputs, {"gradient_ptr": jax.ShapeDtypeStruct(raw.shape, dtype)})["gradient_ptr"]
-
-
-def _plan(
-    kernel: Any,
-    gpu: Gpu,
-    shape: tuple[int, ...],
-    vocab_size: int,
-    num_warps: int,
-    block_columns: int | None = None,
-) -> Launch:
-    (rows, columns), elements = shape, _BLOCK_ELEMENTS
-    if block_columns is None:
-        widest = interpreter_block(columns, 128) if gpu.interpreted else elements
-        block_columns = min(widest, triton.next_power_of_2(columns))
-    if gpu.interpreted:
-        elements = interpreter_block(rows, 32) * block_columns
-    block_rows = min(elements // block_columns, triton.next_power_of_2(rows))
-    column_blocks = triton.cdiv(columns, block_columns)
-    blocks = _Blocks(rows, columns, vocab_size, block_rows, block_columns, column_blocks)
-    programs = triton.cdiv(rows, block_rows) * column_blocks
-    return Launch(kernel, gpu, programs, {"BLOCKS": blocks}, num_warps=num_warps)
+def _inputs(
+    logits: StoredLogits, labels: jax.Array, transform: Transform
+) -> dict[str, jax.Array | None]:
+    inputs = {"raw_ptr": logits.values, "shift_ptr": logits.shift, "labels_ptr": labels}
+    return inputs | {"gain_ptr": transform.gain, "cap_ptr": transform.cap}

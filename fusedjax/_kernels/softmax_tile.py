@@ -17,8 +17,8 @@ from fusedjax._core.softmax import Coefficients, Needs, Partials
 
 BANNED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
+LOG2_E = tl.constexpr(math.log2(math.e))
+LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
 
 
 def partial_outputs(tiles: int, rows: int, needs: Needs) -> dict[str, jax.ShapeDtypeStruct | None]:
@@ -52,7 +52,7 @@ def _tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = -17.0 / 315.0 + square * (62.0 / 2835.0)
     series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * _LOG2_E)) + 1.0))
+    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
 
 
 @triton.jit
@@ -82,9 +82,9 @@ def to_exponents(logits: tl.tensor, shift: tl.tensor, IS_FUSED: tl.constexpr) ->
     Fused, this takes one instruction and not two, but errs by the shift's last bit.
     """
     if IS_FUSED:
-        exponents = tl.fma(logits, _LOG2_E, shift[:, None] * -_LOG2_E)
+        exponents = tl.fma(logits, LOG2_E, shift[:, None] * -LOG2_E)
     else:
-        exponents = (logits - shift[:, None]) * _LOG2_E
+        exponents = (logits - shift[:, None]) * LOG2_E
     return exponents
 
 
@@ -122,7 +122,7 @@ def store_sums(
     tl.store(total_ptr + slots, tl.sum(terms, axis=1), mask=in_rows)
     if moment_ptr is not None:
         if MAY_BE_BANNED:
-            exponents = tl.maximum(exponents, _LOG_FLOOR)
+            exponents = tl.maximum(exponents, LOG_FLOOR)
         tl.store(moment_ptr + slots, tl.sum(terms * exponents, axis=1) * LN_2, mask=in_rows)
     return terms
 
@@ -150,7 +150,7 @@ def gradient_tile(
     factor = load_rows(linear_ptr, rows, in_rows)[:, None]
     if entropic_ptr is not None:
         if MAY_BE_BANNED:
-            exponents = tl.maximum(exponents, _LOG_FLOOR)
+            exponents = tl.maximum(exponents, LOG_FLOOR)
         factor = factor + (load_rows(entropic_ptr, rows, in_rows) * LN_2)[:, None] * exponents
     gradient = tl.exp2(exponents) * factor
     if constant_ptr is not None:

@@ -1,9 +1,10 @@
-"""Turns the hidden states and head of a public call into what the chunk loops take."""
+"""Turns the arguments of a public call into what the chunk loops take."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fusedjax._core import checks
 from fusedjax._core.checks import Scalar
@@ -13,6 +14,8 @@ from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform
 from fusedjax.losses.head import as_head
 
+Tree = TypeVar("Tree")
+
 
 def head_inputs(
     hidden: Any, head: Any, temperature: Scalar = 1.0
@@ -21,7 +24,7 @@ def head_inputs(
     hidden = checks.float_array("hidden", hidden)
     head = as_head(head, hidden)
     _refuse_explicit_sharding(hidden=hidden, head=head.kernel)
-    temperature = checks.scalar("temperature", temperature, 0.0, above=True)
+    temperature = checks.positive("temperature", temperature)
     layout = TokenLayout.of("hidden", hidden)
     vocab_axis = 0 if head.is_tied else 1
     # Sliced and not masked, since 0 times a NaN in the padding would reach the gradient.
@@ -36,6 +39,11 @@ def head_inputs(
         weight = jnp.pad(weight, ((0, vocab_axis), (0, 1 - vocab_axis)))
     transform = Transform.of(head.scale, head.softcap, temperature, wide_dtype(rows.dtype))
     return layout, rows, Projection(weight, bias, transform, vocab_axis, head.vocab_size)
+
+
+def with_arrays(objective: Tree, dtype: DTypeLike) -> Tree:
+    """Returns an objective whose numbers are all arrays of `dtype`."""
+    return jax.tree.map(lambda number: jnp.asarray(number, dtype), objective)
 
 
 def _refuse_explicit_sharding(**arrays: jax.Array) -> None:

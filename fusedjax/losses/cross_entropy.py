@@ -16,6 +16,7 @@ from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform
 from fusedjax.losses._chunks import one_pass, recompute
 from fusedjax.losses._chunks.formula import FormulaLoss
+from fusedjax.losses._chunks.one_pass import Outcome
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses.head import Head
 from fusedjax.ops.log_probs import logits_as_rows, logits_statistics
@@ -60,7 +61,7 @@ def cross_entropy(
     wide = wide_dtype(rows.dtype)
     denominator = reductions.check(reduction, denominator)
     terms = _Terms.of(label_smoothing, z_loss, wide)
-    softcap = None if softcap is None else checks.scalar("softcap", softcap, 0.0, above=True)
+    softcap = None if softcap is None else checks.positive("softcap", softcap)
     choice = choose(implementation, rows.dtype, matmul=False)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
     transform = Transform.of(1.0, softcap, 1.0, wide)
@@ -127,9 +128,9 @@ def linear_cross_entropy(
         per_token = recompute.Plan(terms.needs, choice, chunk_size)
         statistics = recompute.head_statistics(per_token, rows, projection, flat_labels)
         return layout.unflatten(_formula(statistics, terms) * flat_weights)
-    plan = one_pass.Plan(FormulaLoss(_formula, terms.needs, chunk_size), choice)
-    operands = one_pass.Operands(rows, projection, one_pass.Extras(flat_labels, terms))
-    total = one_pass.total_loss(plan, *varying.alike((operands, flat_labels >= 0, flat_weights)))
+    plan = one_pass.Plan(FormulaLoss(_chunk_formula, terms.needs, chunk_size), choice)
+    operands = one_pass.Operands(rows, projection, one_pass.Extras((flat_labels, None), terms))
+    total, _ = one_pass.total_loss(plan, *varying.alike((operands, flat_labels >= 0, flat_weights)))
     return reductions.finish(total, flat_weights, reduction, denominator)
 
 
@@ -157,15 +158,15 @@ def _formula(statistics: Statistics, terms: _Terms) -> jax.Array:
     losses = -statistics.log_prob
     if terms.label_smoothing is not None and statistics.mean_logit is not None:
         uniform = statistics.logsumexp - statistics.mean_logit
-        losses = _share(1 - terms.label_smoothing, losses) + _share(terms.label_smoothing, uniform)
+        share = terms.label_smoothing
+        losses = reductions.scheduled(1 - share, losses) + reductions.scheduled(share, uniform)
     if terms.z_loss is not None:
         losses += terms.z_loss * jnp.square(statistics.logsumexp)
     return losses
 
 
-def _share(share: jax.Array, losses: jax.Array) -> jax.Array:
-    # Banned logits make a term infinite, and a schedule that reaches 0 must still turn it off.
-    return share * jnp.where((share == 0) & jnp.isinf(losses), 0, losses)
+def _chunk_formula(statistics: Statistics, _: None, terms: _Terms, counted: jax.Array) -> Outcome:
+    return Outcome(_formula(statistics, terms))
 
 
 def _token_weights(

@@ -85,7 +85,7 @@ class Head:
         self.kernel = checks.float_array("embedding" if is_tied else "kernel", kernel)
         self.bias = None if bias is None else checks.float_array("bias", bias)
         self.scale = checks.scalar("scale", scale)
-        self.softcap = None if softcap is None else checks.scalar("softcap", softcap, 0, above=True)
+        self.softcap = None if softcap is None else checks.positive("softcap", softcap)
         self._vocab_size = checks.positive_size("vocab_size", vocab_size)
         self._check_shapes()
 

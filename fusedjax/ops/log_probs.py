@@ -70,7 +70,7 @@ def log_probs(
     """
     checks.flag("return_entropy", return_entropy)
     layout, rows, flat_labels = logits_as_rows(logits, labels, where)
-    temperature = checks.scalar("temperature", temperature, 0.0, above=True)
+    temperature = checks.positive("temperature", temperature)
     transform = Transform.of(1.0, None, temperature, wide_dtype(rows.dtype))
     choice = choose(implementation, rows.dtype, matmul=False)
     result = logits_statistics(choice, Needs(entropy=return_entropy), rows, flat_labels, transform)
@@ -148,8 +148,9 @@ def _softmax(
         softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs)
     else:
         from fusedjax._kernels import logits as kernels
+        from fusedjax._kernels.stored import StoredLogits
 
-        softmax = kernels.softmax(gpu, raw, labels, transform, needs)
+        softmax = kernels.softmax(gpu, StoredLogits(raw, raw.shape[1]), labels, transform, needs)
     return softmax.only(labels >= 0)
 
 
@@ -165,8 +166,10 @@ def _gradient(
         logits = _logits(raw, labels, transform)
         return coefficients.gradient(logits, labels, transform).astype(dtype)
     from fusedjax._kernels import logits as kernels
+    from fusedjax._kernels.stored import StoredLogits
 
-    return kernels.gradient(gpu, raw, labels, transform, coefficients, dtype)
+    stored = StoredLogits(raw, raw.shape[1])
+    return kernels.gradient(gpu, stored, labels, transform, coefficients, dtype)
 
 
 def _logits(raw: jax.Array, labels: jax.Array, transform: Transform) -> jax.Array:

@@ -36,6 +36,7 @@ class Backend(Protocol):
     """One implementation of the work on a chunk. `rows` is `[rows, features]`."""
 
     alignment: int
+    gpu: Gpu | None
 
     def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
         """Returns the memory that `softmax_for_gradient` takes."""
@@ -71,6 +72,7 @@ def backend_for(gpu: Gpu | None) -> Backend:
 
 class _Xla:
     alignment = 1
+    gpu: Gpu | None = None
 
     def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
         return wide_dtype(dtype).itemsize + jnp.dtype(dtype).itemsize
@@ -111,12 +113,15 @@ class _Xla:
 
 class _Triton:
     alignment = _TRITON_ALIGNMENT
+    gpu: Gpu | None
 
     def __init__(self, gpu: Gpu) -> None:
+        from fusedjax._kernels import logits
         from fusedjax._kernels.head import HeadKernels
 
-        self._gpu = gpu
+        self.gpu = self._gpu = gpu
         self._kernels = HeadKernels
+        self._logits_gradient = logits.gradient
 
     def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
         return jnp.dtype(dtype).itemsize * (1 if _gradient_is_exponentials(dtype, needs) else 2)
@@ -139,7 +144,9 @@ class _Triton:
             return softmax, lambda terms: _scale_exponentials(exponentials, shift, labels, terms)
         softmax, logits = kernels.softmax_and_logits(labels, needs)
         return softmax, lambda terms: ScoreGradient(
-            logits.gradient(self._gpu, labels, projection.transform, terms, rows.dtype)
+            self._logits_gradient(
+                self._gpu, logits, labels, projection.transform, terms, rows.dtype
+            )
         )
 
     def recompute_gradient(
@@ -154,11 +161,8 @@ class _Triton:
 
 
 def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:
-    """Whether the gradient is `exp(logits)` times a number for each row, and `dtype` can hold it.
-
-    Then nothing has to read the logits a second time.
-    """
-    return dtype != jnp.float16 and not any(needs)
+    """Whether the exponentials can stand for the gradient, so that no pass rereads the logits."""
+    return dtype != jnp.float16 and needs.has_plain_gradient
 
 
 def _rough_maximum(projection: Projection, rows: jax.Array) -> jax.Array:

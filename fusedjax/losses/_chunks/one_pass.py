@@ -36,26 +36,45 @@ class Operands(NamedTuple):
     extras: Extras
 
 
+class Outcome(NamedTuple):
+    """What a loss gives for each row."""
+
+    losses: jax.Array
+    report: Any = None  # A pytree of `[rows]` arrays for metrics. They get no gradient.
+
+
 class Pullback(NamedTuple):
     """A chunk's losses, and the gradients of their weighted sum."""
 
-    losses: jax.Array
+    outcome: Outcome
     d_extras: Extras
     bounds: jax.Array  # No entry of the scores' gradient exceeds the largest of these.
     write: Callable[[jax.Array | None], ScoreGradient]  # Takes a factor to scale the gradient by.
 
 
 class ChunkLoss(Protocol):
-    """A loss for each row of a chunk. It is static, so it must be hashable."""
+    """A loss for each row of a chunk. It is static, so it must be hashable.
+
+    `counted` is false on the rows that only fill the chunk out.
+    """
+
+    @property
+    def span(self) -> int:
+        """Tokens come in groups of this many, and no group is split between chunks."""
 
     def chunk_rows(self, backend: Backend, operands: Operands) -> int:
         """Returns how many tokens go in a chunk."""
 
-    def losses(self, backend: Backend, chunk: Operands) -> jax.Array:
+    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
         """Returns the rows' losses."""
 
     def pull_back(
-        self, backend: Backend, chunk: Operands, weights: jax.Array, wanted: Extras
+        self,
+        backend: Backend,
+        chunk: Operands,
+        counted: jax.Array,
+        weights: jax.Array,
+        wanted: Extras,
     ) -> Pullback:
         """Differentiates the weighted sum of the rows' losses, by the extras that are `wanted`."""
 
@@ -70,15 +89,22 @@ class Plan:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def total_loss(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array) -> jax.Array:
-    """Returns the weighted sum of the counted tokens' losses. Other tokens' weights must be 0."""
-    return _total(plan, *_vary(operands, counted, weights))
+def total_loss(
+    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Returns the weighted sum of the counted tokens' losses, and each token's report.
+
+    The weights of the other tokens must be 0, and so are their reports.
+    """
+    total, report = _total(plan, *_vary(operands, counted, weights))
+    return total, jax.lax.stop_gradient(report)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
+def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
     """Returns each token's loss. The weights then come late, so the backward pass is the loop."""
-    return _per_token(plan, *_vary(operands, counted))
+    losses, report = _per_token(plan, *_vary(operands, counted))
+    return Outcome(losses, jax.lax.stop_gradient(report))
 
 
 def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
@@ -89,30 +115,34 @@ def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _total(plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array) -> jax.Array:
-    losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
-    return jnp.sum(losses * weights)
+def _total(
+    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, Any]:
+    losses, report = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return jnp.sum(losses * weights), report
 
 
-def _total_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
+def _total_forward(plan: Plan, *primals: Any) -> tuple[Any, Any]:
     inputs, (wanted, _, _) = derivatives.unwrap(primals)
     operands, counted, weights = inputs
     pattern = _gradient_pattern(wanted)
     if _must_wait(operands, wanted):
-        losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+        outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
         found = derivatives.pack_flags(pattern)
     else:
         loop = functools.partial(_losses_and_gradients, plan, wanted)
-        losses, found = plan.choice.run_loop(loop, *inputs)
+        outcome, found = plan.choice.run_loop(loop, *inputs)
         found = derivatives.pack_selected(found, pattern)
-    return jnp.sum(losses * weights), (inputs, derivatives.pack_flags(wanted), found)
+    outputs = jnp.sum(outcome.losses * weights), outcome.report
+    return outputs, (inputs, derivatives.pack_flags(wanted), found)
 
 
-def _total_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _total_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     (operands, counted, weights), flags, found = residuals
-    wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangent)
+    wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangents[0])
     if _must_wait(operands, wanted):
-        return *_per_token_backward(plan, (operands, counted, flags), weights * cotangent), None
+        late = Outcome(weights * cotangent)
+        return *_per_token_backward(plan, (operands, counted, flags), late), None
     found = derivatives.select(found, _gradient_pattern(wanted))
     return (
         _finish(operands, counted, wanted, *jax.tree.map(lambda x: x * cotangent, found)),
@@ -135,21 +165,22 @@ _total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> jax.Array:
+def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
     return plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
 
 
-def _per_token_forward(plan: Plan, *primals: Any) -> tuple[jax.Array, Any]:
+def _per_token_forward(plan: Plan, *primals: Any) -> tuple[Outcome, Any]:
     (operands, counted), (wanted, _) = derivatives.unwrap(primals)
-    losses = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
-    return losses, (operands, counted, derivatives.pack_flags(wanted))
+    outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return outcome, (operands, counted, derivatives.pack_flags(wanted))
 
 
-def _per_token_backward(plan: Plan, residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _per_token_backward(plan: Plan, residuals: Any, cotangents: Outcome) -> tuple[Any, ...]:
     operands, counted, flags = residuals
     wanted = derivatives.unpack_flags(flags)
     loop = functools.partial(_losses_and_gradients, plan, wanted)
-    _, found = plan.choice.run_loop(loop, operands, counted, derivatives.instantiate(cotangent))
+    weights = derivatives.instantiate(cotangents.losses)
+    _, found = plan.choice.run_loop(loop, operands, counted, weights)
     return _finish(operands, counted, wanted, *found), None
 
 
@@ -181,14 +212,19 @@ def _set_up(
         extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))
         return Operands(chunk.take(operands.hidden), projection, extras)
 
-    return backend, projection, Schedule.of(counted, rows, plan.lockstep), operands_of
+    return (
+        backend,
+        projection,
+        Schedule.of(counted, rows, plan.lockstep, plan.loss.span),
+        operands_of,
+    )
 
 
-def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> jax.Array:
+def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> Outcome:
     backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
 
-    def step(_: None, chunk: Chunk) -> tuple[None, jax.Array]:
-        return None, plan.loss.losses(backend, operands_of(chunk))
+    def step(_: None, chunk: Chunk) -> tuple[None, Outcome]:
+        return None, plan.loss.evaluate(backend, operands_of(chunk), chunk.counted)
 
     return restore(counted, schedule.scan(step, lambda: None)[1])
 
@@ -206,14 +242,14 @@ def _losses_and_gradients(
     operands: Operands,
     counted: jax.Array,
     weights: jax.Array,
-) -> tuple[jax.Array, tuple[HeadGradients, Extras]]:
+) -> tuple[Outcome, tuple[HeadGradients, Extras]]:
     backend, projection, schedule, operands_of = _set_up(plan, gpu, operands, counted)
     head_wanted = Wanted.of(*wanted[:2])
 
     def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
         inputs = operands_of(chunk)
         chunk_weights = tokens.keep(chunk.counted, chunk.take(weights))
-        pullback = plan.loss.pull_back(backend, inputs, chunk_weights, wanted.extras)
+        pullback = plan.loss.pull_back(backend, inputs, chunk.counted, chunk_weights, wanted.extras)
         head, unit = _make_room(sums.head, sums.unit, pullback.bounds)
         gradient = pullback.write(None if unit is None else 1 / unit)
         d_rows = None
@@ -226,7 +262,7 @@ def _losses_and_gradients(
             unit,
             jax.tree.map(jnp.add, sums.shared, d_shared),
         )
-        return sums, (pullback.losses, d_rows, d_per_token)
+        return sums, (pullback.outcome, d_rows, d_per_token)
 
     def zeros() -> _Sums:
         head, unit = HeadGradients.zeros(projection, head_wanted), None
@@ -238,9 +274,9 @@ def _losses_and_gradients(
 
     # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.
     peel = head_wanted.weight and gpu is not None
-    sums, (losses, d_hidden, d_per_token) = schedule.scan(step, zeros, peel=peel)
+    sums, (outcome, d_hidden, d_per_token) = schedule.scan(step, zeros, peel=peel)
     d_head = sums.head.times(sums.unit).unaligned(projection)._replace(hidden=d_hidden)
-    return restore(counted, losses), (d_head, Extras(d_per_token, sums.shared))
+    return restore(counted, outcome), (d_head, Extras(d_per_token, sums.shared))
 
 
 def _make_room(

@@ -22,9 +22,9 @@ _TILE_ROWS = 128
 
 
 def chunk_rows(
-    count: int, requested: int | None, bytes_per_row: int, most: int = _MOST_ROWS
+    count: int, requested: int | None, bytes_per_row: int, most: int = _MOST_ROWS, span: int = 1
 ) -> int:
-    """Returns how many of `count` tokens go in each chunk."""
+    """Returns how many of `count` tokens go in each chunk, if groups of `span` stay together."""
     if requested is not None:
         return min(requested, count)
     is_cpu = hardware.find_gpu() is None and jax.default_backend() == "cpu"
@@ -32,8 +32,16 @@ def chunk_rows(
     while most > _TILE_ROWS and most * bytes_per_row > _LOGITS_BYTES:
         most //= 2
     # Equal chunks, so that a few tokens over a multiple do not cost a whole chunk more.
-    rows = ceil_div(count, ceil_div(count, most))
+    groups = count // span
+    rows = span * ceil_div(groups, ceil_div(groups, max(1, most // span)))
     return rows if rows <= _TILE_ROWS else ceil_div(rows, _TILE_ROWS) * _TILE_ROWS
+
+
+def holds_span(span: int, requested: int | None, bytes_per_row: int) -> bool:
+    """Returns whether a chunk can hold `span` tokens. A default one grows to, within limits."""
+    if requested is not None:
+        return span <= requested
+    return span == 1 or (span <= _MOST_ROWS and span * bytes_per_row <= 2 * _LOGITS_BYTES)
 
 
 def ceil_div(top: int, bottom: int) -> int:
@@ -44,11 +52,11 @@ def ceil_div(top: int, bottom: int) -> int:
 class Chunk(NamedTuple):
     """One chunk's tokens.
 
-    The last chunk is filled out with copies of a counted token, which get no weight. Zeros or an
+    A short chunk is filled out with copies of a counted token, which get no weight. Zeros or an
     uncounted token could give NaN, and a weight of 0 would not remove that.
     """
 
-    number: jax.Array
+    start: jax.Array  # How many counted tokens come before it.
     positions: jax.Array
     counted: jax.Array
 
@@ -66,21 +74,39 @@ class Schedule:
     is_active: jax.Array  # [chunks]
 
     @classmethod
-    def of(cls, counted: jax.Array, rows: int, lockstep: varying.AxisNames = frozenset()) -> Self:
-        """Makes chunks of `rows` tokens. Shards along the `lockstep` axes skip the same ones."""
-        count = ceil_div(counted.size, rows)
+    def of(
+        cls,
+        counted: jax.Array,
+        rows: int,
+        lockstep: varying.AxisNames = frozenset(),
+        span: int = 1,
+    ) -> Self:
+        """Makes chunks of `rows` tokens.
+
+        Args:
+            counted: `[tokens]`.
+            rows: At least `span`.
+            lockstep: Shards along these axes skip the same chunks.
+            span: The counted ones among each `span` tokens go in one chunk.
+        """
+        count = ceil_div(counted.size // span, rows // span)
         places = jnp.arange(count * rows, dtype=jnp.int32)
         slots = _slots(counted)
         positions = jnp.full_like(places, jnp.argmax(counted))
         positions = positions.at[jnp.where(counted, slots, places.size)].set(
             places[: counted.size], mode="drop"
         )
+        starts, positions = places[::rows], positions.reshape(count, rows)
         is_filled = (places <= slots[-1]).reshape(count, rows)
+        if span > 1:
+            starts, stops = _whole_groups(slots[span - 1 :: span] + 1, rows, count)
+            taken = starts[:, None] + places[None, :rows]
+            is_filled = taken < stops[:, None]
+            positions = _rows(positions.ravel(), jnp.where(is_filled, taken, 0))
         is_active = is_filled[:, 0]
         if lockstep:
             is_active = jax.lax.pmax(is_active.astype(jnp.int32), varying.in_order(lockstep)) > 0
-        chunks = Chunk(places[:count], positions.reshape(count, rows), is_filled)
-        return cls(counted, chunks, is_active)
+        return cls(counted, Chunk(starts, positions, is_filled), is_active)
 
     def scan(
         self,
@@ -106,14 +132,15 @@ class Schedule:
         _, shapes = jax.eval_shape(traced_step, make_carry(), first)
 
         def blank() -> tuple[Carry, Any]:
-            count = self.is_active.size
-            zeros = jax.tree.map(lambda out: jnp.zeros((count, *out.shape), out.dtype), shapes)
+            size = self.chunks.positions.size
+            zeros = jax.tree.map(lambda out: jnp.zeros((size, *out.shape[1:]), out.dtype), shapes)
             return make_carry(), varying.along(axes, zeros)
 
         def visit(state: tuple[Carry, Any], chunk: Chunk) -> tuple[Carry, Any]:
             carry, outputs = traced_step(state[0], chunk)
+            # The next chunk overwrites whatever filled this one out.
             store = functools.partial(
-                jax.lax.dynamic_update_index_in_dim, index=chunk.number, axis=0
+                jax.lax.dynamic_update_slice_in_dim, start_index=chunk.start, axis=0
             )
             return carry, jax.tree.map(store, state[1], outputs)
 
@@ -127,7 +154,7 @@ class Schedule:
         else:
             state = blank()
         (carry, outputs), _ = jax.lax.scan(visit_or_skip, state, items)
-        return carry, self.flatten(outputs)
+        return carry, jax.tree.map(lambda array: array[: self.counted.size], outputs)
 
     def flatten(self, tree: Tree) -> Tree:
         """Turns each `[chunks, rows, ...]` array into `[tokens, ...]`, counted tokens first."""
@@ -138,6 +165,16 @@ def restore(counted: jax.Array, tree: Tree) -> Tree:
     """Puts rows that have the counted tokens first back in order, with zeros for the others."""
     slots = jnp.maximum(_slots(counted), 0)
     return jax.tree.map(lambda array: tokens.keep(counted, _rows(array, slots)), tree)
+
+
+def _whole_groups(ends: jax.Array, rows: int, count: int) -> tuple[jax.Array, jax.Array]:
+    """Returns where chunks start and stop, if each takes as many of the next groups as fit."""
+
+    def cut(start: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        stop = jnp.where(ends <= start + rows, ends, 0).max()
+        return stop, (start, stop)
+
+    return jax.lax.scan(cut, jnp.zeros_like(ends[0]), length=count, unroll=min(count, 8))[1]
 
 
 def _slots(counted: jax.Array) -> jax.Array:

@@ -1,0 +1,43 @@
+"""Sums over the sequences of a batch. A sequence is a run of one id along the last axis."""
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import varying
+
+
+def is_start(ids: jax.Array) -> jax.Array:
+    """Returns whether each token is the first of its run."""
+    return (ids != jnp.roll(ids, 1, axis=-1)) | (_positions(ids) == 0)
+
+
+def totals(values: jax.Array, ids: jax.Array | None) -> jax.Array:
+    """Gives each token the sum of its sequence's values. Without `ids`, a row is one sequence."""
+    if ids is None or values.size == 0:
+        return jnp.broadcast_to(values.sum(axis=-1, keepdims=True), values.shape)
+    return _run_totals(*varying.alike((values, ids)))
+
+
+# `segment_sum` and the gradient of a gather add with atomics, so their bits vary between calls.
+# Differences of a cumulative sum would lose digits, and spread one sequence's NaN to the rest.
+@jax.custom_vjp
+@jax.jit
+def _run_totals(values: jax.Array, ids: jax.Array) -> jax.Array:
+    def join(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return left[0] | right[0], jnp.where(right[0], right[1], left[1] + right[1])
+
+    starts, axis = is_start(ids), ids.ndim - 1
+    _, so_far = jax.lax.associative_scan(join, (starts, values), axis=axis)
+    ends = jnp.where(jnp.roll(starts, -1, axis=axis), _positions(ids), ids.shape[-1])
+    return jnp.take_along_axis(so_far, jax.lax.cummin(ends, axis, reverse=True), axis, mode="clip")
+
+
+# The map is linear, and is its own transpose.
+_run_totals.defvjp(
+    lambda values, ids: (_run_totals(values, ids), ids),
+    lambda ids, cotangent: (_run_totals(cotangent, ids), None),
+)
+
+
+def _positions(ids: jax.Array) -> jax.Array:
+    return jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)

@@ -1,0 +1,75 @@
+"""Logits in memory, and how a kernel's programs share them out and read them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import triton
+import triton.language as tl
+
+from fusedjax._core.hardware import Gpu
+from fusedjax._kernels.launch import Launch, interpreter_block
+
+# Small programs, so that many share a multiprocessor and its loads never pause.
+_BLOCK_ELEMENTS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredLogits:
+    """Logits as a user gave them, or as a matmul kernel left them.
+
+    Attributes:
+        values: `[rows, columns]`.
+        vocab_size: The columns from here on are padding.
+        shift: `[tiles, rows]`: what was subtracted from each tile, if anything. That keeps the
+            largest logits exact in float16.
+        tile_columns: The width of those tiles.
+        label_logit: `[rows]`, if the labels' columns hold `-inf` in their place.
+    """
+
+    values: jax.Array
+    vocab_size: int
+    shift: jax.Array | None = None
+    tile_columns: int | None = None
+    label_logit: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """The sizes that a kernel is compiled for."""
+
+    rows: int
+    columns: int
+    vocab_size: int
+    block_rows: int
+    block_columns: int
+    column_blocks: int
+
+    @classmethod
+    def of(cls, gpu: Gpu, logits: StoredLogits, *, skips_padding: bool = False) -> "Blocks":
+        """Cuts the logits into blocks, none of which spans two tiles."""
+        (rows, columns), elements = logits.values.shape, _BLOCK_ELEMENTS
+        widest = interpreter_block(columns, 128) if gpu.interpreted else elements
+        block_columns = logits.tile_columns or min(widest, triton.next_power_of_2(columns))
+        if gpu.interpreted:
+            elements = interpreter_block(rows, 32) * block_columns
+        block_rows = min(elements // block_columns, triton.next_power_of_2(rows))
+        column_blocks = triton.cdiv(logits.vocab_size if skips_padding else columns, block_columns)
+        return cls(rows, columns, logits.vocab_size, block_rows, block_columns, column_blocks)
+
+    def launch(self, kernel: Any, gpu: Gpu, num_warps: int, **constants: Any) -> Launch:
+        """Returns the launch of one program a block."""
+        programs = triton.cdiv(self.rows, self.block_rows) * self.column_blocks
+        return Launch(kernel, gpu, programs, {"BLOCKS": self, **constants}, num_warps=num_warps)
+
+
+@triton.jit
+def locate(labels_ptr: tl.tensor, BLOCKS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns this program's rows, its block's number along them, its columns and its labels."""
+    # With a 250,000-token vocabulary, an int32 offset wraps before row 8,600.
+    first_row = (tl.program_id(0) // BLOCKS.column_blocks).to(tl.int64) * BLOCKS.block_rows
+    rows = first_row + tl.arange(0, BLOCKS.block_rows)
+    column_block = tl.program_id(0) % BLOCKS.column_blocks
+    columns = column_block * BLOCKS.block_columns + tl.arange(0, BLOCKS.block_columns)
+    labels = tl.load(labels_ptr + rows, mask=rows < BLOCKS.rows, other=-1)
+    return rows, column_block, columns, labels

@@ -1,0 +1,151 @@
+"""One chunk of a distillation from a teacher's hidden states."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import derivatives
+from fusedjax._core.divergence import Divergence
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import Choice, choose
+from fusedjax._core.projection import Projection
+from fusedjax._core.reduction import Metrics
+from fusedjax._core.softmax import Needs, Softmax, Statistics, wide_dtype
+from fusedjax.losses._chunks import traced
+from fusedjax.losses._chunks.backends import Backend, ScoreGradient
+from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome, Pullback
+from fusedjax.losses._chunks.schedule import chunk_rows
+from fusedjax.losses.distillation import objective as formulas
+from fusedjax.losses.distillation.objective import DistillationObjective
+from fusedjax.losses.distillation.top_k import TopKTeacher
+
+
+class Shared(NamedTuple):
+    """What each chunk sees whole. Its per-token extras are the labels, and the teacher's rows.
+
+    Attributes:
+        objective: With arrays for its numbers.
+        teacher: The teacher's prepared head, at the temperature. A `TopKTeacher` has none.
+        gain: With a hard term the student's head is at temperature 1, and this does the rest.
+    """
+
+    objective: DistillationObjective
+    teacher: Projection | None
+    gain: jax.Array | None
+
+
+def of_logits(choice: Choice, logits: jax.Array, extras: Extras) -> Outcome:
+    """Returns the losses of a chunk of the student's logits, in a form that JAX differentiates."""
+    (labels, teacher), (objective, teacher_head, gain) = extras
+    terms = {}
+    if objective.hard_weight is not None:
+        terms["hard_loss"] = formulas.hard_losses(choice, logits, labels)
+    if teacher_head is None:
+        teacher = TopKTeacher(*teacher)
+    else:
+        scores = teacher_head.scores(teacher)[:, : teacher_head.vocab_size]
+        teacher = teacher_head.transform.logits(scores)
+    student = logits if gain is None else logits * gain
+    counted = jnp.ones_like(labels, bool)
+    terms["soft_loss"] = formulas.soft_losses(
+        objective.divergence, choice, student, teacher, counted, None
+    )
+    return formulas.combine(objective, terms)
+
+
+@dataclasses.dataclass(frozen=True)
+class DivergenceLoss:
+    """A `ChunkLoss` for the divergences that have a kernel.
+
+    With Triton, each model's matmul stores its logits in 16 bits and finds their totals. One pass
+    over both gives the loss, and a second writes the gradient.
+    """
+
+    divergence: Divergence
+    chunk_size: int | None
+    span: int = 1
+
+    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+        hidden, projection, extras = operands
+        dtypes = (hidden.dtype, hidden.dtype, extras.per_token[1].dtype)
+        size = sum((each if backend.gpu else wide_dtype(each)).itemsize for each in dtypes)
+        # Two models get twice the usual room.
+        return chunk_rows(len(hidden), self.chunk_size, size * projection.vocab_size // 2)
+
+    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+        if backend.gpu is None:
+            return traced.evaluate(_through_xla(chunk), backend, chunk)
+        kernels, softmax = self._multiply(backend.gpu, chunk)
+        return formulas.combine(chunk.extras.shared.objective, _terms(kernels.compare(), softmax))
+
+    def pull_back(
+        self,
+        backend: Backend,
+        chunk: Operands,
+        counted: jax.Array,
+        weights: jax.Array,
+        wanted: Extras,
+    ) -> Pullback:
+        if backend.gpu is None:
+            return traced.pull_back(_through_xla(chunk), backend, chunk, weights, wanted)
+        rows, projection, extras = chunk
+        kernels, softmax = self._multiply(backend.gpu, chunk)
+        comparison = kernels.compare()
+
+        def weighted_sum(terms: Metrics, selected: Extras) -> tuple[jax.Array, Outcome]:
+            objective = derivatives.merge(selected, extras, wanted).shared.objective
+            outcome = formulas.combine(objective, terms)
+            return (outcome.losses * weights).sum(), outcome
+
+        differentiate = jax.value_and_grad(weighted_sum, argnums=(0, 1), has_aux=True)
+        (_, outcome), (d_terms, d_extras) = differentiate(
+            _terms(comparison, softmax), derivatives.select(extras, wanted)
+        )
+        soft, cap, hard = d_terms["soft_loss"], projection.transform.cap, None
+        for factor in (extras.shared.gain, cap):
+            soft = soft if factor is None else soft * factor
+        bounds = jnp.where(soft == 0, 0, jnp.abs(soft) * comparison.bound())
+        if softmax is not None:
+            cotangents = Statistics(-d_terms["hard_loss"], jnp.zeros_like(soft), None, None)
+            hard = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
+            bounds += hard.bound()
+
+        def write(factor: jax.Array | None) -> ScoreGradient:
+            scaled = soft if factor is None else soft * factor
+            added = None if hard is None else hard.times(factor)
+            return ScoreGradient(kernels.gradient(comparison, scaled, rows.dtype, cap, added))
+
+        return Pullback(outcome, d_extras, bounds, write)
+
+    def _multiply(self, gpu: Gpu, chunk: Operands) -> tuple[Any, Softmax | None]:
+        """Runs both matmuls. Returns the kernels over their logits, and the hard term's softmax."""
+        from fusedjax._kernels.divergence import DivergenceKernels, Side
+        from fusedjax._kernels.head import HeadKernels
+
+        rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
+        size = min(projection.vocab_size, teacher_head.vocab_size)
+
+        def side(head: Projection, hidden: jax.Array) -> Side:
+            cut = dataclasses.replace(head, vocab_size=size)
+            normalizer, stored = HeadKernels(gpu, cut, hidden).normalizer_and_logits()
+            return Side(stored, None, normalizer)
+
+        teacher, softmax = side(teacher_head, teacher_rows), None
+        if objective.hard_weight is None:
+            student = side(projection, rows)
+        else:
+            softmax, stored = HeadKernels(gpu, projection, rows).softmax_and_logits(labels, Needs())
+            student = Side(stored, gain)
+        return DivergenceKernels(gpu, self.divergence, student, teacher, labels), softmax
+
+
+def _through_xla(chunk: Operands) -> traced.OfLogits:
+    return functools.partial(of_logits, choose("xla", chunk.hidden.dtype))
+
+
+def _terms(comparison: Any, softmax: Softmax | None) -> Metrics:
+    hard = {} if softmax is None else {"hard_loss": -softmax.statistics().log_prob}
+    return {**hard, "soft_loss": comparison.loss}

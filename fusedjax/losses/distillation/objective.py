@@ -1,0 +1,94 @@
+"""A distillation objective, and its soft term on rows of logits."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import checks, tokens
+from fusedjax._core import reduction as reductions
+from fusedjax._core.checks import Scalar
+from fusedjax._core.divergence import Divergence
+from fusedjax._core.implementation import Choice
+from fusedjax._core.reduction import Metrics
+from fusedjax._core.softmax import Needs, wide_dtype
+from fusedjax._core.transform import Transform
+from fusedjax.losses._chunks.one_pass import Outcome
+from fusedjax.losses.distillation.top_k import TopKTeacher, buckets
+from fusedjax.ops.divergence import divergences
+from fusedjax.ops.log_probs import logits_statistics
+
+DivergenceFn = Callable[[jax.Array, jax.Array], jax.Array]
+
+_LEAST_NORM = 1e-8
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DistillationObjective:
+    """What `objectives.jsd` and its kin return. Its numbers are the leaves of a pytree."""
+
+    divergence: Divergence | DivergenceFn = dataclasses.field(metadata={"static": True})
+    temperature: Scalar
+    hard_weight: Scalar | None
+    soft_weight: Scalar | None
+
+
+def combine(objective: DistillationObjective, terms: Metrics) -> Outcome:
+    """Adds up the terms that are on, and reports them."""
+    weights = {"hard_loss": objective.hard_weight, "soft_loss": objective.soft_weight}
+    weighted = [reductions.scheduled(jnp.asarray(weights[name]), terms[name]) for name in terms]
+    return Outcome(sum(weighted[1:], weighted[0]), terms)
+
+
+def hard_losses(choice: Choice, logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Returns each row's cross-entropy."""
+    return -logits_statistics(choice, Needs(), logits, labels, Transform(None, None)).log_prob
+
+
+def soft_losses(
+    divergence: Divergence | DivergenceFn,
+    choice: Choice,
+    student: jax.Array,
+    teacher: jax.Array | TopKTeacher,
+    counted: jax.Array,
+    gain: jax.Array | None,
+) -> jax.Array:
+    """Returns each counted row's divergence. `gain` multiplies both arrays of logits."""
+    if isinstance(divergence, Divergence) and not isinstance(teacher, TopKTeacher):
+        return divergences(choice, divergence, student, teacher, counted, gain)
+
+    def prepared(raw: jax.Array) -> jax.Array:
+        return Transform(gain, None).logits(_filled(counted, raw).astype(wide_dtype(student.dtype)))
+
+    if isinstance(teacher, TopKTeacher):
+        kept = (_filled(counted, each) for each in (teacher.log_probs, teacher.indices))
+        own, target = buckets(prepared(student), *kept)
+    else:
+        size = min(student.shape[1], teacher.shape[1])
+        own, target = prepared(student[:, :size]), prepared(teacher[:, :size])
+    target = jax.lax.stop_gradient(target)
+    if isinstance(divergence, Divergence):
+        return divergences(choice, divergence, own, target, counted, None)
+    return tokens.keep(counted, checks.row_losses("divergence_fn", divergence(own, target), own))
+
+
+def cosine_distances(student: jax.Array, teacher: jax.Array) -> jax.Array:
+    """Returns 1 less the cosine of each pair of rows, over the columns that neither bans."""
+    is_banned = jnp.isneginf(student) | jnp.isneginf(teacher)
+    rows = [jnp.where(is_banned, 0, each) for each in (student, teacher)]
+    squares = [jnp.square(each).sum(axis=1, keepdims=True) for each in rows]
+    own, target = (
+        each * jax.lax.rsqrt(jnp.maximum(square, _LEAST_NORM**2))
+        for each, square in zip(rows, squares, strict=True)
+    )
+    # For unit vectors the two forms agree, and the second does not cancel when they are close.
+    has_zero = jnp.minimum(*squares)[:, 0] < _LEAST_NORM**2
+    return jnp.where(has_zero, 1 - (own * target).sum(1), jnp.square(own - target).sum(1) / 2)
+
+
+def _filled(counted: jax.Array, rows: jax.Array) -> jax.Array:
+    """Puts a counted row in place of the others. Zeros could give a user's function NaN."""
+    filler = jax.lax.stop_gradient(tokens.keep(counted.any(), rows[jnp.argmax(counted)]))
+    return jnp.where(counted[:, None], rows, filler[None])

@@ -1,0 +1,125 @@
+"""The fields of a rollout that are worked out from others: advantages and the sampler's ratio."""
+
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks, sequences, tokens
+from fusedjax._core.checks import Scalar
+from fusedjax._core.softmax import wide_dtype
+from fusedjax.losses.policy.rollout import mask_and_segments
+
+Mode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+
+_DEVIATION_FLOOR = 1e-4
+
+
+def sampler_ratio(
+    old_log_probs: ArrayLike,
+    sampler_log_probs: ArrayLike,
+    mask: ArrayLike,
+    *,
+    mode: Mode = "sequence_mask",
+    low: Scalar | None = None,
+    high: Scalar | None = 3.0,
+    segment_ids: ArrayLike | None = None,
+) -> jax.Array:
+    """Returns the importance ratio that corrects for a sampler whose numerics differ from ours.
+
+    Args:
+        old_log_probs: `[B, T]`, of the policy when it sampled, as the trainer computes them.
+        sampler_log_probs: `[B, T]`, as the sampler reported them. NaN is no difference.
+        mask: Booleans or 0/1, `[B, T]`. A token that does not count has no difference either.
+        mode: The ratio is `exp(old_log_probs - sampler_log_probs)` for each `"token_..."`, or its
+            product over each `"sequence_..."`. Outside `[low, high]`, `"..._truncate"` moves it to
+            the bound and `"..._mask"` makes it 0.
+        low: The lower bound, if any.
+        high: The upper bound, if any.
+        segment_ids: For packed rows, `[B, T]`.
+
+    Returns:
+        `[B, T]`, or `[B, 1]` for a sequence mode without `segment_ids`. It has no gradient.
+
+    Examples:
+        >>> old, sampled = jnp.array([[0.0, 0.0]]), jnp.array([[0.0, -5.0]])
+        >>> sampler_ratio(old, sampled, jnp.ones((1, 2)), mode="token_truncate").tolist()
+        [[1.0, 3.0]]
+    """
+    checks.one_of("mode", mode, get_args(Mode))
+    old = checks.float_array("old_log_probs", old_log_probs)
+    sampled = checks.float_array("sampler_log_probs", sampler_log_probs)
+    counted, segments = mask_and_segments(mask, segment_ids)
+    checks.same_shape("old_log_probs", old, "mask", counted.shape)
+    checks.same_shape("sampler_log_probs", sampled, "mask", counted.shape)
+    low = 0.0 if low is None else checks.scalar("low", low, 0.0)
+    high = jnp.inf if high is None else checks.scalar("high", high, 0.0)
+    if isinstance(low, float) and isinstance(high, float) and low > high:
+        raise ValueError(f"`low` must be at most `high`. Received {low:g} and {high:g}.")
+
+    wide = wide_dtype(jnp.result_type(old, sampled))
+    old, sampled = jax.lax.stop_gradient((old.astype(wide), sampled.astype(wide)))
+    difference = tokens.keep(counted & ~jnp.isnan(sampled), old - sampled)
+    if mode.startswith("sequence"):
+        difference = (
+            difference.sum(axis=-1, keepdims=True)
+            if segments is None
+            else sequences.totals(difference, segments)
+        )
+    ratio = jnp.exp(difference)
+    if mode.endswith("truncate"):
+        return jax.lax.stop_gradient(jnp.clip(ratio, low, high))
+    return jnp.where((ratio < low) | (ratio > high), 0, ratio)
+
+
+def group_advantages(
+    rewards: ArrayLike,
+    *,
+    group_size: int | None = None,
+    scale: Literal["group", "batch", "none"] | None = "group",
+) -> jax.Array:
+    """Returns each reward less the mean of its group: the samples that share its prompt.
+
+    Args:
+        rewards: `[..., samples]`. A NaN is left out of the statistics, and gets advantage 0.
+        group_size: Each run of this many along the last axis is a group. By default, all of it.
+        scale: Divides by the sample standard deviation, plus 1e-4, of the `"group"` or of the
+            whole `"batch"`. `"none"` or `None` does not.
+
+    Returns:
+        The shape of `rewards`, in float32 unless they are float64.
+
+    Examples:
+        >>> group_advantages(jnp.array([1, 0, 5, 5]), group_size=2, scale=None).tolist()
+        [0.5, -0.5, 0.0, 0.0]
+    """
+    checks.one_of("scale", scale, ("group", "batch", "none", None))
+    values = checks.as_array("rewards", rewards)
+    size = checks.positive_size("group_size", group_size)
+    if values.ndim == 0 or values.shape[-1] % (size or 1):
+        raise ValueError(
+            f"`rewards` must be [..., samples], with `samples` a multiple of group_size={size}. "
+            f"Received shape {values.shape}. Put the samples of one prompt next to each other."
+        )
+    values = values.astype(wide_dtype(values.dtype))
+    if values.size == 0:
+        return values
+    advantages, deviation = _centred(values.reshape(-1, size or values.shape[-1]))
+    if scale == "batch":
+        _, deviation = _centred(values.reshape(1, -1))
+    if scale in ("group", "batch"):
+        advantages /= deviation + _DEVIATION_FLOOR
+    return advantages.reshape(values.shape)
+
+
+def _centred(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns each row less its mean, and its sample standard deviation."""
+    is_scored = ~jnp.isnan(groups)
+    count = is_scored.sum(axis=1, keepdims=True)
+    # Equal rewards must give exactly 0, since the mean's rounding would be divided by 1e-4.
+    offsets = tokens.keep(is_scored, groups - jnp.nanmax(groups, axis=1, keepdims=True))
+    mean = offsets.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
+    centred = tokens.keep(is_scored, offsets - mean)
+    variance = jnp.square(centred).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1)
+    return centred, jnp.sqrt(variance)

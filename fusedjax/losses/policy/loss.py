@@ -1,0 +1,221 @@
+"""Policy losses, from log-probabilities or straight from the hidden states."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fusedjax._core import checks, tokens, varying
+from fusedjax._core import reduction as reductions
+from fusedjax._core.checks import Scalar
+from fusedjax._core.implementation import Implementation, check_name, choose
+from fusedjax._core.reduction import Counts, Metrics, Reduction
+from fusedjax._core.softmax import Needs, Statistics, wide_dtype
+from fusedjax.losses._chunks import one_pass, recompute
+from fusedjax.losses._chunks.formula import FormulaLoss
+from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
+from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses.head import Head
+from fusedjax.losses.policy import objective as formulas
+from fusedjax.losses.policy.objective import PolicyObjective
+from fusedjax.losses.policy.rollout import Batch, Rollout
+
+
+def policy_loss(
+    log_probs: ArrayLike,
+    rollout: Rollout,
+    objective: PolicyObjective,
+    *,
+    entropy: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    denominator: Scalar | Counts | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, Metrics]:
+    """Returns a policy objective's loss, given the sampled tokens' log-probabilities.
+
+    Args:
+        log_probs: `[B, T]`, from `log_probs` or `linear_log_probs`.
+        rollout: Lined up with `log_probs`. Its mask says which tokens count.
+        objective: Such as `objectives.grpo()`.
+        entropy: `[B, T]`. An entropy bonus or mask needs it.
+        reduction: `"mean"` is the objective's own average, and `"sum"` leaves its divisor out.
+            `"none"` gives each token's loss and metrics, with no weight for its sequence's length.
+        denominator: Replaces the divisor. With `objective.denominator(whole_rollout)`,
+            micro-batches add up to the whole batch.
+        implementation: Either gives the same program, since nothing here spans the vocabulary.
+
+    Returns:
+        The loss, in float32 unless `log_probs` are float64, and metrics without gradients:
+        `num_tokens` and, as means over those tokens, `clip_ratio`, `kl` given a reference, and
+        `entropy` if it is given.
+
+    Examples:
+        >>> from fusedjax import objectives
+        >>> rollout = Rollout(mask=jnp.ones((2, 3)), advantages=jnp.array([1.0, 2.0]))
+        >>> float(policy_loss(jnp.zeros((2, 3)), rollout, objectives.grpo())[0])
+        -1.5
+    """
+    check_name(implementation)
+    log_probs = checks.float_array("log_probs", log_probs)
+    wide = wide_dtype(log_probs.dtype)
+    objective, batch = _checked(objective, rollout, "log_probs", log_probs.shape, wide)
+    if entropy is not None:
+        entropy = checks.float_array("entropy", entropy).astype(wide)
+        checks.same_shape("entropy", entropy, "log_probs", log_probs.shape)
+    elif formulas.uses_entropy(objective):
+        raise ValueError(
+            "An objective with `entropy_coef` or `top_entropy_quantile` needs `entropy`. Received "
+            "None. `log_probs(..., return_entropy=True)` gives it."
+        )
+    return _of_log_probs(log_probs.astype(wide), entropy, batch, objective, reduction, denominator)
+
+
+def linear_policy_loss(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    rollout: Rollout,
+    objective: PolicyObjective,
+    *,
+    temperature: Scalar = 1.0,
+    denominator: Scalar | Counts | None = None,
+    return_entropy: bool = False,
+    chunk_size: int | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, Metrics]:
+    """Returns `policy_loss` of a head's logits, without ever holding them all.
+
+    It takes cross-entropy's three matmuls, and like it keeps the kernel's gradient in float32. It
+    takes four for an entropy mask, for your own `term_fn`, and for a sequence-level objective
+    whose rows are longer than a chunk. A default chunk grows to hold up to 4,096 tokens.
+
+    Args:
+        hidden: Final hidden states, `[B, T, features]`. The matmuls run in their dtype.
+        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        labels: The sampled tokens, `[B, T]`, already shifted to line up with `hidden`.
+        rollout: Lined up with `labels`. Its mask alone says which tokens count, and the others
+            are skipped. A negative label that it counts gives NaN: the two are out of step.
+        objective: Such as `objectives.grpo()`.
+        temperature: Divides the logits. Give the one that the tokens were sampled at.
+        denominator: Replaces the divisor. With `objective.denominator(whole_rollout)`,
+            micro-batches add up to the whole batch.
+        return_entropy: Whether to report `entropy` even if the objective does not use it.
+        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        The loss and metrics, as `policy_loss` gives them.
+
+    Examples:
+        >>> from fusedjax import objectives
+        >>> hidden, kernel, labels = jnp.ones((2, 3, 8)), jnp.zeros((8, 4)), jnp.ones((2, 3), int)
+        >>> rollout = Rollout(mask=jnp.ones((2, 3)), advantages=jnp.array([1.0, 2.0]))
+        >>> loss, metrics = linear_policy_loss(hidden, kernel, labels, rollout, objectives.dapo())
+        >>> float(loss), int(metrics["num_tokens"])
+        (-1.5, 6)
+    """
+    checks.flag("return_entropy", return_entropy)
+    layout, rows, projection = head_inputs(hidden, head, temperature)
+    wide = wide_dtype(rows.dtype)
+    objective, batch = _checked(objective, rollout, "labels", layout.shape, wide)
+    mask = batch.rollout.mask
+    counted, flat_labels = layout.flatten(mask), layout.labels(labels, mask, projection.vocab_size)
+    flat_labels = jnp.where(counted & (flat_labels < 0), projection.vocab_size, flat_labels)
+    chunk_size = checks.positive_size("chunk_size", chunk_size)
+    choice = choose(implementation, rows.dtype)
+    has_entropy = return_entropy or formulas.uses_entropy(objective)
+    needs = Needs(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
+    span = mask.shape[-1] if formulas.spans_sequences(objective) and mask.size else 1
+    loss = FormulaLoss(_chunk_formula, needs, chunk_size, span)
+
+    if formulas.spans_batch(objective) or not loss.fits_a_chunk(choice, rows, projection):
+        plan = recompute.Plan(needs, choice, chunk_size)
+        statistics = recompute.head_statistics(plan, rows, projection, flat_labels)
+        found = jax.tree.map(layout.unflatten, statistics)
+        return _of_log_probs(found.log_prob, found.entropy, batch, objective, "mean", denominator)
+
+    divisor, bonus_scale = _divisors(objective, batch, mask, "mean", denominator)
+    extras = Extras((flat_labels, batch.flatten(layout)), (objective, bonus_scale))
+    inputs = varying.alike((Operands(rows, projection, extras), counted, counted.astype(wide)))
+    total, metrics = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
+    return reductions.divide(total, divisor), _token_means(metrics, mask)
+
+
+def _checked(
+    objective: Any, rollout: Any, name: str, shape: tuple[int, ...], dtype: DTypeLike
+) -> tuple[PolicyObjective, Batch]:
+    batch = Batch.of(rollout, name, shape, dtype)
+    example = "a policy objective, such as `objectives.grpo()`"
+    checks.instance("objective", objective, PolicyObjective, example)
+    if objective.beta is not None and rollout.ref_log_probs is None:
+        raise ValueError(
+            "`beta` weighs the KL from a reference model, so the rollout needs `ref_log_probs`. "
+            "Received None. Get them from `linear_log_probs`, or leave `beta` out."
+        )
+    return with_arrays(objective, dtype), batch
+
+
+def _of_log_probs(
+    log_probs: jax.Array,
+    entropy: jax.Array | None,
+    batch: Batch,
+    objective: PolicyObjective,
+    reduction: Reduction,
+    denominator: Any,
+) -> tuple[jax.Array, Metrics]:
+    mask = batch.rollout.mask
+    is_kept = formulas.entropy_mask(objective, entropy, mask)
+    divisor, bonus_scale = _divisors(objective, batch, is_kept, reduction, denominator)
+    scale = None if reduction == "none" else bonus_scale
+    losses, metrics = _formula(log_probs, entropy, batch.only(mask), objective, is_kept, scale)
+    if reduction == "none":
+        return losses, {**metrics, "num_tokens": mask.sum()}
+    return reductions.divide(losses.sum(), divisor), _token_means(metrics, mask)
+
+
+def _chunk_formula(
+    statistics: Statistics, batch: Batch, shared: Any, counted: jax.Array
+) -> Outcome:
+    (objective, bonus_scale), batch = shared, batch.only(counted)
+    return _formula(statistics.log_prob, statistics.entropy, batch, objective, counted, bonus_scale)
+
+
+def _formula(
+    log_probs: jax.Array,
+    entropy: jax.Array | None,
+    batch: Batch,
+    objective: PolicyObjective,
+    is_kept: jax.Array,
+    bonus_scale: jax.Array | None,
+) -> Outcome:
+    """Returns each token's share of the sum or, with no `bonus_scale`, its unweighted loss."""
+    losses, metrics = formulas.token_losses(objective, log_probs, batch, is_kept)
+    if bonus_scale is not None and objective.aggregation == "sequence_mean":
+        losses /= batch.lengths
+    if entropy is not None:
+        metrics["entropy"] = jax.lax.stop_gradient(entropy)
+        if objective.entropy_coef is not None:
+            bonus = objective.entropy_coef * tokens.keep(is_kept, entropy)
+            losses -= bonus if bonus_scale is None else bonus * bonus_scale
+    mask = batch.rollout.mask
+    return jax.tree.map(lambda values: tokens.keep(mask, values), Outcome(losses, metrics))
+
+
+def _divisors(
+    objective: PolicyObjective,
+    batch: Batch,
+    is_kept: jax.Array,
+    reduction: Reduction,
+    denominator: Any,
+) -> tuple[Scalar, jax.Array]:
+    """Returns the divisor, and what a token's entropy bonus weighs before that division."""
+    own = formulas.counts(objective, batch.rollout, batch.lengths.dtype)
+    divisor, mean_weight = reductions.divisors(own, reduction, denominator)
+    return divisor, reductions.divide(mean_weight, is_kept.sum())
+
+
+def _token_means(metrics: Metrics, mask: jax.Array) -> Metrics:
+    count = mask.sum()
+    means = {name: reductions.divide(values.sum(), count) for name, values in metrics.items()}
+    return {**means, "num_tokens": count}

@@ -1,0 +1,159 @@
+"""A policy objective: a term, and the masks, penalties and averaging that all of them share."""
+
+import dataclasses
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fusedjax._core import checks, sequences, tokens
+from fusedjax._core.checks import Scalar
+from fusedjax._core.reduction import Counts, Metrics
+from fusedjax.losses.policy.rollout import Batch, Rollout, mask_and_segments
+from fusedjax.losses.policy.terms import Own, Term
+
+Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
+KlEstimator = Literal["k1", "k2", "k3"]
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PolicyObjective:
+    """What `objectives.grpo` and its kin return. Its numbers are the leaves of a pytree."""
+
+    term: Term
+    max_completion_length: Scalar | None
+    beta: Scalar | None
+    entropy_coef: Scalar | None
+    top_entropy_quantile: Scalar | None
+    off_policy_threshold: Scalar | None
+    aggregation: Aggregation = dataclasses.field(metadata=_STATIC)
+    kl_estimator: KlEstimator = dataclasses.field(metadata=_STATIC)
+    bias_corrected_kl: bool = dataclasses.field(metadata=_STATIC)
+
+    def denominator(self, rollout: Rollout) -> Counts:
+        """Returns a whole batch's counts, with which its micro-batches add up to its loss.
+
+        Give it the rollout as the loss will get it: shifted, if the loss's is.
+        """
+        checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
+        return counts(self, rollout, float)
+
+
+def counts(objective: PolicyObjective, rollout: Rollout, dtype: DTypeLike) -> Counts:
+    """Returns the objective's divisor, and the number of counted tokens."""
+    mask, segments = mask_and_segments(rollout.mask, rollout.segment_ids)
+    counted = mask.sum().astype(dtype)
+    if objective.aggregation == "token_mean":
+        return Counts(counted, counted)
+    if segments is None:
+        divisor = jnp.asarray(math.prod(mask.shape[:-1]), dtype)
+    else:
+        divisor = (sequences.is_start(segments) & (segments != 0)).sum().astype(dtype)
+    if objective.max_completion_length is not None:
+        divisor *= objective.max_completion_length
+    return Counts(divisor, counted)
+
+
+def uses_entropy(objective: PolicyObjective) -> bool:
+    """Returns whether the loss depends on the entropy."""
+    return objective.entropy_coef is not None or objective.top_entropy_quantile is not None
+
+
+def spans_sequences(objective: PolicyObjective) -> bool:
+    """Returns whether a token's loss depends on the other tokens of its sequence."""
+    return objective.term.spans_sequences or objective.off_policy_threshold is not None
+
+
+def spans_batch(objective: PolicyObjective) -> bool:
+    """Returns whether it may depend on any token of the batch."""
+    return isinstance(objective.term, Own) or objective.top_entropy_quantile is not None
+
+
+def entropy_mask(
+    objective: PolicyObjective, entropy: jax.Array | None, mask: jax.Array
+) -> jax.Array:
+    """Returns the counted tokens whose entropy is at or above the objective's quantile."""
+    if objective.top_entropy_quantile is None or entropy is None or mask.size == 0:
+        return mask
+    entropy = jax.lax.stop_gradient(entropy)
+    descending = jnp.sort(jnp.where(mask, entropy, -jnp.inf), axis=None, descending=True)
+    # A rank that is whole on paper, such as 0.7 * 10, must not be rounded down past itself.
+    rank = objective.top_entropy_quantile * (mask.sum() - 1) * (1 + 2.0**-22)
+    threshold = descending[jnp.clip(rank.astype(jnp.int32), 0, mask.size - 1)]
+    # A NaN is kept, so that it shows in the loss.
+    return mask & ~(entropy < threshold)
+
+
+def token_losses(
+    objective: PolicyObjective, log_probs: jax.Array, batch: Batch, is_kept: jax.Array
+) -> tuple[jax.Array, Metrics]:
+    """Returns each token's term and penalty, and its metrics.
+
+    Args:
+        objective: With arrays for its numbers.
+        log_probs: `[..., length]`, or a chunk's `[rows]`.
+        batch: Its numbers are 0 where a token does not count.
+        is_kept: The counted tokens that the entropy mask keeps.
+    """
+    mask, term = batch.rollout.mask, objective.term
+    log_probs = tokens.keep(mask, log_probs)
+    fixed = jax.lax.stop_gradient(log_probs)
+    if batch.rollout.old_log_probs is None:
+        batch = batch.with_fields(old_log_probs=fixed)
+    rollout = batch.rollout
+    metrics = {"clip_ratio": term.is_clipped(fixed, batch).astype(fixed.dtype)}
+
+    factor = (is_kept & ~_is_off_policy(objective, fixed, batch)).astype(fixed.dtype)
+    if rollout.sampler_ratio is not None:
+        factor *= term.factor(rollout.sampler_ratio)
+    if not isinstance(term, Own):
+        # A dropped token's ratio may have overflowed. With no advantage it is clipped instead.
+        batch = batch.with_fields(advantages=tokens.keep(factor != 0, rollout.advantages))
+    losses = tokens.keep(factor != 0, term(log_probs, batch)) * factor
+    # A bad label must show, though its token be dropped or clipped.
+    losses = jnp.where(jnp.isnan(fixed), log_probs, losses)
+
+    if rollout.ref_log_probs is not None:
+        metrics["kl"] = kl = jax.lax.stop_gradient(_kl(objective, fixed, rollout))
+        if objective.beta is not None:
+            # A schedule that reaches 0 turns even an overflowed penalty off.
+            is_on = (objective.beta != 0) | jnp.isfinite(kl)
+            kept = jax.tree.map(lambda values: tokens.keep(is_on, values), (log_probs, rollout))
+            losses += objective.beta * _kl(objective, *kept)
+    return losses, metrics
+
+
+def _is_off_policy(objective: PolicyObjective, log_probs: jax.Array, batch: Batch) -> jax.Array:
+    rollout = batch.rollout
+    if objective.off_policy_threshold is None:
+        return jnp.zeros(log_probs.shape, bool)
+    drift = rollout.old_log_probs - log_probs
+    if rollout.sampler_log_probs is not None:
+        sampled = rollout.sampler_log_probs
+        drift = tokens.keep(~jnp.isnan(sampled), sampled - log_probs)
+    return (rollout.advantages < 0) & (batch.sequence_mean(drift) > objective.off_policy_threshold)
+
+
+def _kl(objective: PolicyObjective, log_probs: jax.Array, rollout: Rollout) -> jax.Array:
+    gap = rollout.ref_log_probs - log_probs
+    if objective.kl_estimator == "k1":
+        kl = -gap
+    elif objective.kl_estimator == "k2":
+        kl = jnp.square(gap) / 2
+    else:
+        kl = _k3(gap)
+    return kl * jnp.exp(log_probs - rollout.old_log_probs) if objective.bias_corrected_kl else kl
+
+
+@jax.custom_jvp
+def _k3(gap: jax.Array) -> jax.Array:
+    return jnp.expm1(gap) - gap
+
+
+# JAX's own rule gives `exp(gap) - 1`, which cancels while the policy is near its reference.
+_k3.defjvps(lambda tangent, _, gap: jnp.expm1(gap) * tangent)

@@ -1,0 +1,164 @@
+"""What sampling leaves for a policy loss."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fusedjax._core import checks, sequences, tokens
+from fusedjax._core.tokens import TokenLayout
+
+_PER_ROW_OR_TOKEN = ("advantages", "sampler_ratio")
+_PER_TOKEN = ("old_log_probs", "ref_log_probs", "sampler_log_probs")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """Sampled sequences, as a policy loss needs them. It is a pytree, and gets no gradient.
+
+    Each `[B, T]` field lines up with the labels. If entry `t` describes `tokens[t]` instead, as
+    a sampler gives it, call `shift`. `B` may be any number of axes.
+
+    Attributes:
+        mask: Booleans or 0/1, `[B, T]`. This alone says which tokens count, but for segment 0.
+        advantages: `[B]` or `[B, 1]` for one value a row, or `[B, T]`.
+        old_log_probs: `[B, T]`, of the policy when it sampled. By default the current ones.
+        ref_log_probs: `[B, T]`, of the model that the KL penalty keeps the policy near.
+        sampler_ratio: `[B]`, `[B, 1]` or `[B, T]`, as `fusedjax.sampler_ratio` gives it.
+        segment_ids: For packed rows, `[B, T]`. A sequence is a run of one id, and 0 is padding.
+        sampler_log_probs: `[B, T]`, of the inference engine. The off-policy mask prefers these.
+
+    Examples:
+        >>> mask, segments = jnp.array([[0, 1, 1, 1, 1]]), jnp.array([[1, 1, 1, 2, 2]])
+        >>> Rollout(mask, jnp.ones((1, 5)), segment_ids=segments).shift().mask.tolist()
+        [[True, True, False, True, False]]
+    """
+
+    mask: Any
+    advantages: Any
+    old_log_probs: Any = None
+    ref_log_probs: Any = None
+    sampler_ratio: Any = None
+    segment_ids: Any = None
+    sampler_log_probs: Any = None
+
+    def shift(self) -> Self:
+        """Moves each `[B, T]` field but `segment_ids` one step left, to match `shift_labels`."""
+        mask, segments = mask_and_segments(self.mask, self.segment_ids)
+        starts = sequences.is_start(jnp.zeros(mask.shape, int) if segments is None else segments)
+        changes = {"mask": _left(mask & ~starts)}
+        for name, values in _numbers(self, mask.shape).items():
+            if values.shape[-1] == mask.shape[-1] and jnp.ndim(getattr(self, name)) == mask.ndim:
+                changes[name] = _left(values)
+        return dataclasses.replace(self, **changes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """A checked rollout, with an entry of each field for each token.
+
+    Attributes:
+        rollout: Its mask is boolean.
+        lengths: The counted tokens of each token's sequence, and at least 1.
+        is_ratio_per_row: Whether `sampler_ratio` came as one value a row.
+    """
+
+    rollout: Rollout
+    lengths: jax.Array
+    is_ratio_per_row: bool = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, rollout: Rollout, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        """Checks a rollout against the `shape` of the argument `name`."""
+        checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
+        mask, segments = mask_and_segments(rollout.mask, rollout.segment_ids)
+        if mask.shape != shape:
+            raise ValueError(
+                f"`rollout.mask` must have the shape of `{name}`, {shape}. Received {mask.shape}. "
+                "`rollout.shift()` and `shift_labels(tokens)` both keep the tokens' shape."
+            )
+        numbers = _numbers(rollout, shape)
+        fields = {
+            field: jnp.broadcast_to(jax.lax.stop_gradient(values).astype(dtype), shape)
+            for field, values in numbers.items()
+        }
+        lengths = jnp.maximum(sequences.totals(mask.astype(dtype), segments), 1)
+        is_per_row = "sampler_ratio" in numbers and numbers["sampler_ratio"].shape[-1] == 1
+        return cls(Rollout(mask, segment_ids=segments, **fields), lengths, is_per_row)
+
+    def only(self, counted: jax.Array) -> Self:
+        """Makes `counted` the mask, and zeroes the other tokens' numbers, NaN included."""
+        fields = {
+            name: jax.tree.map(lambda each: tokens.keep(counted, each), getattr(self.rollout, name))
+            for name in _PER_ROW_OR_TOKEN + _PER_TOKEN
+        }
+        return self.with_fields(mask=counted, **fields)
+
+    def with_fields(self, **fields: jax.Array) -> Self:
+        """Replaces fields of the rollout."""
+        return dataclasses.replace(self, rollout=dataclasses.replace(self.rollout, **fields))
+
+    def flatten(self, layout: TokenLayout) -> Self:
+        """Lays the rows end to end, and gives each sequence an id of its own."""
+        segments = self.rollout.segment_ids
+        starts = sequences.is_start(jnp.zeros(layout.shape, int) if segments is None else segments)
+        flat = jax.tree.map(layout.flatten, self)
+        return flat.with_fields(segment_ids=jnp.cumsum(layout.flatten(starts), dtype=jnp.int32))
+
+    def sequence_sum(self, values: jax.Array) -> jax.Array:
+        """Gives each token the sum over its sequence's counted tokens."""
+        return sequences.totals(tokens.keep(self.rollout.mask, values), self.rollout.segment_ids)
+
+    def sequence_mean(self, values: jax.Array) -> jax.Array:
+        """Gives each token the mean over its sequence's counted tokens."""
+        return self.sequence_sum(values) / self.lengths
+
+
+def mask_and_segments(mask: Any, segment_ids: Any) -> tuple[jax.Array, jax.Array | None]:
+    """Returns which tokens count, and the checked segments."""
+    mask = checks.as_array("mask", mask) != 0
+    if mask.ndim == 0:
+        raise ValueError("`mask` must be [..., length]. Received a scalar.")
+    if segment_ids is None:
+        return mask, None
+    segments = checks.per_token("segment_ids", checks.segment_array(segment_ids), mask.shape)
+    return mask & (segments != 0), segments
+
+
+def _numbers(rollout: Rollout, shape: tuple[int, ...]) -> dict[str, jax.Array]:
+    """Returns the numeric fields that were given, each `[..., 1]` or `[..., length]`."""
+    numbers = {}
+    for name in _PER_ROW_OR_TOKEN + _PER_TOKEN:
+        if getattr(rollout, name) is None and name != "advantages":
+            continue
+        values = checks.as_array(name, getattr(rollout, name))
+        if name in _PER_TOKEN:
+            checks.same_shape(name, values, "mask", shape)
+        elif values.shape != shape:
+            values = _per_row(name, values, shape, is_packed=rollout.segment_ids is not None)
+        numbers[name] = values
+    return numbers
+
+
+def _per_row(name: str, values: jax.Array, shape: tuple[int, ...], is_packed: bool) -> jax.Array:
+    rows = shape[:-1]
+    if values.shape not in (rows, (*rows, 1)):
+        raise ValueError(
+            f"`{name}` must have one value a row, shape {rows} or {(*rows, 1)}, or one a token, "
+            f"shape {shape}. Received shape {values.shape}."
+        )
+    if is_packed:
+        raise ValueError(
+            f"With `segment_ids` a row holds several sequences, so `{name}` must have one value a "
+            f"token, shape {shape}. Received shape {values.shape}. Repeat each sequence's value "
+            "over its tokens or, if the rows are not packed, leave `segment_ids` out."
+        )
+    return values.reshape(*rows, 1)
+
+
+def _left(values: jax.Array) -> jax.Array:
+    return jnp.concatenate([values[..., 1:], jnp.zeros_like(values[..., :1])], axis=-1)

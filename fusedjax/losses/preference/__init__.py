@@ -1,0 +1,1 @@
+"""Losses on preferred and rejected answers: DPO and its kin."""

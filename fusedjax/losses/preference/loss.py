@@ -1,0 +1,236 @@
+"""Losses on pairs, from log-probabilities or straight from the hidden states."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from fusedjax._core import checks, sequences, tokens, varying
+from fusedjax._core import reduction as reductions
+from fusedjax._core.checks import Scalar
+from fusedjax._core.implementation import Implementation, check_name, choose
+from fusedjax._core.reduction import Counts, Metrics, Reduction
+from fusedjax._core.softmax import Needs, Statistics, wide_dtype
+from fusedjax.losses._chunks import one_pass, recompute
+from fusedjax.losses._chunks.formula import FormulaLoss
+from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
+from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses.head import Head
+from fusedjax.losses.preference import objective as formulas
+from fusedjax.losses.preference.objective import Pair, PreferenceObjective
+from fusedjax.losses.preference.reference import per_token_reference
+
+
+def preference_loss(
+    log_probs: ArrayLike,
+    mask: ArrayLike,
+    objective: PreferenceObjective,
+    *,
+    ref_log_probs: ArrayLike | None = None,
+    reduction: Reduction = "mean",
+    denominator: Scalar | Counts | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, Metrics]:
+    """Returns a preference objective's loss, given the answers' log-probabilities.
+
+    Args:
+        log_probs: `[pairs, 2, T]`, the chosen row first. `pairs` may be several axes.
+        mask: Booleans or 0/1, `[pairs, 2, T]`: the answers' tokens. A pair with none gives 0, and
+            stays in the divisor.
+        objective: Such as `objectives.dpo()`.
+        ref_log_probs: For DPO: `[pairs, 2, T]`, or each row's sum, `[pairs, 2]`. No gradient.
+        reduction: `"mean"` or `"sum"` over the pairs, or `"none"` for each pair's loss and metrics.
+        denominator: Replaces the number of pairs. With `objective.denominator(whole_mask)`,
+            micro-batches add up to the whole batch, likelihood term included.
+        implementation: Either gives the same program, since nothing here spans the vocabulary.
+
+    Returns:
+        The loss, in float32 unless `log_probs` are float64, and metrics without gradients:
+        `chosen_rewards`, `rejected_rewards`, `margin` and `accuracy`, as means over the pairs that
+        have tokens, and `nll_loss` if that term is on.
+
+    Examples:
+        >>> from fusedjax import objectives
+        >>> same, mask = jnp.zeros((1, 2, 3)), jnp.ones((1, 2, 3))
+        >>> loss, _ = preference_loss(same, mask, objectives.dpo(), ref_log_probs=same)
+        >>> round(float(loss), 3)
+        0.693
+    """
+    check_name(implementation)
+    log_probs = checks.float_array("log_probs", log_probs)
+    formulas.check_pairs("log_probs", log_probs.shape)
+    wide = wide_dtype(log_probs.dtype)
+    counted = checks.per_token("mask", mask, log_probs.shape) != 0
+    objective, reference = _checked(objective, ref_log_probs, counted, wide)
+    return _of_log_probs(
+        log_probs.astype(wide), reference, counted, objective, reduction, denominator
+    )
+
+
+def linear_preference_loss(
+    hidden: ArrayLike,
+    head: Head | ArrayLike,
+    labels: ArrayLike,
+    objective: PreferenceObjective,
+    *,
+    where: ArrayLike | None = None,
+    ref_log_probs: ArrayLike | None = None,
+    denominator: Scalar | Counts | None = None,
+    chunk_size: int | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, Metrics]:
+    """Returns `preference_loss` of a head's logits, without ever holding them all.
+
+    While a pair fits a chunk it takes cross-entropy's three matmuls, and like it keeps the kernel's
+    gradient in float32. Otherwise it takes four. A default chunk grows to hold up to 4,096 tokens.
+
+    Args:
+        hidden: Final hidden states, `[pairs, 2, T, features]`, the chosen row first.
+        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        labels: Token ids, `[pairs, 2, T]`, already shifted to line up with `hidden`. A negative id
+            does not count, and one past the vocabulary gives NaN.
+        objective: Such as `objectives.dpo()`.
+        where: Booleans or 0/1, `[pairs, 2, T]`. Tokens that do not count are skipped.
+        ref_log_probs: For DPO: `linear_log_probs` of the reference model, or each row's sum.
+        denominator: Replaces the number of pairs. With `objective.denominator(whole_mask)`,
+            micro-batches add up to the whole batch, likelihood term included.
+        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        The loss and metrics, as `preference_loss` gives them.
+
+    Examples:
+        >>> from fusedjax import objectives
+        >>> hidden, labels = jnp.ones((1, 2, 3, 8)), jnp.zeros((1, 2, 3), int)
+        >>> loss, _ = linear_preference_loss(hidden, jnp.zeros((8, 2)), labels, objectives.cpo())
+        >>> round(float(loss), 3)
+        1.386
+    """
+    layout, rows, projection = head_inputs(hidden, head)
+    formulas.check_pairs("hidden", layout.shape)
+    wide = wide_dtype(rows.dtype)
+    flat_labels = layout.labels(labels, where, projection.vocab_size)
+    counted = flat_labels >= 0
+    mask = layout.unflatten(counted)
+    objective, reference = _checked(objective, ref_log_probs, mask, wide)
+    chunk_size = checks.positive_size("chunk_size", chunk_size)
+    choice = choose(implementation, rows.dtype)
+    loss = FormulaLoss(_chunk_formula, Needs(), chunk_size, 2 * mask.shape[-1] if mask.size else 1)
+
+    if not loss.fits_a_chunk(choice, rows, projection):
+        plan = recompute.Plan(Needs(), choice, chunk_size)
+        flat = recompute.head_statistics(plan, rows, projection, flat_labels).log_prob
+        return _of_log_probs(
+            layout.unflatten(flat), reference, mask, objective, "mean", denominator
+        )
+
+    divisor, nll_scale = _divisors(mask, wide, "mean", denominator)
+    per_token = jax.tree.map(layout.flatten, _PairTokens.of(mask, reference))
+    operands = Operands(rows, projection, Extras((flat_labels, per_token), (objective, nll_scale)))
+    inputs = varying.alike((operands, counted, counted.astype(wide)))
+    total, flat = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
+    _, metrics = _of_log_probs(layout.unflatten(flat), reference, mask, objective, "mean", None)
+    return reductions.divide(total, divisor), metrics
+
+
+def _checked(
+    objective: Any, ref_log_probs: Any, mask: jax.Array, dtype: DTypeLike
+) -> tuple[PreferenceObjective, jax.Array]:
+    example = "a preference objective, such as `objectives.dpo()`"
+    checks.instance("objective", objective, PreferenceObjective, example)
+    if objective.has_reference and ref_log_probs is None:
+        raise ValueError(
+            "DPO's rewards are relative to a reference model, so it needs `ref_log_probs`. "
+            "Received None. Get them from `linear_log_probs`. For DPO with no reference, use "
+            "`objectives.cpo(nll_weight=0)`."
+        )
+    if ref_log_probs is None:
+        return with_arrays(objective, dtype), jnp.zeros(mask.shape, dtype)
+    if not objective.has_reference:
+        raise ValueError(
+            "ORPO, SimPO and CPO have no reference model. Received `ref_log_probs`. Leave them "
+            "out, or use `objectives.dpo()`."
+        )
+    return with_arrays(objective, dtype), per_token_reference(ref_log_probs, mask, dtype)
+
+
+def _divisors(
+    mask: jax.Array, dtype: DTypeLike, reduction: Reduction, denominator: Any
+) -> tuple[Scalar, jax.Array]:
+    """Returns the divisor, and what a chosen token's likelihood weighs before that division."""
+    own = formulas.counts(mask, dtype)
+    divisor, mean_weight = reductions.divisors(own, reduction, denominator)
+    return divisor, reductions.divide(mean_weight, own.tokens)
+
+
+def _row_sums(values: jax.Array) -> Pair:
+    return Pair(*jnp.unstack(values.sum(axis=-1), axis=-1))
+
+
+def _of_log_probs(
+    log_probs: jax.Array,
+    reference: jax.Array,
+    mask: jax.Array,
+    objective: PreferenceObjective,
+    reduction: Reduction,
+    denominator: Any,
+) -> tuple[jax.Array, Metrics]:
+    log_probs, has_tokens = tokens.keep(mask, log_probs), mask.any(axis=(-2, -1))
+    divisor, nll_scale = _divisors(mask, log_probs.dtype, reduction, denominator)
+    sums, lengths = _row_sums(log_probs - reference), _row_sums(mask.astype(log_probs.dtype))
+    losses = tokens.keep(has_tokens, formulas.pair_losses(objective, sums, lengths))
+
+    reward = formulas.rewards(objective, sums, lengths)
+    metrics = {
+        "chosen_rewards": reward.chosen,
+        "rejected_rewards": reward.rejected,
+        "margin": reward.margin,
+        "accuracy": (reward.margin > 0).astype(log_probs.dtype),
+    }
+    if reduction != "none":
+        count = has_tokens.sum()
+        metrics = {name: reductions.divide(each.sum(), count) for name, each in metrics.items()}
+    if objective.nll_weight is not None:
+        nll = -_row_sums(log_probs).chosen
+        losses += objective.nll_weight * nll_scale * nll
+        metrics["nll_loss"] = reductions.divide(nll.sum(), lengths.chosen.sum())
+    loss = losses if reduction == "none" else reductions.divide(losses.sum(), divisor)
+    return loss, jax.lax.stop_gradient(metrics)
+
+
+class _PairTokens(NamedTuple):
+    """What a token must know of its pair, once the counted tokens are packed into chunks."""
+
+    reference: jax.Array
+    pair: jax.Array
+    is_chosen: jax.Array
+    is_first: jax.Array  # One token of each pair carries its loss.
+    lengths: Pair
+
+    @classmethod
+    def of(cls, mask: jax.Array, reference: jax.Array) -> Self:
+        def spread(per_pair: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(per_pair[..., None, None], mask.shape)
+
+        lengths = _row_sums(mask.astype(reference.dtype))
+        pairs = jnp.arange(lengths.chosen.size, dtype=jnp.int32).reshape(lengths.chosen.shape)
+        is_chosen = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 2) == 0
+        so_far = jnp.cumsum(jax.lax.collapse(mask, -2), axis=-1).reshape(mask.shape)
+        return cls(reference, spread(pairs), is_chosen, so_far == 1, jax.tree.map(spread, lengths))
+
+
+def _chunk_formula(
+    statistics: Statistics, per_token: _PairTokens, shared: Any, counted: jax.Array
+) -> Outcome:
+    (objective, nll_scale), log_probs = shared, statistics.log_prob
+    sides = jnp.stack([per_token.is_chosen, ~per_token.is_chosen]) & counted[None]
+    gaps = jnp.where(sides, (log_probs - per_token.reference)[None], 0)
+    sums = Pair(*sequences.totals(gaps, jnp.broadcast_to(per_token.pair[None], gaps.shape)))
+    losses = tokens.keep(
+        per_token.is_first, formulas.pair_losses(objective, sums, per_token.lengths)
+    )
+    if objective.nll_weight is not None:
+        losses -= objective.nll_weight * nll_scale * tokens.keep(per_token.is_chosen, log_probs)
+    return Outcome(losses, log_probs)

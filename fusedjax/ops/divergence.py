@@ -1,0 +1,94 @@
+"""The divergence between two arrays of logits that are already in memory."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import tokens, varying
+from fusedjax._core.divergence import Comparison, Divergence
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import Choice
+from fusedjax._core.softmax import wide_dtype
+from fusedjax._core.transform import Transform
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def divergences(
+    choice: Choice,
+    divergence: Divergence,
+    student: jax.Array,
+    teacher: jax.Array,
+    counted: jax.Array,
+    gain: jax.Array | None,
+) -> jax.Array:
+    """Returns each counted row's divergence, over the columns that both arrays have.
+
+    `gain` multiplies both. Only `student` gets a gradient.
+    """
+    return _divergences(choice, divergence, *varying.alike((student, teacher, counted, gain)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _divergences(choice: Choice, divergence: Divergence, *inputs: Any) -> jax.Array:
+    return _forward(choice, divergence, *inputs)[0]
+
+
+def _forward(choice: Choice, divergence: Divergence, *inputs: Any) -> tuple[jax.Array, Any]:
+    comparison = choice.run(functools.partial(_compare, divergence), *inputs)
+    return comparison.loss, (inputs, comparison)
+
+
+def _backward(choice: Choice, divergence: Divergence, residuals: Any, cotangent: jax.Array) -> Any:
+    (student, teacher, counted, gain), comparison = residuals
+    weights = tokens.keep(counted, cotangent if gain is None else cotangent * gain)
+    write = functools.partial(_gradient, divergence)
+    return choice.run(write, student, teacher, counted, gain, comparison, weights), None, None, None
+
+
+_divergences.defvjp(_forward, _backward)
+
+
+def _compare(
+    divergence: Divergence,
+    gpu: Gpu | None,
+    student: jax.Array,
+    teacher: jax.Array,
+    counted: jax.Array,
+    gain: jax.Array | None,
+) -> Comparison:
+    if gpu is None:
+        return divergence.compare(*_logits(student, teacher, gain)).only(counted)
+    from fusedjax._kernels.divergence import DivergenceKernels
+
+    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain)
+    return kernels.compare().only(counted)
+
+
+def _gradient(
+    divergence: Divergence,
+    gpu: Gpu | None,
+    student: jax.Array,
+    teacher: jax.Array,
+    counted: jax.Array,
+    gain: jax.Array | None,
+    comparison: Comparison,
+    weights: jax.Array,
+) -> jax.Array:
+    if gpu is None:
+        gradient = divergence.gradient(*_logits(student, teacher, gain), comparison, weights)
+        cut = student.shape[1] - gradient.shape[1]
+        return jnp.pad(gradient.astype(student.dtype), ((0, 0), (0, cut)))
+    from fusedjax._kernels.divergence import DivergenceKernels
+
+    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain)
+    return kernels.gradient(comparison, weights, student.dtype)
+
+
+def _logits(
+    student: jax.Array, teacher: jax.Array, gain: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    size, wide = min(student.shape[1], teacher.shape[1]), wide_dtype(student.dtype)
+    scale = Transform(gain, None).logits
+    return scale(student[:, :size].astype(wide)), scale(teacher[:, :size].astype(wide))
