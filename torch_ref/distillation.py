@@ -135,9 +135,9 @@ def _buckets(logits: Tensor, log_probs: Tensor, indices: Tensor) -> tuple[Tensor
     listed = torch.where(indices >= 0, log_probs.exp(), 0).sum(-1, keepdim=True)
     teacher_rest = (1 - listed).clamp(min=torch.finfo(torch.float32).eps).log()
     teacher = torch.cat([log_probs, teacher_rest], dim=-1)
-
-    empty = torch.cat([~shared, exhausted], dim=-1)
+    # Where the student has nothing left, the teacher's remainder may be padding or mere rounding.
+    unreal = exhausted & ((shared.sum(-1, keepdim=True) == vocab) | (1 - listed < 1e-5))
     return (
-        student.masked_fill(empty, -torch.inf),
-        torch.log_softmax(teacher.masked_fill(empty, -torch.inf), dim=-1),
+        student.masked_fill(torch.cat([~shared, exhausted], dim=-1), -torch.inf),
+        teacher.masked_fill(torch.cat([~shared, unreal], dim=-1), -torch.inf).log_softmax(-1),
     )

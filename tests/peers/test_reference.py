@@ -120,3 +120,9 @@ def test_a_top_k_teachers_buckets(tensor, probabilities, indices, teacher, stude
     expected = sum(p * math.log(p / q) for p, q in zip(teacher, student, strict=True))
     assert loss.item() == near(expected)
     assert torch.autograd.grad(loss, logits)[0].isfinite().all()
+
+
+def test_a_top_k_teacher_keeps_its_remainder_where_the_student_bans_those_tokens(tensor):
+    top_k = TopKTeacher(tensor([[0.6]]).log(), torch.tensor([[0]]))
+    loss, _ = distillation_loss(tensor([[0, -INF]]), top_k, None, objectives.tvd())
+    assert loss.item() == near(0.4)
