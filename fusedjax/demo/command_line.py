@@ -2,22 +2,43 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fusedjax.demo import comparison
+from fusedjax.demo import comparison, experiments, side_by_side
 from fusedjax.demo.errors import DemoError
+
+_EXPERIMENTS: dict[str, Callable[..., side_by_side.Experiment]] = {
+    "grpo": experiments.sorting_with_grpo,
+    "dpo": experiments.word_order_with_dpo,
+    "distill": experiments.text_with_distillation,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the demo with the options in `argv`, by default the process's own."""
     options = _parser().parse_args(argv)
     try:
-        comparison.run(options.model, options.text, options.steps, options.batch_size)
+        if options.demo is None:
+            comparison.run(options.model, options.text, options.steps, options.batch_size)
+        else:
+            side_by_side.run(_experiment(options))
     except DemoError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _experiment(options: argparse.Namespace) -> side_by_side.Experiment:
+    if options.model is not None:
+        raise DemoError(
+            f"--model is for the cross-entropy demo, and `{options.demo}` trains a small model of "
+            f"its own. To use a checkpoint, copy the loop in fusedjax/demo/{options.demo}.py."
+        )
+    if options.demo == "grpo" and options.text is not None:
+        raise DemoError("`grpo` makes its own prompts, and reads no text. Leave --text out.")
+    given = {"steps": options.steps, "rows": options.batch_size, "file": options.text}
+    return _EXPERIMENTS[options.demo](**{name: each for name, each in given.items() if each})
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,6 +46,13 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m fusedjax.demo",
         description="Trains a language model twice, with fusedjax's cross-entropy and with "
         "Optax's on whole logits, and compares loss, step time and memory.",
+    )
+    parser.add_argument(
+        "demo",
+        nargs="?",
+        choices=list(_EXPERIMENTS),
+        help="instead of cross-entropy, run this post-training loop, with fusedjax's loss and "
+        "with whole logits",
     )
     parser.add_argument(
         "--model",
@@ -42,7 +70,10 @@ def _parser() -> argparse.ArgumentParser:
         "--steps", type=_count, metavar="N", help="steps in each run (default: to suit the device)"
     )
     parser.add_argument(
-        "--batch-size", type=_count, metavar="N", help="rows a step (default: to suit the device)"
+        "--batch-size",
+        type=_count,
+        metavar="N",
+        help="rows, prompts or pairs a step (default: to suit the device)",
     )
     return parser
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fusedjax._core.implementation import choose
 from fusedjax.demo import plan, text, tokens, training
-from fusedjax.demo.errors import DemoError
+from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.measurement import Measurement, measure
 from fusedjax.models.llama import Llama
 
@@ -36,16 +36,16 @@ def run(checkpoint: str | None, file: Path | None, steps: int | None, rows: int 
     model = chosen.make_model()
     ids = chosen.encode(model, corpus)
     data = tokens.hold_out(ids, schedule.batch_size, schedule.length)
-    source = "Python's language reference" if file is None else str(file)
+    source = text.name_of(file)
     print(_introduction(chosen.model_name, model, source, ids, schedule), flush=True)
 
-    fused = _if_it_fits(lambda: measure("fusedjax", model, training.fused_loss, schedule, *data))
+    fused = if_it_fits(lambda: measure("fusedjax", model, training.fused_loss, schedule, *data))
     if fused is None:
         raise DemoError(
             f"A step of {schedule.batch_size} rows does not fit in the device's memory. Pass a "
             "smaller --batch-size, or a smaller --model."
         )
-    plain = _if_it_fits(
+    plain = if_it_fits(
         lambda: measure("Optax", chosen.make_model(), training.plain_loss, schedule, *data)
     )
     print(report(fused, plain))
@@ -83,12 +83,3 @@ def _introduction(
         f"Whole logits:   {logits_bytes / 2**20:,.0f} MiB a step in float32\n"
         f"Implementation: {choice.name}, because {choice.reason}\n"
     )
-
-
-def _if_it_fits(job: Callable[[], Measurement]) -> Measurement | None:
-    try:
-        return job()
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # JAX raises either for this.
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return None

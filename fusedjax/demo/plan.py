@@ -35,7 +35,8 @@ class Plan:
     schedule: Schedule
 
 
-def _llama(vocab_size: int, hidden_size: int, layers: int, heads: int) -> dict[str, object]:
+def llama_config(vocab_size: int, hidden_size: int, layers: int, heads: int) -> dict[str, object]:
+    """Returns the config of a small Llama."""
     return {
         "model_type": "llama",
         "vocab_size": vocab_size,
@@ -52,14 +53,14 @@ def _llama(vocab_size: int, hidden_size: int, layers: int, heads: int) -> dict[s
 def from_scratch() -> Plan:
     """Returns the plan for a small Llama with random weights."""
     if _on_cpu():
-        config = _llama(vocab_size=8192, hidden_size=64, layers=2, heads=2)
+        config = llama_config(vocab_size=8192, hidden_size=64, layers=2, heads=2)
         schedule = Schedule(steps=50, batch_size=64, length=64, learning_rate=1e-2)
     else:
-        config = _llama(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
+        config = llama_config(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
         schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
     return Plan(
         "a new Llama",
-        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=_dtype()),
+        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=dtype()),
         lambda model, text: tokens.encode_words(text, model.config.vocab_size),
         schedule,
     )
@@ -74,7 +75,7 @@ def fine_tuning(checkpoint: str) -> Plan:
 
     def load() -> Llama:
         try:
-            return models.from_pretrained(checkpoint, dtype=_dtype(), remat=not _on_cpu())
+            return models.from_pretrained(checkpoint, dtype=dtype(), remat=not _on_cpu())
         except (ImportError, OSError, ValueError) as error:
             raise DemoError(str(error)) from error
 
@@ -91,6 +92,7 @@ def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def _dtype() -> np.dtype:
+def dtype() -> np.dtype:
+    """Returns what the demos compute in."""
     # float16 would need loss scaling, which the short loop leaves out.
     return jnp.dtype(jnp.float32) if default_dtype() == jnp.float16 else default_dtype()

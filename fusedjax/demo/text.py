@@ -31,6 +31,11 @@ def builtin_text() -> str:
     return "\n".join(topics.values())
 
 
+def name_of(file: Path | None) -> str:
+    """Returns what a report calls the text."""
+    return "Python's language reference" if file is None else str(file)
+
+
 def read_text(file: Path) -> str:
     """Returns the first `MAX_BYTES` of a Unicode text file, with Unix line endings."""
     try:

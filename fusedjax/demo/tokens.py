@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -61,3 +61,19 @@ def batches(tokens: np.ndarray, steps: int, rows: int, length: int) -> Iterator[
     for _ in range(steps):
         starts = rng.integers(len(tokens) - length + 1, size=(rows, 1))
         yield tokens[starts + np.arange(length)]
+
+
+def shuffled_pairs(
+    rows: Iterable[np.ndarray], seed: int = 0
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Pairs each row with one that has the same prompt, and the rest in another order.
+
+    Yields `[rows, 2, length]` tokens, and a mask of those after the prompt.
+    """
+    rng = np.random.default_rng(seed)
+    for chosen in rows:
+        length = chosen.shape[1]
+        prompt, completion = np.split(chosen, [length // 4], axis=1)
+        rejected = np.concatenate([prompt, rng.permuted(completion, axis=1)], axis=1)
+        pairs = np.stack([chosen, rejected], axis=1)
+        yield pairs, np.broadcast_to(np.arange(length) >= length // 4, pairs.shape)

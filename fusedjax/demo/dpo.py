@@ -1,0 +1,52 @@
+"""DPO: prefer chosen completions to rejected ones, more than the reference does. Copy this."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import fusedjax
+from fusedjax import objectives
+
+OBJECTIVE = objectives.dpo(beta=0.1)
+
+# Tokens and a mask of their completions, each `[pairs, 2, length]` with the chosen row first.
+Batch = tuple[Any, Any]
+Metrics = dict[str, Any]
+LossFn = Callable[[Any, Any, Batch], tuple[jax.Array, Metrics]]
+
+
+def fused_loss(model: Any, reference: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
+    """Returns the loss and its metrics, without ever holding either model's logits."""
+    tokens, is_completion = batch
+    labels = fusedjax.shift_labels(tokens, where=is_completion)
+    # Rows that are padded on the left would need `segment_ids` in both models' calls.
+    ref_log_probs = fusedjax.linear_log_probs(reference(tokens), reference.head, labels)
+    return fusedjax.linear_preference_loss(
+        model(tokens), model.head, labels, OBJECTIVE, ref_log_probs=ref_log_probs
+    )
+
+
+# Donation lets the step update the weights in place, so the caller must use what it returns.
+@functools.partial(jax.jit, static_argnames="loss_fn", donate_argnames=("model", "optimizer"))
+def train_step(
+    model: Any, optimizer: nnx.Optimizer, reference: Any, batch: Batch, loss_fn: LossFn
+) -> tuple[Any, nnx.Optimizer, Metrics]:
+    """Takes one step, and returns the new model and optimizer, and the metrics before it."""
+    (loss, metrics), gradients = nnx.value_and_grad(loss_fn, has_aux=True)(model, reference, batch)
+    optimizer.update(model, gradients)
+    return model, optimizer, {"loss": loss, **metrics}
+
+
+def train(
+    model: Any, optimizer: nnx.Optimizer, batches: Iterable[Batch], loss_fn: LossFn = fused_loss
+) -> Iterator[tuple[Any, Metrics]]:
+    """Yields the model and the metrics after each batch of pairs."""
+    # `nnx.clone` would share the arrays, which the first step donates.
+    reference = jax.tree.map(jnp.copy, model)
+    for batch in batches:
+        model, optimizer, metrics = train_step(model, optimizer, reference, batch, loss_fn)
+        yield model, metrics

@@ -1,0 +1,95 @@
+"""GRPO: sample groups of completions, score them, and learn from the better ones. Copy this."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import fusedjax
+from fusedjax import Rollout, models, objectives
+
+GROUP_SIZE = 8
+MAX_NEW_TOKENS = 5
+TEMPERATURE = 1.0
+MINI_BATCHES = 2  # Only the first is on-policy, so the others may be clipped.
+OBJECTIVE = objectives.grpo(epsilon_low=0.2, epsilon_high=0.2, beta=0.05)
+
+Batch = tuple[jax.Array, Rollout]
+Metrics = dict[str, Any]
+LossFn = Callable[[Any, Any, Batch], tuple[jax.Array, Metrics]]
+RewardFn = Callable[[list[int], list[int]], float]
+
+
+def fused_loss(model: Any, reference: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
+    """Returns the loss and its metrics, without ever holding either model's logits."""
+    tokens, rollout = batch
+    labels = fusedjax.shift_labels(tokens, where=rollout.mask)
+    # Prompts that are padded on the left would need `segment_ids` in both models' calls.
+    ref_log_probs = fusedjax.linear_log_probs(
+        reference(tokens), reference.head, labels, temperature=TEMPERATURE
+    )
+    rollout = dataclasses.replace(rollout.shift(), ref_log_probs=ref_log_probs)
+    return fusedjax.linear_policy_loss(
+        model(tokens), model.head, labels, rollout, OBJECTIVE, temperature=TEMPERATURE
+    )
+
+
+def collect(
+    model: Any, prompts: np.ndarray, prompt_mask: np.ndarray, reward_fn: RewardFn, key: jax.Array
+) -> tuple[Batch, np.ndarray]:
+    """Samples a group of completions of each prompt. Returns them, and their rewards."""
+    prompts, prompt_mask = prompts.repeat(GROUP_SIZE, 0), prompt_mask.repeat(GROUP_SIZE, 0)
+    tokens, mask, log_probs = models.generate(
+        model,
+        prompts,
+        key,
+        max_new_tokens=MAX_NEW_TOKENS,
+        segment_ids=prompt_mask,
+        temperature=TEMPERATURE,
+    )
+    pairs = zip(unpadded(prompts, prompt_mask), unpadded(tokens, mask), strict=True)
+    rewards = np.array([reward_fn(prompt, completion) for prompt, completion in pairs], np.float32)
+    advantages = fusedjax.group_advantages(rewards, group_size=GROUP_SIZE)
+    return (tokens, Rollout(mask, advantages, old_log_probs=log_probs)), rewards
+
+
+def unpadded(tokens: Any, mask: Any) -> list[list[int]]:
+    """Returns the tokens that `mask` marks in each row, as a tokenizer decodes them."""
+    tokens, mask = np.asarray(tokens), np.asarray(mask, bool)
+    return [row[kept].tolist() for row, kept in zip(tokens, mask, strict=True)]
+
+
+# Donation lets the step update the weights in place, so the caller must use what it returns.
+@functools.partial(jax.jit, static_argnames="loss_fn", donate_argnames=("model", "optimizer"))
+def train_step(
+    model: Any, optimizer: nnx.Optimizer, reference: Any, batch: Batch, loss_fn: LossFn
+) -> tuple[Any, nnx.Optimizer, Metrics]:
+    """Takes one step, and returns the new model and optimizer, and the metrics before it."""
+    (loss, metrics), gradients = nnx.value_and_grad(loss_fn, has_aux=True)(model, reference, batch)
+    optimizer.update(model, gradients)
+    return model, optimizer, {"loss": loss, **metrics}
+
+
+def train(
+    model: Any,
+    optimizer: nnx.Optimizer,
+    batches: Iterable[tuple[np.ndarray, np.ndarray]],
+    reward_fn: RewardFn,
+    key: jax.Array,
+    loss_fn: LossFn = fused_loss,
+) -> Iterator[tuple[Any, Metrics]]:
+    """Yields the model and metrics after each batch of prompts, padded on the right, and mask."""
+    # `nnx.clone` would share the arrays, which the first step donates.
+    reference = jax.tree.map(jnp.copy, model)
+    for step, (prompts, prompt_mask) in enumerate(batches):
+        step_key = jax.random.fold_in(key, step)
+        batch, rewards = collect(model, prompts, prompt_mask, reward_fn, step_key)
+        for part in range(MINI_BATCHES):
+            rows = jax.tree.map(lambda x, part=part: x[part::MINI_BATCHES], batch)
+            model, optimizer, metrics = train_step(model, optimizer, reference, rows, loss_fn)
+        yield model, {"reward": rewards.mean(), **metrics}

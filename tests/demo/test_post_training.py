@@ -1,0 +1,108 @@
+"""The three post-training demos, at small sizes."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from fusedjax.demo import experiments, plan, side_by_side, sorting, tokens
+from fusedjax.demo.command_line import main
+from fusedjax.demo.side_by_side import Run
+from tests.demo.test_command_line import error_of
+from tests.models.conftest import _compile_quickly  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def _small_models(monkeypatch):
+    config = plan.llama_config
+    monkeypatch.setattr(experiments, "_VOCAB_SIZE", 300)
+    monkeypatch.setattr(experiments, "_HELD_OUT_ROWS", 4)
+    monkeypatch.setattr(
+        plan, "llama_config", lambda *args, **sizes: config(*args, **sizes | {"layers": 1})
+    )
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text("one two three four five six seven\n" * 200)
+    return str(tmp_path / "text.txt")
+
+
+def run(capsys, *arguments):
+    """Returns the report's figures by label, having checked what every demo must show."""
+    main(list(arguments))
+    output, progress = capsys.readouterr()
+    assert re.search(r"Implementation: (xla|triton), because \w+", output)
+    assert "fusedjax: 100%" in progress
+    assert "whole logits: 100%" in progress
+    assert "The curves follow each other" in output
+    rows = re.findall(r"^(.+?) +(-?\d+\.\d{4}) +(-?\d+\.\d{4})$", output, re.MULTILINE)
+    figures = {label: np.array(cells, float) for label, *cells in rows}
+    if jax.default_backend() == "cpu":  # An accelerator trains in bfloat16.
+        # Only the first half, since one token sampled differently would part GRPO's two runs.
+        np.testing.assert_allclose(*np.transpose([*figures.values()][:5]), atol=1e-3)
+    return figures
+
+
+def test_grpo_raises_the_reward(capsys):
+    figures = run(capsys, "grpo", "--steps", "40", "--batch-size", "16")
+    assert (figures["Reward, steps 37 to 40"] > figures["Reward, steps 1 to 4"] + 0.1).all()
+
+
+def test_dpo_widens_the_margin(text, capsys):
+    figures = run(capsys, "dpo", "--text", text, "--steps", "10", "--batch-size", "4")
+    assert not figures["Held-out margin, before"].any()
+    assert (figures["Held-out margin, after"] > 2).all()
+    assert (figures["Held-out accuracy, after"] == 1).all()
+
+
+def test_the_student_nears_its_teacher(text, capsys):
+    figures = run(capsys, "distill", "--text", text, "--steps", "15", "--batch-size", "4")
+    for name in ("Held-out KL from the teacher", "Held-out cross-entropy"):
+        assert (figures[f"{name}, after"] < figures[f"{name}, before"] / 4).all()
+
+
+def test_the_sorting_task():
+    prompts, mask = next(sorting.prompts(1, 50))
+    for row, kept in zip(prompts, mask, strict=True):
+        assert re.fullmatch(r"\d{2,4}=\.*", "".join(sorting.SYMBOLS[each] for each in row))
+        np.testing.assert_array_equal(kept, row != sorting.END)
+
+    def reward(completion):
+        return sorting.reward(*([*map(sorting.SYMBOLS.index, x)] for x in ("314=", completion)))
+
+    assert [*map(reward, ["134.", "124.", "1.", "13444", "."])] == [1, 0.75, 0.25, 0.6, 0]
+
+
+def test_a_pair_shares_its_prompt_and_its_words():
+    rows = np.arange(48).reshape(3, 16)
+    pairs, is_completion = next(tokens.shuffled_pairs([rows]))
+    np.testing.assert_array_equal(pairs[:, 0], rows)
+    np.testing.assert_array_equal(np.sort(pairs[:, 1]), rows)
+    differs = pairs[:, 0] != pairs[:, 1]
+    assert differs.any(1).all()
+    assert not (differs & ~is_completion[:, 1]).any()
+    assert (is_completion.sum(-1) == 12).all()
+
+
+def test_the_report_says_when_the_curves_part_or_one_is_missing():
+    rising = Run([0.0, 0.5, 1.0], {"Step time, median": "1.0 ms"})
+    assert "The curves part" in side_by_side.report(
+        "Reward", rising, Run([0, 0.3, 1], rising.cells)
+    )
+    assert "Whole logits did not fit" in side_by_side.report("Reward", rising, None)
+
+
+def test_mistakes_give_one_line(text, tmp_path, monkeypatch):
+    assert "copy the loop in fusedjax/demo/dpo.py" in error_of("dpo", "--model", tmp_path)
+    assert "Leave --text out" in error_of("grpo", "--text", text)
+    assert "absent.txt" in error_of("distill", "--text", tmp_path / "absent.txt")
+
+    def exhausted(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(side_by_side, "_measure", exhausted)
+    monkeypatch.setattr(experiments, "_trained", exhausted)
+    assert "smaller --batch-size" in error_of("grpo")
+    assert "smaller --batch-size" in error_of("distill", "--text", text)
