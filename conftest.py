@@ -1,5 +1,6 @@
 """Set-up for the tests and the doctests."""
 
+import importlib.metadata
 import os
 
 import pytest
@@ -7,6 +8,10 @@ import pytest
 # Several workers share one card, and tuning XLA's matmuls would take most of the run.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+if importlib.metadata.version("jax").startswith("0.10."):
+    # The older code generator, which later versions lack, compiles tiny programs 4x as fast.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+    os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
 
 import jax
 

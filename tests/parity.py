@@ -30,7 +30,10 @@ class Api:
 
     def __getattr__(self, name):
         function = getattr(fusedjax, name)
-        if "implementation" not in inspect.signature(function).parameters:
+        if (
+            inspect.ismodule(function)
+            or "implementation" not in inspect.signature(function).parameters
+        ):
             return function
         return functools.partial(function, implementation=self.implementation)
 
@@ -40,7 +43,7 @@ class _Reference:
 
     def __getattr__(self, name):
         function = getattr(torch_ref, name)
-        if inspect.isclass(function):
+        if not inspect.isfunction(function):
             return function
         return lambda *args, **options: function(
             *args,
@@ -70,7 +73,8 @@ def run_both(api, call, inputs, constants):
     inputs = jax.tree.map(jnp.asarray, inputs)
 
     def ours(inputs, constants):
-        return call(api, **inputs, **constants)
+        outputs = call(api, **inputs, **constants)
+        return jax.tree.map(lambda out: out if out.dtype.kind != "i" else 1.0 * out, outputs)
 
     # Cotangents of 1 would pass a backward rule that ignores them.
     rng = np.random.default_rng(1)
@@ -88,11 +92,11 @@ def run_both(api, call, inputs, constants):
 
     leaves = {name: _to_torch(array).requires_grad_() for name, array in inputs.items()}
     outputs = call(_Reference(), **leaves, **jax.tree.map(_to_torch, constants))
+    assert jax.tree.structure(outputs) == jax.tree.structure(cotangents)
+    # Metrics are detached there, so any gradient that ours let through would show.
+    products = jax.tree.map(lambda out, each: (out * _to_torch(each)).sum(), outputs, cotangents)
     gradients = torch.autograd.grad(
-        jax.tree.leaves(outputs),
-        list(leaves.values()),
-        [_to_torch(each) for each in jax.tree.leaves(cotangents)],
-        materialize_grads=True,
+        sum(jax.tree.leaves(products)), list(leaves.values()), materialize_grads=True
     )
     expected = {"output": outputs, "gradient": dict(zip(leaves, gradients, strict=True))}
     expected = jax.tree.map(lambda tensor: tensor.detach().numpy(), expected)

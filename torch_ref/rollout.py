@@ -74,7 +74,7 @@ def sampler_ratio(
 
 
 def group_advantages(
-    rewards: Tensor, *, group_size: int | None, scale: str | None = "group"
+    rewards: Tensor, *, group_size: int | None = None, scale: str | None = "group"
 ) -> Tensor:
     """Returns each reward less its group's mean, over the group's or the batch's deviation."""
     groups = (
@@ -84,7 +84,7 @@ def group_advantages(
     if scale == "group":
         advantages = advantages / (_deviation(groups) + 1e-4)
     if scale == "batch":
-        advantages = advantages / (_deviation(rewards)[..., None] + 1e-4)
+        advantages = advantages / (_deviation(rewards.flatten()) + 1e-4)
     return torch.where(groups.isnan(), 0, advantages).flatten(-2)
 
 

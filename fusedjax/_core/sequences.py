@@ -5,6 +5,10 @@ import jax.numpy as jnp
 
 from fusedjax._core import varying
 
+# Up to here, which covers any default chunk, comparing all tokens with each other is one small
+# fused kernel. A scan is dozens.
+MOST_COMPARISONS = 2**25
+
 
 def is_start(ids: jax.Array) -> jax.Array:
     """Returns whether each token is the first of its run."""
@@ -15,7 +19,14 @@ def totals(values: jax.Array, ids: jax.Array | None) -> jax.Array:
     """Gives each token the sum of its sequence's values. Without `ids`, a row is one sequence."""
     if ids is None or values.size == 0:
         return jnp.broadcast_to(values.sum(axis=-1, keepdims=True), values.shape)
+    if values.size * values.shape[-1] <= MOST_COMPARISONS:
+        return jnp.where(_same_run(ids), values[..., None, :], 0).sum(axis=-1)
     return _run_totals(*varying.alike((values, ids)))
+
+
+def _same_run(ids: jax.Array) -> jax.Array:
+    runs = jnp.cumsum(is_start(ids), axis=-1, dtype=jnp.int32)
+    return runs[..., :, None] == runs[..., None, :]
 
 
 # `segment_sum` and the gradient of a gather add with atomics, so their bits vary between calls.

@@ -59,9 +59,9 @@ def _load_logits(
     logits = tl.load(pointers, mask=counted[:, None] & (columns < COLUMNS), other=BANNED)
     logits = logits.to(tl.float32)
     if shift_ptr is not None:
-        slots = (first_column // TILE).to(tl.int64) * BLOCKS.rows + rows
-        in_range = counted & (first_column < COLUMNS)
-        logits += tl.load(shift_ptr + slots, mask=in_range, other=0.0)[:, None]
+        # Past a narrower teacher's last tile the logits are banned, so any shift will do.
+        tile = tl.minimum(first_column, COLUMNS - 1) // TILE
+        logits += load_rows(shift_ptr + tile.to(tl.int64) * BLOCKS.rows, rows, counted)[:, None]
     return logits
 
 
