@@ -15,9 +15,11 @@ import triton
 from jax_triton import triton_lib
 
 import fusedjax
+from fusedjax import objectives
 from fusedjax._core import hardware
 from tests.head.problems import picked_log_softmax
 from tests.head.transformations import TRANSFORMS
+from tests.post_training.losses import LOSSES
 
 # The most that one block may ask for, from the CUDA programming guide.
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227}
@@ -33,7 +35,7 @@ TRITON = {"implementation": "triton"}
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """Collects what Triton compiles."""
+    """Collects what Triton compiles. jax-triton caches kernels, so each test has its own sizes."""
     results, original = [], triton_lib.compile_ttir_inplace
 
     def record(*arguments):
@@ -75,7 +77,29 @@ def every_loss(hidden, weights, labels, is_plain):
         + (log_probs + entropy).sum()
         + fusedjax.linear_loss(picked_log_softmax, hidden, head, labels, **TRITON)
         + fusedjax.cross_entropy(hidden, labels, softcap=head.softcap, **terms, **TRITON)
+        + every_distillation(hidden, weights, labels, head, is_plain)
     )
+
+
+def every_distillation(hidden, weights, labels, head, is_plain):
+    teacher, terms = fusedjax.Teacher(hidden, head), {}
+    if not is_plain:  # Other features, a narrower vocabulary and its own dtype.
+        teacher = fusedjax.Teacher(hidden[:, ::2].astype(jnp.bfloat16), weights[:50_000, ::2].T)
+        terms = {"hard_weight": 0.5, "temperature": 2.0}
+    objective = objectives.jsd(**terms)
+    linear, _ = fusedjax.linear_distillation_loss(
+        hidden, head, teacher, labels, objective, **TRITON
+    )
+    return (
+        linear + fusedjax.distillation_loss(hidden, teacher.hidden, labels, objective, **TRITON)[0]
+    )
+
+
+def assert_sound(kernels, capability, folder):
+    for kernel in kernels:
+        assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name
+        assert not UNDEFINED_ACCESS.search(kernel.llir), kernel.name
+        assert "Performance Loss" not in assemble(kernel.binary, folder), kernel.name
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
@@ -96,10 +120,26 @@ def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, c
         capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32")
     )
     assert {kernel.name for kernel in compiled} == KERNELS
-    for kernel in compiled:
-        assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name
-        assert not UNDEFINED_ACCESS.search(kernel.llir), kernel.name
-        assert "Performance Loss" not in assemble(kernel.binary, tmp_path), kernel.name
+    assert_sound(compiled, capability, tmp_path)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
+@pytest.mark.parametrize("make", [objectives.forward_kl, objectives.reverse_kl, objectives.tvd])
+def test_every_other_divergence_compiles(capability, make, compiled, tmp_path):
+    def loss(student, teacher):
+        return fusedjax.distillation_loss(student, teacher, None, make(), **TRITON)[0]
+
+    lower(capability, jax.grad(loss), *2 * [((512, 151_936), jnp.bfloat16)])
+    assert "_divergence_gradient_kernel" in {kernel.name for kernel in compiled}
+    assert_sound(compiled, capability, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["grpo", "gspo", "dpo", "jsd"])
+def test_post_training_takes_the_kernels_by_default(name, compiled, tmp_path):
+    differentiate = jax.grad(lambda *arrays: LOSSES[name](fusedjax, *arrays)[0], (0, 1))
+    shapes = ((8, 2048, 2048), "bfloat16"), ((2048, 128_256), "bfloat16"), ((8, 2048), "int32")
+    assert "triton_kernel_call" in lower(90, differentiate, *shapes).as_text()
+    assert_sound(compiled, 90, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -119,7 +159,9 @@ def test_the_real_launch_lowers_under_transformations(transform, implementation)
     def loss(hidden, kernel, labels):
         options = {"implementation": implementation}
         per_token = fusedjax.linear_log_probs(hidden, kernel, labels, **options)
-        return fusedjax.linear_cross_entropy(hidden, kernel, labels, **options) + per_token.sum()
+        distilled, _ = LOSSES["jsd"](fusedjax, hidden, kernel, labels, **options)
+        mean = fusedjax.linear_cross_entropy(hidden, kernel, labels, **options)
+        return mean + per_token.sum() + distilled
 
     shapes = ((4, 12, 16), jnp.bfloat16), ((16, 50), jnp.bfloat16), ((4, 12), "int32")
     assert "triton_kernel_call" in lower(90, functools.partial(transform, loss), *shapes).as_text()

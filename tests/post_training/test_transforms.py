@@ -95,18 +95,17 @@ def test_changing_an_objective_s_numbers_does_not_recompile(name, batch):
 
 
 @EACH_LOSS
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
-def test_second_derivatives_are_right_or_raise(name, outer, batch):
+def test_second_derivatives_are_right_or_raise(name, batch):
     hidden, kernel, labels = batch
-    slope = jax.grad(lambda scale: LOSSES[name](Api("xla"), hidden + scale, kernel, labels)[0])
-    try:
-        curvature = jax.jit(outer(slope))(0.0)
-    except (TypeError, ValueError, NotImplementedError):
-        return
+    way = np.arange(16).reshape(1, 1, 16) >= 8  # The teacher's features stay where they are.
+    slope = jax.grad(lambda step: LOSSES[name](Api("xla"), hidden + step * way, kernel, labels)[0])
+    with pytest.raises(ValueError, match="Linearization failed"):
+        jax.eval_shape(jax.grad(slope), 0.0)
+    curvature = jax.jit(lambda step: jax.jvp(slope, (step,), (1.0,))[1])(0.0)
     if name in ("grpo", "gspo", "dpo"):  # A clip's corners rule out differences.
 
-        def plain(scale):
-            logits = jax.nn.log_softmax((hidden + scale) @ kernel)
+        def plain(step):
+            logits = jax.nn.log_softmax((hidden + step * way) @ kernel)
             picked = jnp.take_along_axis(logits, jnp.maximum(labels, 0)[..., None], -1)[..., 0]
             api = Api("xla")
             found = picked, -(jnp.exp(logits) * logits).sum(-1)
