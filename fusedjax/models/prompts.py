@@ -1,5 +1,6 @@
 """Where the prompts lie in their padded rows, and where their completions go."""
 
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -30,29 +31,28 @@ class Prompts(NamedTuple):
         cls, tokens: Any, segment_ids: Any, vocab_size: int
     ) -> tuple[Self, tuple[int, ...]]:
         """Returns the prompts as rows, and the shape that they came in."""
-        ids = checks.integer_array("tokens", tokens).astype(int)
+        ids = checks.integer_array("tokens", tokens)
         shape = ids.shape
         if not shape or not shape[-1]:
             raise ValueError(
                 f"`tokens` must be [..., length], with a length of at least 1. Received shape "
                 f"{shape}. To sample with no prompt, pass the tokenizer's start token."
             )
-        rows = math.prod(shape[:-1]), shape[-1]
-        segments = jnp.ones(shape, bool) if segment_ids is None else segment_ids
-        segments = inputs.segment_ids(segments, shape).reshape(rows)
-        ids, is_real = ids.reshape(rows), segments != 0
-        is_wrong = other_sequences(segments) | ~inputs.known_tokens(ids, vocab_size, ~is_real)
-
-        runs = is_real[:, 0] + (is_real[:, 1:] & ~is_real[:, :-1]).sum(1)
-        if not isinstance(runs, jax.core.Tracer) and (runs != 1).any():
-            row = np.flatnonzero(runs != 1)[0]
+        if segment_ids is not None:
+            segment_ids = inputs.segment_ids(segment_ids, shape)
+        rows, is_real, is_refused = _as_rows(ids, segment_ids, vocab_size)
+        if not isinstance(is_refused, jax.core.Tracer) and np.asarray(is_refused).any():
+            if segment_ids is not None:
+                other_sequences(segment_ids)
+            inputs.known_tokens(ids.astype(int), vocab_size, ~is_real.reshape(shape))
+            row = np.flatnonzero(is_refused)[0]
+            found = "padding within a prompt" if is_real[row].any() else "only padding"
             raise ValueError(
-                "`segment_ids` must mark one unbroken prompt in each row. Received "
-                f"{'padding within a prompt' if runs[row] else 'only padding'} in row {row}. Pad "
-                "on the left or the right, and take the mask from the tokenizer, not from the ids."
+                f"`segment_ids` must mark one unbroken prompt in each row. Received {found} in row "
+                f"{row}. Pad on the left or the right, and take the mask from the tokenizer, not "
+                "from the ids."
             )
-        is_refused = (runs != 1) | (is_wrong & is_real).any(1)
-        return cls(ids.astype(jnp.int32), is_real, is_refused), shape
+        return cls(rows, is_real, is_refused), shape
 
     @property
     def ends(self) -> jax.Array:
@@ -80,3 +80,16 @@ class Prompts(NamedTuple):
         prompts = jnp.pad(prompts, ((0, 0), (0, steps)), constant_values=pad_id)
         log_probs = jnp.where(self.is_refused[:, None], jnp.nan, log_probs)
         return jnp.where(mask, tokens, prompts), mask, jnp.where(mask, log_probs, 0)
+
+
+@functools.partial(jax.jit, static_argnames="vocab_size")  # One dispatch, and not twenty.
+def _as_rows(
+    tokens: jax.Array, segment_ids: jax.Array | None, vocab_size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the fields of `Prompts`."""
+    tokens = tokens.astype(int).reshape(math.prod(tokens.shape[:-1]), tokens.shape[-1])
+    segments = jnp.ones_like(tokens) if segment_ids is None else segment_ids.reshape(tokens.shape)
+    is_real = segments != 0
+    is_wrong = (segments != 1) | (tokens < 0) | (tokens >= vocab_size)
+    runs = is_real[:, 0] + (is_real[:, 1:] & ~is_real[:, :-1]).sum(1)
+    return tokens.astype(jnp.int32), is_real, (runs != 1) | (is_wrong & is_real).any(1)
