@@ -5,27 +5,35 @@ import importlib.metadata
 import json
 import os
 import pathlib
-from typing import Any
 
 from benchmarks import report
+from benchmarks.report import Results
 
 _PACKAGES = ("jax", "jax-triton", "triton", "torch", "liger-kernel", "cut-cross-entropy")
 _ROOT = pathlib.Path(__file__).parent.parent
+_RESULTS = _ROOT / "benchmarks/results.json"
 
 
 def main() -> None:
     """Reads the command line."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--results", type=pathlib.Path, default=_ROOT / "benchmarks/results.json")
+    parser.add_argument("--results", type=pathlib.Path, default=_RESULTS)
     parser.add_argument("--docs", type=pathlib.Path, default=_ROOT / "docs")
+    parser.add_argument("--only", choices=_PARTS, help="keep the other part's figures")
     parser.add_argument("--report-only", action="store_true", help="reuse the results file")
     arguments = parser.parse_args()
+    path = arguments.results
+    results = json.loads((path if path.exists() else _RESULTS).read_text())
     if not arguments.report_only:
-        arguments.results.write_text(json.dumps(_measure(), indent=1) + "\n")
-    print(report.write(json.loads(arguments.results.read_text()), arguments.docs))
+        machine = _set_up()
+        for part in [arguments.only] if arguments.only else _PARTS:
+            results |= _PARTS[part](machine)
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    print(report.write(results, arguments.docs))
 
 
-def _measure() -> dict[str, Any]:
+def _set_up() -> Results:
+    """Returns the card and the versions that the figures will be from."""
     # JAX and PyTorch share the card, and a compilation cache would hide the first call's cost.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
@@ -37,6 +45,13 @@ def _measure() -> dict[str, Any]:
     choice = choose(None, jnp.bfloat16)
     if choice.name != "triton":
         raise SystemExit(f"The benchmarks need the Triton kernels, but {choice.reason}.")
+    return {
+        "device": devices()[0].device_kind,
+        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+    }
+
+
+def _measure_head(machine: Results) -> Results:
     from benchmarks import head, workloads
 
     shapes = []
@@ -46,9 +61,7 @@ def _measure() -> dict[str, Any]:
         shapes.append({"name": str(shape), **shape._asdict(), **figures})
         print({name: round(each["ms"], 2) for name, each in figures["timed"].items()}, flush=True)
     middle = workloads.SHAPES[1]
-    return {
-        "device": devices()[0].device_kind,
-        "versions": {name: importlib.metadata.version(name) for name in _PACKAGES},
+    return machine | {
         "shapes": shapes,
         "settings": {"name": str(middle), "timed": head.other_settings(middle)},
         "logits": {
@@ -57,6 +70,17 @@ def _measure() -> dict[str, Any]:
         },
     }
 
+
+def _measure_post_training(machine: Results) -> Results:
+    from benchmarks import post_training
+
+    sizes = post_training.Sizes()
+    print("Measuring the post-training losses", flush=True)
+    figures = {**sizes.head._asdict(), "timed": post_training.measure(sizes)}
+    return {"post_training": machine | figures}
+
+
+_PARTS = {"head": _measure_head, "post-training": _measure_post_training}
 
 if __name__ == "__main__":
     main()

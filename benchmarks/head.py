@@ -11,20 +11,22 @@ import optax
 import fusedjax
 from benchmarks import peers, workloads
 from benchmarks.measure import Contender, compile_only, jax_contender, race
-from benchmarks.workloads import Shape, on_head, with_gradients
+from benchmarks.pytorch import (
+    ERROR_NAMES,
+    MOST_ERROR,
+    MOST_PEER_ERROR,
+    Results,
+    checked,
+    require_close,
+)
+from benchmarks.workloads import INITIAL_DEVIATION, TRAINED_SPREAD, Shape, on_head, with_gradients
 
 Figures = dict[str, dict[str, float]]
-
-# Timings use a freshly initialised kernel. A trained model's logits have a spread of about 3.
-_INITIAL_DEVIATION, _TRAINED_SPREAD = 0.02, 3.0
-_ERROR_NAMES = ("loss_error", "hidden_error", "kernel_error")
-# Cut Cross-Entropy is approximate by design, so this only rules out timing the wrong thing.
-_MOST_ERROR, _MOST_PEER_ERROR = 1e-2, 0.5
 
 
 def linear_losses(shape: Shape) -> Figures:
     """Measures everything at one shape of head."""
-    hidden, kernel, labels = workloads.make_inputs(shape, _INITIAL_DEVIATION)
+    hidden, kernel, labels = workloads.make_inputs(shape, INITIAL_DEVIATION)
     table = kernel.T
     every_other = jnp.where(jnp.arange(shape.tokens) % 2 == 0, labels, -100)
     expected = peers.float32_results(peers.summed_cross_entropy, hidden, table, labels)
@@ -59,7 +61,7 @@ def linear_losses(shape: Shape) -> Figures:
 
 def other_settings(shape: Shape) -> Figures:
     """Measures the options that leave the fastest route. The tests check their results."""
-    hidden, kernel, labels = workloads.make_inputs(shape, _INITIAL_DEVIATION)
+    hidden, kernel, labels = workloads.make_inputs(shape, INITIAL_DEVIATION)
     loss = fusedjax.linear_cross_entropy
     own = functools.partial(fusedjax.linear_loss, optax.softmax_cross_entropy_with_integer_labels)
     losses = {
@@ -77,7 +79,7 @@ def other_settings(shape: Shape) -> Figures:
 
 def accuracy_when_trained(shape: Shape) -> Figures:
     """Returns each contender's distance from float32, with logits like a trained model's."""
-    arrays = workloads.make_inputs(shape, _TRAINED_SPREAD / math.sqrt(shape.features))
+    arrays = workloads.make_inputs(shape, TRAINED_SPREAD / math.sqrt(shape.features))
     tied = (arrays[0], arrays[1].T, arrays[2])
     expected = peers.float32_results(peers.summed_cross_entropy, *tied)
     ours = with_gradients(on_head(fusedjax.linear_cross_entropy, is_tied=False), 2)
@@ -87,12 +89,12 @@ def accuracy_when_trained(shape: Shape) -> Figures:
         _checked(jax_contender("XLA", whole, *arrays), expected),
         *(_checked(peers.peer_contender(name, *tied), expected, True) for name in peers.PEERS),
     ]
-    return {each.name: {name: each.figures[name] for name in _ERROR_NAMES} for each in contenders}
+    return {each.name: {name: each.figures[name] for name in ERROR_NAMES} for each in contenders}
 
 
 def from_logits(shape: tuple[int, int]) -> Figures:
     """Measures cross-entropy of logits that are already in memory."""
-    logits = workloads.normal(jax.random.key(0, impl="rbg"), shape, _TRAINED_SPREAD)
+    logits = workloads.normal(jax.random.key(0, impl="rbg"), shape, TRAINED_SPREAD)
     labels = jax.random.randint(jax.random.key(1), shape[:1], 0, shape[1])
     losses: dict[str, Any] = {
         "fusedjax": fusedjax.cross_entropy,
@@ -110,25 +112,10 @@ def from_logits(shape: tuple[int, int]) -> Figures:
         for name, loss in losses.items()
     ]
     for actual, expected in zip(contenders[0].run(), contenders[3].run(), strict=True):
-        _require("cross-entropy from logits", peers.relative_error(actual, expected), _MOST_ERROR)
+        require_close("cross-entropy from logits", actual, expected)
     return race(contenders)
 
 
-def _checked(contender: Contender, expected: peers.Results, is_tied: bool = False) -> Contender:
-    """Adds the errors of the loss and of whichever gradients the contender returns."""
-    results = contender.run()
-    loss, *gradients = results if isinstance(results, tuple) else (results,)
-    if isinstance(loss, tuple):
-        loss = sum(each.mean() for each in loss)
-    if len(gradients) == 2 and not is_tied:
-        gradients[1] = gradients[1].T
-    limit = _MOST_PEER_ERROR if contender.name in (*peers.PEERS, "XLA") else _MOST_ERROR
-    for name, actual, wanted in zip(_ERROR_NAMES, (loss, *gradients), expected, strict=False):
-        contender.figures[name] = peers.relative_error(actual, wanted)
-        _require(f"{contender.name}, {name}", contender.figures[name], limit)
-    return contender
-
-
-def _require(what: str, error: float, limit: float) -> None:
-    if not error <= limit:
-        raise SystemExit(f"The results disagree: {what} is {error:.1e}, and the limit is {limit}.")
+def _checked(contender: Contender, expected: Results, is_tied: bool = False) -> Contender:
+    limit = MOST_PEER_ERROR if contender.name in (*peers.PEERS, "XLA") else MOST_ERROR
+    return checked(contender, expected, is_tied, limit)

@@ -1,7 +1,7 @@
-"""The PyTorch side: Liger, Cut Cross-Entropy, and the float32 result that all must agree with."""
+"""The head's peers, Liger and Cut Cross-Entropy, and the float32 result that all must match."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +10,8 @@ from cut_cross_entropy import linear_cross_entropy as cut_cross_entropy
 from liger_kernel.ops import LigerFusedLinearCrossEntropyFunction
 
 import torch_ref
-from benchmarks.measure import GIB, Contender
-
-Results = Sequence[Any]  # The loss, and the gradients of the hidden states and of a [V, H] table.
+from benchmarks.measure import Contender
+from benchmarks.pytorch import Results, torch_contender
 
 
 def _liger(hidden: torch.Tensor, table: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -29,21 +28,8 @@ PEERS: dict[str, Callable[..., torch.Tensor]] = {
 
 def peer_contender(name: str, hidden: jax.Array, table: jax.Array, labels: jax.Array) -> Contender:
     """Returns a peer's forward and backward pass over the same buffers."""
-    leaves = [torch.from_dlpack(array).requires_grad_() for array in (hidden, table)]
     targets = torch.from_dlpack(labels).long()
-
-    def run() -> Results:
-        loss = PEERS[name](*leaves, targets)
-        results = loss.detach(), *torch.autograd.grad(loss, leaves)
-        torch.cuda.synchronize()
-        return results
-
-    run()
-    torch.cuda.reset_peak_memory_stats()
-    results = run()
-    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    del results
-    return Contender(name, run, {"gib": scratch / GIB})
+    return torch_contender(name, lambda *leaves: PEERS[name](*leaves, targets), hidden, table)
 
 
 def float32_results(
@@ -67,9 +53,3 @@ def log_prob_plus_entropy(*arguments: Any) -> torch.Tensor:
 
 
 summed_cross_entropy = functools.partial(torch_ref.linear_cross_entropy, reduction="sum")
-
-
-def relative_error(actual: Any, expected: Any) -> float:
-    """Returns the relative norm of the difference of two arrays from either library."""
-    got, want = (torch.from_dlpack(each).to("cuda", torch.float32) for each in (actual, expected))
-    return ((got - want).norm() / want.norm()).item()

@@ -2,7 +2,7 @@
 
 import math
 import pathlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib as mpl
@@ -12,6 +12,14 @@ Results = dict[str, Any]
 Cell = Callable[[Results], str]
 
 START, END = "<!-- measured: start -->", "<!-- measured: end -->"
+_MISSED = " **missed**"
+# Each loss's floor, and the most that it may take of those.
+_POST_TRAINING = {
+    "GRPO": ("floor", 1.13),
+    **dict.fromkeys(("GSPO", "VESPO", "DPO"), ("floor", 1.20)),
+    **{f"{name}, long rows": ("floor", 1.50) for name in ("GSPO", "VESPO", "DPO")},
+    **dict.fromkeys(("JSD", "JSD with a hard term"), ("distillation floor", 1.25)),
+}
 _LAYOUTS = ("", "tied ")
 _LABELS = {
     "cross-entropy": "fusedjax",
@@ -36,10 +44,9 @@ def write(results: Results, docs: pathlib.Path) -> str:
 def tables(results: Results) -> str:
     """Returns all the figures as Markdown."""
     shapes, logits = results["shapes"], results["logits"]
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
     return "\n\n".join([
-        f"One {results['device']}; {versions}.",
+        _machine(results),
         "## Linear cross-entropy",
         _table(shapes, {"Floor": lambda shape: f"{shape['timed']['floor']['ms']:.1f} ms", **peers}),
         "![Time and memory of each library at the three shapes](head.svg)",
@@ -63,15 +70,52 @@ def tables(results: Results) -> str:
         "## Cross-entropy from logits",
         "The target is to be 1.3x as fast as Optax under `jax.checkpoint`.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
+        "## Post-training losses",
+        post_training_table(results.get("post_training")),
     ])  # fmt: skip
 
 
-def _table(shapes: list[Results], rows: dict[str, Cell]) -> str:
-    def line(cells: Iterable[str]) -> str:
-        return "| " + " | ".join(cells) + " |"
+def post_training_table(results: Results | None) -> str:
+    """Returns each loss beside its targets and Liger, or the targets alone."""
+    if results is None:
+        targets = [(name, f"{most:.2f}") for name, (_, most) in _POST_TRAINING.items()]
+        return "Not measured yet.\n\n" + _markdown(["", "Target, in floors"], targets)
+    timed, rows = results["timed"], []
+    most_gib = {name: timed[f"Liger {name}"]["gib"] for name in ("DPO", "JSD")}
+    most_gib["GRPO"] = _accumulator_gib(results) + 1.1
+    for name, (floor, most) in _POST_TRAINING.items():
+        ours, peer = timed[name], timed.get(f"Liger {name}")
+        rows.append([
+            name,
+            f"{ours['ms']:.1f} ms",
+            _against(ours["ms"] / timed[floor]["ms"], most),
+            _against(ours["gib"], most_gib.get(name)),
+            "{hidden_error:.2e}, {kernel_error:.2e}".format(**ours),
+            "{ms:.1f} ms, {gib:.2f} GiB".format(**peer) if peer else "",
+        ])  # fmt: skip
+    header = ["", "Time", "Floors (target)", "GiB (target)", "Gradient errors", "Liger"]
+    return f"{_machine(results)}\n\n{_markdown(header, rows)}"
 
-    header = [line(["", *(shape["name"] for shape in shapes)]), line(["---"] * (len(shapes) + 1))]
-    return "\n".join(header + [line([label, *map(cell, shapes)]) for label, cell in rows.items()])
+
+def _against(figure: float, most: float | None) -> str:
+    if most is None:
+        return f"{figure:.2f}"
+    return f"{figure:.2f} ({most:.2f})" + ("" if figure <= most else _MISSED)
+
+
+def _machine(results: Results) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    return f"One {results['device']}; {versions}."
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
+
+
+def _table(shapes: list[Results], rows: dict[str, Cell]) -> str:
+    header = ["", *(shape["name"] for shape in shapes)]
+    return _markdown(header, ([label, *map(cell, shapes)] for label, cell in rows.items()))
 
 
 def _time_and_memory(name: str) -> Cell:
@@ -108,7 +152,7 @@ def _target(
     def cell(shape: Results) -> str:
         values = [figure(shape["timed"][layout + name], shape) for layout in _LAYOUTS]
         is_met = max(values) <= (limit(shape) if callable(limit) else limit)
-        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else " **missed**")
+        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else _MISSED)
 
     return cell
 
@@ -117,8 +161,12 @@ def _floors(figures: Results, shape: Results) -> float:
     return figures["ms"] / shape["timed"]["floor"]["ms"]
 
 
+def _accumulator_gib(shape: Results) -> float:
+    return 4 * shape["features"] * shape["vocab"] / 2**30
+
+
 def _beyond_accumulator(figures: Results, shape: Results) -> float:
-    return figures["gib"] - 4 * shape["features"] * shape["vocab"] / 2**30
+    return figures["gib"] - _accumulator_gib(shape)
 
 
 def _growth(figures: Results, shape: Results) -> float:

@@ -25,6 +25,8 @@ class Shape(NamedTuple):
 
 SHAPES = (Shape(4096, 128_256), Shape(2048, 151_936), Shape(1024, 248_320))
 LOGITS_SHAPE = (8192, 151_936)
+# Timings use a freshly initialised kernel. A trained model's logits have a spread of about 3.
+INITIAL_DEVIATION, TRAINED_SPREAD = 0.02, 3.0
 
 
 def make_inputs(shape: Shape, kernel_deviation: float) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,0 +1,37 @@
+"""The post-training benchmark, at a size that any machine runs. Nothing here judges speed."""
+
+import importlib
+import sys
+
+import jax.numpy as jnp
+import pytest
+import torch
+
+from benchmarks import measure, report
+from benchmarks.pytorch import checked
+from benchmarks.workloads import Shape
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilation):
+    post_training = importlib.import_module("benchmarks.post_training")
+    monkeypatch.setattr(measure, "_ROUNDS", 1)
+    monkeypatch.setattr(measure, "_SECONDS_A_TURN", 0.01)
+    monkeypatch.setattr(post_training, "_REFERENCE_ROWS", 24)
+    head = Shape(features=256, vocab=400, tokens=64)
+    timed = post_training.measure(post_training.Sizes(head, 512, length=8, long_length=32))
+    for name in ("GRPO", "DPO", "JSD"):
+        assert timed[f"Liger {name}"]["kernel_error"] < 0.05
+
+    timed["floor"]["ms"], timed["GRPO"]["ms"], timed["GSPO"]["ms"] = 100, 115, 115
+    results = {"device": "card", "versions": {}, "timed": timed, **head._asdict()}
+    table = report.post_training_table(results)
+    assert "| GRPO | 115.0 ms | 1.15 (1.13) **missed** |" in table
+    assert "| GSPO | 115.0 ms | 1.15 (1.20) |" in table
+
+
+@pytest.mark.parametrize("wrong", [1.02, jnp.nan])
+def test_a_wrong_gradient_stops_the_run(wrong):
+    contender = measure.Contender("ours", lambda: (jnp.ones(()), jnp.full(3, wrong)), {})
+    with pytest.raises(SystemExit, match="ours, hidden_error"):
+        checked(contender, (torch.ones(()), torch.ones(3)))
