@@ -9,14 +9,15 @@ import pytest
 from benchmarks import report
 
 ROOT = pathlib.Path(__file__).parent.parent
+GUIDES = [f"docs/{name}.md" for name in ("losses", "policy", "preference", "distillation")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/losses.md"])
+@pytest.mark.parametrize("page", ["README.md", *GUIDES])
 def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     names = {}
     exec("\n".join(blocks), names)
-    assert 0 < names["loss"] < 20
+    assert 0 < abs(names["loss"]) < 20
 
 
 def test_the_notebook_runs():
