@@ -1,3 +1,5 @@
+import pathlib
+
 import hypothesis
 import jax
 import pytest
@@ -50,12 +52,8 @@ def quick_cpu_compilation():
 
 
 def pytest_collection_modifyitems(items):
+    names = ("head", "policy", "preference", "distillation", "post_training")
+    folders = {pathlib.Path(__file__).parent / name for name in names}
     for item in items:
-        if item.path.parent.name in (
-            "head",
-            "policy",
-            "preference",
-            "distillation",
-            "post_training",
-        ):
+        if item.path.parent in folders:
             item.fixturenames.insert(0, "quick_cpu_compilation")

@@ -70,7 +70,11 @@ def test_linear_policy_loss(api, name):
     """A chunk of 40 holds two rows, or more where few of their tokens count."""
     is_packed = list(OBJECTIVES).index(name) % 2 == (api.implementation == "triton")
     inputs, constants, _ = make_policy_problem(is_packed=is_packed, temperature=0.7)
-    assert_parity(api, linear_call(name, temperature=0.7, chunk_size=40), inputs, constants)
+    # VESPO's weight is the cube of a whole row's ratio, so it magnifies the logits' rounding.
+    # `torch_ref` in float32 is up to 6e-5 from itself in float64 on such problems.
+    tolerance = 5e-5 if name == "vespo" else None
+    call = linear_call(name, temperature=0.7, chunk_size=40)
+    assert_parity(api, call, inputs, constants, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 19, 7], ids=["default", "one_row", "part_of_a_row"])

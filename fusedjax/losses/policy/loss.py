@@ -53,7 +53,8 @@ def policy_loss(
     Examples:
         >>> from fusedjax import objectives
         >>> rollout = Rollout(mask=jnp.ones((2, 3)), advantages=jnp.array([1.0, 2.0]))
-        >>> float(policy_loss(jnp.zeros((2, 3)), rollout, objectives.grpo())[0])
+        >>> loss, _ = policy_loss(jnp.zeros((2, 3)), rollout, objectives.grpo())
+        >>> round(float(loss), 3)
         -1.5
     """
     check_name(implementation)
