@@ -84,6 +84,12 @@ def test_sequence_level_with_any_chunk(api, chunk_size):
     assert "entropy" in assert_parity(api, call, inputs, constants)["output"][1]
 
 
+def test_the_copies_that_fill_a_chunk_do_not_join_its_only_sequence():
+    inputs, constants, _ = make_policy_problem(shape=(1, 19))
+    assert not constants["fields"]["mask"].all()
+    assert_parity(Api(None), linear_call("sapo_sequence"), inputs, constants)
+
+
 def test_long_packed_rows_sum_their_sequences_by_a_scan(monkeypatch):
     monkeypatch.setattr(sequences, "MOST_COMPARISONS", 0)
     inputs, constants, _ = make_policy_problem(is_packed=True)
