@@ -110,6 +110,20 @@ def test_a_label_far_below_the_maximum(mean_loss):
     near(gradient, [[-1, 1]])
 
 
+@pytest.mark.parametrize("z_loss", [None, 1e-4])
+def test_a_weight_near_underflow_poisons_nothing(api, z_loss):
+    """VESPO and a saturated sigmoid give such weights. The maximum is past the sampled columns."""
+    weights = jnp.array([1.0, *10.0 ** -np.arange(15, 45, 2)])
+    hidden, labels = jnp.ones((weights.size, 1), jnp.bfloat16), jnp.full(weights.size, 300)
+
+    def loss(kernel):
+        options = {"weights": weights, "z_loss": z_loss}
+        return api.linear_cross_entropy(hidden, kernel, labels, **options)
+
+    gradient = jax.grad(loss)(jnp.zeros((1, 512)).at[0, 300:302].set(15))
+    np.testing.assert_allclose(gradient[0, 299:303], [0, -0.5, 0.5, 0], atol=6e-3)
+
+
 def test_a_z_loss_that_cancels_the_other_columns(api):
     # With logsumexp = -1 and z_loss = 1/2, only the label's column has a gradient.
     def loss(kernel):

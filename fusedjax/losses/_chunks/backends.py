@@ -181,7 +181,8 @@ def _scale_exponentials(
     least = jnp.abs(label) * 2.0**-24
     linear = jnp.where(jnp.abs(linear) < least, least, linear)
     row_scale = linear * jnp.exp(shift - coefficients.maximum)
-    entry = jnp.where(label == 0, 0, label / row_scale)
+    # A tiny weight's scale may underflow before its label's entry does. That row then gives 0.
+    entry = jnp.where(jnp.abs(row_scale) < 2.0**-120, 0, label / row_scale)
     bits = jnp.finfo(exponentials.dtype)
     entry = jax.lax.reduce_precision(entry, bits.nexp, bits.nmant)
     # The label's entry is the largest, so let the others bear its rounding.
