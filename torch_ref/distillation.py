@@ -46,11 +46,12 @@ def linear_top_k(
     temperature: Scalar = 1.0,
     where: Tensor | None = None,
 ) -> TopKTeacher:
-    """Returns each row's `k` likeliest tokens in descending order, or zeros if it is left out."""
+    """Returns each row's `k` likeliest tokens in descending order, or none if it is left out."""
     counted = _counts(hidden, None, where)
     every = torch.log_softmax(logits_of(hidden, head, counted) / temperature, dim=-1).detach()
     ranked = every.sort(dim=-1, descending=True, stable=True)
-    log_probs, indices = (torch.where(counted[..., None], each[..., :k], 0) for each in ranked)
+    log_probs = torch.where(counted[..., None], ranked.values[..., :k], 0)
+    indices = torch.where(counted[..., None], ranked.indices[..., :k], -1)
     return TopKTeacher(log_probs, indices, temperature)
 
 

@@ -109,7 +109,7 @@ def kto_loss(
     denominator: Scalar | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Returns the mean over rows of KTO's loss, and its metrics."""
-    counted, desirable = mask != 0, desirable != 0
+    counted, desirable = mask != 0, desirable > 0
     present = counted.any(-1)
     ratios = _log_ratios(log_probs, counted, ref_log_probs)
     kl = torch.as_tensor(kl, dtype=ratios.dtype).detach().clamp(min=0)

@@ -142,6 +142,29 @@ def test_a_stored_teacher_whose_mass_rounds_to_one():
     assert float(loss) == pytest.approx(np.log(0.5) - np.log(2.0**-23) / 2, rel=1e-5)
 
 
+def test_a_position_that_was_not_stored_teaches_nothing():
+    hidden, kernel = jnp.eye(2), jnp.arange(18.0).reshape(2, 9) / 9
+    stored = fusedjax.linear_top_k(hidden, kernel, 3, where=jnp.array([1, 0]))
+    assert stored.indices[1].tolist() == [-1] * 3
+    loss, _ = fusedjax.linear_distillation_loss(hidden, kernel, stored, None, objectives.jsd())
+    assert float(loss) == near(0)
+
+
+def test_logits_stored_in_place_of_log_probabilities_give_nan():
+    stored = TopKTeacher(jnp.array([[3.0, 2.0]]), jnp.array([[0, 1]]))
+    assert jnp.isnan(
+        fusedjax.distillation_loss(jnp.zeros((1, 9)), stored, None, objectives.jsd())[0]
+    )
+
+
+@pytest.mark.parametrize("soft_weight", [None, 1.0])
+def test_a_64_bit_label_does_not_wrap_round_to_a_valid_one(soft_weight):
+    hidden, kernel = jnp.ones((1, 2)), jnp.ones((2, 3))
+    objective = objectives.jsd(hard_weight=1.0, soft_weight=soft_weight)
+    rest = Teacher(hidden, kernel), np.array([2**32 + 1]), objective
+    assert jnp.isnan(fusedjax.linear_distillation_loss(hidden, kernel, *rest)[0])
+
+
 def test_top_k_never_picks_padding_over_a_banned_token(api):
     bias = jnp.full(131, -jnp.inf).at[130].set(0)
     stored = api.linear_top_k(jnp.ones((1, 1)), Head(jnp.zeros((1, 131)), bias), 5)

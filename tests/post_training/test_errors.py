@@ -58,6 +58,8 @@ CASES = {
     "`term_fn` must be a function": lambda: objectives.policy("grpo"),
     "`mode` must be one of": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, mode="token"),
     "`low` must be at most `high`": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, low=4),
+    "`mode` has no default": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, segment_ids=IDS),
+    "is a group of one": lambda: fusedjax.group_advantages(ROWS[:, :1]),
     "multiple of group_size=2": lambda: fusedjax.group_advantages(ROWS, group_size=2),
     "`log_probs` must hold pairs": lambda: prefer(log_probs=ROWS),
     "`hidden` must hold pairs": lambda: fusedjax.linear_preference_loss(HIDDEN, KERNEL, IDS, DPO),

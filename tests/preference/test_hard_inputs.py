@@ -56,3 +56,11 @@ def test_long_rows_keep_the_digits_of_a_small_change():
         log_probs, 1, objectives.dpo(1.0), ref_log_probs=reference
     )
     assert float(metrics["margin"]) == pytest.approx(2.0**-14, rel=0.01)
+
+
+def test_minus_one_is_undesirable():
+    def loss(desirable):
+        zeros, ones = jnp.zeros((2, 1)), jnp.ones((2, 1))
+        return fusedjax.kto_loss(ones, ones, jnp.array(desirable), ref_log_probs=zeros)[0]
+
+    assert loss([1, -1]) == loss([True, False]) != loss([True, True])

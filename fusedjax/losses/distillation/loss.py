@@ -25,7 +25,7 @@ from fusedjax.losses.cross_entropy import linear_cross_entropy
 from fusedjax.losses.distillation import chunk
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
-from fusedjax.losses.distillation.top_k import TopKTeacher
+from fusedjax.losses.distillation.top_k import TopKTeacher, nan_unless_normalised
 from fusedjax.losses.head import Head
 from fusedjax.ops.log_probs import logits_as_rows
 
@@ -165,11 +165,10 @@ def linear_distillation_loss(
 
     if objective.soft_weight is None:
         options: Any = {"denominator": denominator, "chunk_size": chunk_size}
-        options |= {"where": where, "implementation": implementation}
-        terms = {"hard_loss": linear_cross_entropy(hidden, head, jnp.asarray(labels), **options)}
-        return formulas.combine(with_arrays(objective, wide), terms)[0], jax.lax.stop_gradient(
-            terms
-        )
+        options["implementation"] = implementation
+        terms = {"hard_loss": linear_cross_entropy(rows, head, flat_labels, **options)}
+        loss, _ = formulas.combine(with_arrays(objective, wide), terms)
+        return loss, jax.lax.stop_gradient(terms)
 
     divergence = objective.divergence if teacher_head is not None else None
     if isinstance(divergence, Divergence):
@@ -252,7 +251,8 @@ def _top_k_rows(
             f"lost. Received {float(stored):g} and {float(asked):g}. Make it again with "
             "`linear_top_k(..., temperature=...)`."
         )
-    return log_probs, layout.flatten(checks.token_ids(indices))
+    indices = layout.flatten(checks.token_ids(indices))
+    return nan_unless_normalised(log_probs, indices), indices
 
 
 def _means(

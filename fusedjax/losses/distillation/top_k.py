@@ -25,6 +25,7 @@ from fusedjax.losses.head import Head
 # Stored probabilities cannot show a remainder below float32's epsilon, and their rounding can fake
 # one of many times that.
 _LEAST_REMAINDER, _ROUNDED_REMAINDER = 2.0**-23, 1e-5
+_MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -37,7 +38,7 @@ class TopKTeacher:
 
     Attributes:
         log_probs: `[..., K]`, normalised over the whole vocabulary. Store them in float32: the
-            remaining mass is 1 less their sum.
+            remaining mass is 1 less their sum. A sum well above 1 makes the loss NaN.
         indices: Distinct token ids, `[..., K]`. A negative one is an absent entry.
         temperature: What the teacher's logits were divided by. It must be the objective's.
     """
@@ -80,7 +81,7 @@ def linear_top_k(
         head: Its output projection: a `Head`, or its `[features, vocab]` kernel.
         k: How many tokens to keep.
         temperature: Divides the logits. Give the one that you will distil at.
-        where: Booleans or 0/1, `[...]`. Other positions are skipped, and get zeros.
+        where: Booleans or 0/1, `[...]`. Other positions are skipped, and their ids are -1.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
         implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
             which is XLA.
@@ -104,6 +105,12 @@ def linear_top_k(
     inputs = varying.alike((*jax.lax.stop_gradient((rows, projection)), counted))
     log_probs, indices = map(layout.unflatten, _top_k(choice, int(k), chunk_size, *inputs))
     return TopKTeacher(log_probs, indices, temperature)
+
+
+def nan_unless_normalised(log_probs: jax.Array, indices: jax.Array) -> jax.Array:
+    """Makes rows NaN whose probabilities clearly add up to more than 1, as raw logits' would."""
+    listed = jnp.where(indices >= 0, jnp.exp(log_probs.astype(jnp.float32)), 0)
+    return jnp.where(listed.sum(axis=1, keepdims=True) > _MOST_MASS, jnp.nan, log_probs)
 
 
 def buckets(
@@ -146,7 +153,8 @@ def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
             return None, (Normalizer.of_logits(logits).log_softmax(largest), indices)
 
         schedule = Schedule.of(counted, chunk_rows(counted.size, chunk_size, bytes_per_row))
-        return restore(counted, schedule.scan(step, lambda: None)[1])
+        log_probs, indices = restore(counted, schedule.scan(step, lambda: None)[1])
+        return log_probs, jnp.where(counted[:, None], indices, -1)
 
     return choice.run_loop(loop, *inputs)
 

@@ -21,7 +21,7 @@ def sampler_ratio(
     sampler_log_probs: ArrayLike,
     mask: ArrayLike,
     *,
-    mode: Mode = "sequence_mask",
+    mode: Mode | None = None,
     low: Scalar | None = None,
     high: Scalar | None = 3.0,
     segment_ids: ArrayLike | None = None,
@@ -34,7 +34,8 @@ def sampler_ratio(
         mask: Booleans or 0/1, `[B, T]`. A token that does not count has no difference either.
         mode: The ratio is `exp(old_log_probs - sampler_log_probs)` for each `"token_..."`, or its
             product over each `"sequence_..."`. Outside `[low, high]`, `"..._truncate"` moves it to
-            the bound and `"..._mask"` makes it 0.
+            the bound and `"..._mask"` makes it 0. The default is `"sequence_mask"`, but packed rows
+            have none.
         low: The lower bound, if any.
         high: The upper bound, if any.
         segment_ids: For packed rows, `[B, T]`.
@@ -47,6 +48,13 @@ def sampler_ratio(
         >>> sampler_ratio(old, sampled, jnp.ones((1, 2)), mode="token_truncate").tolist()
         [[1.0, 3.0]]
     """
+    if mode is None and segment_ids is not None:
+        raise ValueError(
+            "With `segment_ids`, `mode` has no default. Received None. VESPO multiplies tokens' "
+            'ratios together, so it needs "token_truncate" or "token_mask". Other objectives also '
+            'take "sequence_truncate" and "sequence_mask".'
+        )
+    mode = "sequence_mask" if mode is None else mode
     checks.one_of("mode", mode, get_args(Mode))
     old = checks.float_array("old_log_probs", old_log_probs)
     sampled = checks.float_array("sampler_log_probs", sampler_log_probs)
@@ -101,6 +109,11 @@ def group_advantages(
         raise ValueError(
             f"`rewards` must be [..., samples], with `samples` a multiple of group_size={size}. "
             f"Received shape {values.shape}. Put the samples of one prompt next to each other."
+        )
+    if size is None and values.shape[-1] == 1:
+        raise ValueError(
+            f"Each row of `rewards` is a group of one, whose advantage is always 0. Received shape "
+            f"{values.shape}. Drop the last axis, and pass `group_size`."
         )
     values = values.astype(wide_dtype(values.dtype))
     if values.size == 0:

@@ -34,7 +34,7 @@ def kto_loss(
     Args:
         log_probs: `[B, T]`, from `log_probs` or `linear_log_probs`.
         mask: Booleans or 0/1, `[B, T]`. A row with no tokens gives 0, and stays in the divisor.
-        desirable: Booleans or 0/1, `[B]`.
+        desirable: Booleans, 0/1 or -1/1, `[B]`.
         ref_log_probs: `[B, T]`, or each row's sum, `[B]`. They get no gradient.
         kl: The policy's KL from the reference, usually the mean `x` of answers given to the wrong
             prompts. It gets no gradient, and an estimate below 0 counts as 0.
@@ -56,7 +56,7 @@ def kto_loss(
     """
     check_name(implementation)
     log_probs = checks.float_array("log_probs", log_probs)
-    is_desirable = checks.as_array("desirable", desirable) != 0
+    is_desirable = checks.as_array("desirable", desirable) > 0
     if log_probs.ndim == 0 or is_desirable.shape != log_probs.shape[:-1]:
         raise ValueError(
             "`desirable` must have one flag for each row of `log_probs`, which are [..., length]. "

@@ -48,7 +48,7 @@ def preference_loss(
     Returns:
         The loss, in float32 unless `log_probs` are float64, and metrics without gradients:
         `chosen_rewards`, `rejected_rewards`, `margin` and `accuracy`, as means over the pairs that
-        have tokens, and `nll_loss` if that term is on.
+        have tokens, and `nll_loss` if that term is on. That is always one mean over tokens.
 
     Examples:
         >>> from fusedjax import objectives
