@@ -8,10 +8,12 @@ import pytest
 # Several workers share one card, and tuning XLA's matmuls would take most of the run.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# XLA's older code generator compiles these tiny programs several times as fast.
 if importlib.metadata.version("jax").startswith("0.10."):
-    # The older code generator, which later versions lack, compiles tiny programs 4x as fast.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     os.environ["XLA_FLAGS"] += " --xla_cpu_parallel_codegen_split_count=1"
+elif not os.path.exists("/dev/nvidiactl"):
+    os.environ["XLA_FLAGS"] += " --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 
 import jax
 
