@@ -17,7 +17,7 @@ def test_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     names = {}
     exec("\n".join(blocks), names)
-    assert 0 < abs(names["loss"]) < 20
+    assert 0 < names["loss"] < 20
 
 
 def test_the_notebook_runs():

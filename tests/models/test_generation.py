@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -9,9 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import Head, linear_log_probs, models, shift_labels
-from fusedjax.models import generation, special_tokens
+from fusedjax.models import generation
 from fusedjax.models.llama import Llama
-from fusedjax.models.origin import Origin
 from tests.models.helpers import assert_close, random_tokens, randomised, shapes_in, tiny_model
 
 KEY = jax.random.key(0)
@@ -28,16 +28,15 @@ def generate(model, key=KEY, prompts=PROMPTS, segment_ids=MASK, **options):
 
 
 @jax.jit
-def rerun(model, tokens, mask, temperature=1.0, prompt_mask=MASK):
+def rerun(model, tokens, mask, temperature=1.0):
     """What docs/models.md tells a trainer to do."""
-    segment_ids = None if prompt_mask is None else mask | jnp.pad(prompt_mask, ((0, 0), (0, 6)))
-    hidden = model(tokens, segment_ids=segment_ids)
+    hidden = model(tokens, segment_ids=mask.at[:, :5].max(MASK))
     labels = shift_labels(tokens, where=mask)
     return jnp.roll(linear_log_probs(hidden, model.head, labels, temperature=temperature), 1, 1)
 
 
 def test_completions_follow_their_prompts_and_a_trainer_gets_the_same_log_probs():
-    model = tiny_model(model_type="mistral", sliding_window=4)
+    model = tiny_model(model_type="mistral", sliding_window=4, num_hidden_layers=2)
     tokens, mask, log_probs = generate(model, temperature=0.7, top_k=9, top_p=0.9, pad_token_id=3)
     step = np.arange(11) - np.array(ENDS)[:, None]
     np.testing.assert_array_equal(mask, (step >= 0) & (step < 6))
@@ -46,7 +45,9 @@ def test_completions_follow_their_prompts_and_a_trainer_gets_the_same_log_probs(
     assert_close(log_probs, rerun(model, tokens, mask, 0.7))
 
     # Padding on the right needs no `segment_ids`.
-    assert_close(rerun(model, tokens, mask, 0.7, prompt_mask=None)[::2], log_probs[::2])
+    labels = shift_labels(tokens, where=mask)[2]
+    bare = linear_log_probs(model(tokens[2]), model.head, labels, temperature=0.7)
+    assert_close(bare[:-1], log_probs[2, 1:])
 
 
 def test_greedy_log_probs_are_at_a_temperature_of_one():
@@ -87,18 +88,24 @@ def test_the_loop_ends_with_its_last_row_and_each_step_has_its_own_key():
 
 
 def test_the_checkpoints_end_and_pad_ids_are_the_defaults():
-    def ids(config, generation_config="{}", end=None, pad=None):
-        origin = Origin(config, (("generation_config.json", generation_config.encode()),))
-        ends = special_tokens.end_ids(end, origin, 131)
-        return ends.tolist(), int(special_tokens.pad_id(pad, origin, 131))
+    def lengths_and_pad(model, **options):
+        tokens, mask, _ = generate(model, **options)
+        return int(mask[0].sum()), int(tokens[1, 0])
 
-    config = '{"eos_token_id": 7, "pad_token_id": -1}'
-    assert ids("{}") == ([], 0)
-    assert ids(config) == ([7], 7)
-    assert ids(config, end=(), pad=0) == ([], 0)
-    assert ids(config, '{"eos_token_id": [999, 2, 3], "pad_token_id": 9}') == ([2, 3], 9)
+    free = generate(tiny_model())[0][0].tolist()
+    model = tiny_model(eos_token_id=free[6], pad_token_id=-1)
+    assert lengths_and_pad(model) == (2, free[6])
+    assert lengths_and_pad(model, eos_token_id=(), pad_token_id=4) == (6, 4)
+
+    def with_generation_config(text):
+        companions = (("generation_config.json", text.encode()),)
+        model.origin = dataclasses.replace(model.origin, companions=companions)
+        return model
+
+    settings = f'{{"eos_token_id": [999, {free[7]}], "pad_token_id": 9}}'
+    assert lengths_and_pad(with_generation_config(settings)) == (3, 9)
     with pytest.raises(ValueError, match=r"generation_config\.json must hold a JSON object"):
-        ids(config, "{")
+        generate(with_generation_config("{"))
 
 
 def test_new_weights_keys_and_numbers_do_not_recompile():
@@ -192,7 +199,7 @@ def test_rows_split_over_devices():
             assert_close(got[2], want[2])
 
 
-@pytest.mark.parametrize("shape", [(1,), (2, 3, 1), (0, 4)])
+@pytest.mark.parametrize("shape", [(1,), (2, 3, 2), (0, 4)])
 def test_any_leading_axes(shape):
     results = models.generate(tiny_model(), np.ones(shape, np.uint8), KEY, max_new_tokens=1)
     assert {each.shape for each in results} == {(*shape[:-1], shape[-1] + 1)}
