@@ -95,6 +95,11 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
     return Choice(gpu, f"an NVIDIA GPU (sm_{gpu.capability}) and jax-triton are present")
 
 
+def choose_for_scores(implementation: Implementation, dtype: DTypeLike) -> Choice:
+    """As `choose`, for a matmul with nothing fused into it, where Triton's is no faster."""
+    return choose("xla" if implementation is None else implementation, dtype)
+
+
 def _why_xla_is_better(gpu: Gpu, dtype: DTypeLike, matmul: bool) -> str | None:
     if hardware.interpreter_requested():
         return "TRITON_INTERPRET is set, and the interpreter is slow"

@@ -61,7 +61,5 @@ class TokenLayout:
                 "use `shift_labels(tokens)`."
             )
         counted = mask(where, self.shape) & (labels >= 0)
-        # Clipped before narrowing, or a huge id would wrap round to a valid one.
-        limit = min(vocab_size, jnp.iinfo(labels.dtype).max)
-        labels = jnp.minimum(labels, limit).astype(jnp.int32)
+        labels = jnp.minimum(checks.token_ids(labels), vocab_size)
         return self.flatten(jnp.where(counted, labels, UNCOUNTED), UNCOUNTED)

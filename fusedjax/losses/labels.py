@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks
+from fusedjax._core import checks, sequences
 from fusedjax._core.tokens import mask
 
 _IGNORED = -100
@@ -35,15 +35,12 @@ def shift_labels(
     ids = checks.integer_array("tokens", tokens)
     if ids.ndim == 0:
         raise ValueError("`tokens` must be [..., length]. Received a scalar.")
-    if jnp.issubdtype(ids.dtype, jnp.unsignedinteger) and ids.dtype.itemsize >= 4:
-        # A huge id must stay invalid, and not wrap round to an ignored one.
-        ids = jnp.minimum(ids, jnp.iinfo(jnp.int32).max)
     if ids.dtype != jnp.int64:
-        ids = ids.astype(jnp.int32)
+        ids = checks.token_ids(ids)
     is_target = mask(where, ids.shape) & (
         jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0
     )
     if segment_ids is not None:
         segments = checks.per_token("segment_ids", checks.segment_array(segment_ids), ids.shape)
-        is_target &= (segments != 0) & (segments == jnp.roll(segments, 1, axis=-1))
+        is_target &= (segments != 0) & ~sequences.is_start(segments)
     return jnp.roll(jnp.where(is_target, ids, _IGNORED), -1, axis=-1)

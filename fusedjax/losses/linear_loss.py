@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
 from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, choose
+from fusedjax._core.implementation import Implementation, choose_for_scores
 from fusedjax._core.reduction import Reduction
 from fusedjax._core.tokens import TokenLayout
 from fusedjax.losses._chunks import traced
@@ -68,8 +68,7 @@ def linear_loss(
         )
     layout, rows, projection = head_inputs(hidden, head)
     denominator = reductions.check(reduction, denominator)
-    # With nothing to fuse into it, Triton's matmul is no faster than XLA's.
-    choice = choose("xla" if implementation is None else implementation, rows.dtype)
+    choice = choose_for_scores(implementation, rows.dtype)
     counted = layout.flatten(tokens.mask(where, layout.shape))
     arrays = jax.tree_util.tree_map_with_path(lambda *item: _as_rows(layout, *item), per_token)
     chunk_size = checks.positive_size("chunk_size", chunk_size)

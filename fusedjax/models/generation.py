@@ -178,5 +178,5 @@ def _checked_key(key: Any, temperature: Scalar) -> jax.Array:
 
 def _checked_top_p(top_p: Any) -> Scalar:
     # In two steps, so that the error for 0 does not say "between 0 and 1".
-    checks.scalar("top_p", top_p, 0.0, above=True)
+    checks.positive("top_p", top_p)
     return checks.scalar("top_p", top_p, 0.0, 1.0)

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from fusedjax._core import sequences
+
 
 def sequence_starts(segment_ids: jax.Array) -> jax.Array:
     """Returns the index of the first token of each token's sequence, `[batch, length]`.
@@ -11,5 +13,5 @@ def sequence_starts(segment_ids: jax.Array) -> jax.Array:
     token is a sequence by itself.
     """
     index = jnp.arange(segment_ids.shape[1], dtype=jnp.int32)
-    is_first = (segment_ids != jnp.roll(segment_ids, 1, axis=1)) | (segment_ids == 0)
+    is_first = sequences.is_start(segment_ids) | (segment_ids == 0)
     return jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)

@@ -90,6 +90,6 @@ def _as_rows(
     tokens = tokens.astype(int).reshape(math.prod(tokens.shape[:-1]), tokens.shape[-1])
     segments = jnp.ones_like(tokens) if segment_ids is None else segment_ids.reshape(tokens.shape)
     is_real = segments != 0
-    is_wrong = (segments != 1) | (tokens < 0) | (tokens >= vocab_size)
+    is_wrong = other_sequences(segments) | ~inputs.known_tokens(tokens, vocab_size, ~is_real)
     runs = is_real[:, 0] + (is_real[:, 1:] & ~is_real[:, :-1]).sum(1)
     return tokens.astype(jnp.int32), is_real, (runs != 1) | (is_wrong & is_real).any(1)

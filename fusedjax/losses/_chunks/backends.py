@@ -36,7 +36,10 @@ class Backend(Protocol):
     """One implementation of the work on a chunk. `rows` is `[rows, features]`."""
 
     alignment: int
-    gpu: Gpu | None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """What Triton's kernels are built for, or `None` for XLA."""
 
     def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
         """Returns the memory that `softmax_for_gradient` takes."""
@@ -113,13 +116,12 @@ class _Xla:
 
 class _Triton:
     alignment = _TRITON_ALIGNMENT
-    gpu: Gpu | None
 
     def __init__(self, gpu: Gpu) -> None:
         from fusedjax._kernels import logits
         from fusedjax._kernels.head import HeadKernels
 
-        self.gpu = self._gpu = gpu
+        self.gpu = gpu
         self._kernels = HeadKernels
         self._logits_gradient = logits.gradient
 
@@ -127,26 +129,24 @@ class _Triton:
         return jnp.dtype(dtype).itemsize * (1 if _gradient_is_exponentials(dtype, needs) else 2)
 
     def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
-        return self._kernels(self._gpu, projection, rows).scores()
+        return self._kernels(self.gpu, projection, rows).scores()
 
     def softmax(
         self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
     ) -> Softmax:
-        return self._kernels(self._gpu, projection, rows).softmax(labels, needs)
+        return self._kernels(self.gpu, projection, rows).softmax(labels, needs)
 
     def softmax_for_gradient(
         self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
     ) -> tuple[Softmax, WriteGradient]:
-        kernels = self._kernels(self._gpu, projection, rows)
+        kernels = self._kernels(self.gpu, projection, rows)
         if _gradient_is_exponentials(rows.dtype, needs):
             guess = _rough_maximum(projection, rows)
             softmax, exponentials, shift = kernels.softmax_and_exponentials(labels, needs, guess)
             return softmax, lambda terms: _scale_exponentials(exponentials, shift, labels, terms)
         softmax, logits = kernels.softmax_and_logits(labels, needs)
         return softmax, lambda terms: ScoreGradient(
-            self._logits_gradient(
-                self._gpu, logits, labels, projection.transform, terms, rows.dtype
-            )
+            self._logits_gradient(self.gpu, logits, labels, projection.transform, terms, rows.dtype)
         )
 
     def recompute_gradient(
@@ -157,7 +157,7 @@ class _Triton:
         coefficients: Coefficients,
         window: jax.Array,
     ) -> jax.Array:
-        return self._kernels(self._gpu, projection, rows).gradient(labels, coefficients, window)
+        return self._kernels(self.gpu, projection, rows).gradient(labels, coefficients, window)
 
 
 def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:

@@ -12,7 +12,7 @@ from fusedjax._core import checks, derivatives, varying
 from fusedjax._core import reduction as reductions
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Divergence
-from fusedjax._core.implementation import Implementation, choose
+from fusedjax._core.implementation import Implementation, choose, choose_for_scores
 from fusedjax._core.reduction import Metrics
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.tokens import TokenLayout
@@ -174,7 +174,7 @@ def linear_distillation_loss(
     if isinstance(divergence, Divergence):
         choice = choose(implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
     else:
-        choice = choose("xla" if implementation is None else implementation, rows.dtype)
+        choice = choose_for_scores(implementation, rows.dtype)
     if teacher_head is not None:
         teacher_head = teacher_head.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)
     gain = _gain(objective, wide) if has_hard else None

@@ -14,7 +14,7 @@ from fusedjax._core import checks, tokens, varying
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose
+from fusedjax._core.implementation import Choice, Implementation, choose_for_scores
 from fusedjax._core.projection import Projection
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses._chunks.backends import backend_for
@@ -100,7 +100,7 @@ def linear_top_k(
             f"`k` must be from 1 to the vocabulary's {projection.vocab_size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
-    choice = choose("xla" if implementation is None else implementation, rows.dtype)
+    choice = choose_for_scores(implementation, rows.dtype)
     chunk_size = checks.positive_size("chunk_size", chunk_size)
     inputs = varying.alike((*jax.lax.stop_gradient((rows, projection)), counted))
     log_probs, indices = map(layout.unflatten, _top_k(choice, int(k), chunk_size, *inputs))
