@@ -1,6 +1,6 @@
 """Fused Triton kernels for training language models in JAX and Flax."""
 
-from fusedjax import objectives
+from fusedjax import objectives, parallel
 from fusedjax.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from fusedjax.losses.distillation.loss import Teacher, distillation_loss, linear_distillation_loss
 from fusedjax.losses.distillation.top_k import TopKTeacher, linear_top_k
@@ -13,17 +13,26 @@ from fusedjax.losses.policy.loss import linear_policy_loss, policy_loss
 from fusedjax.losses.policy.rollout import Rollout
 from fusedjax.losses.preference.kto import kto_loss
 from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
+from fusedjax.ops.gated import geglu, swiglu
+from fusedjax.ops.group_norm import group_norm
 from fusedjax.ops.log_probs import log_probs
+from fusedjax.ops.rope import rope
+from fusedjax.ops.row_norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 __all__ = [
     "Head",
     "Rollout",
     "Teacher",
     "TopKTeacher",
+    "add_rms_norm",
     "cross_entropy",
     "distillation_loss",
+    "gated_rms_norm",
+    "geglu",
     "group_advantages",
+    "group_norm",
     "kto_loss",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
@@ -33,8 +42,12 @@ __all__ = [
     "linear_top_k",
     "log_probs",
     "objectives",
+    "parallel",
     "policy_loss",
     "preference_loss",
+    "rms_norm",
+    "rope",
     "sampler_ratio",
     "shift_labels",
+    "swiglu",
 ]

@@ -1,12 +1,15 @@
+import dataclasses
 import pathlib
 
 import hypothesis
 import jax
 import pytest
 
+from fusedjax._core import hardware
 from fusedjax._core.divergence import Divergence
 from fusedjax._core.softmax import Coefficients, Softmax
 from fusedjax.losses._chunks import backends
+from fusedjax.ops import _layer
 from tests.parity import Api
 
 hypothesis.settings.register_profile(
@@ -18,6 +21,44 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_interpreter():
+    """Spares Triton's interpreter two chores that change no result, and take 40% of its time."""
+    if not (hardware.interpreter_requested() and hardware.version("triton")):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    launch, patch_language = interpreter.GridExecutor.__call__, interpreter._patch_lang
+    patched_modules = set()
+
+    def launch_afresh(*args, **kwargs):
+        patched_modules.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once_a_launch(function):
+        # Each call of a device function would patch the whole of `triton.language` again.
+        if function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch_language(function)
+
+    builder = interpreter.interpreter_builder
+    # It works out whether each integer operation overflows, but only looks in debug mode.
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        patch.setattr(interpreter, "_patch_lang", patch_once_a_launch)
+        patch.setattr(builder, "options", options)
+        yield
+
+
+def _descendants(parent):
+    for child in parent.__subclasses__():
+        yield child
+        yield from _descendants(child)
 
 
 @pytest.fixture
@@ -33,6 +74,10 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(Softmax, "of_logits", fail)
             monkeypatch.setattr(Coefficients, "gradient", fail)
             monkeypatch.setattr(Divergence, "_terms", fail)
+            for layer in _descendants(_layer.Layer):
+                monkeypatch.setattr(layer, "formula", fail)
+            # An earlier test's trace would run a formula without calling it.
+            _layer.apply.clear_cache()
         return Api(implementation)
 
     return name
@@ -52,7 +97,7 @@ def quick_cpu_compilation():
 
 
 def pytest_collection_modifyitems(items):
-    names = ("head", "policy", "preference", "distillation", "post_training")
+    names = ("head", "policy", "preference", "distillation", "post_training", "layers", "demo")
     folders = {pathlib.Path(__file__).parent / name for name in names}
     for item in items:
         if item.path.parent in folders:

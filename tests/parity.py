@@ -16,8 +16,8 @@ import torch_ref
 
 # Relative norm, by the narrowest input. In 16 bits a gradient is rounded up to three times.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 6e-3}
-# Options that change how the work is done, and not its result.
-_NOT_IN_THE_REFERENCE = ("chunk_size",)
+# Options that change how the work is done, and its result by rounding alone.
+_NOT_IN_THE_REFERENCE = ("chunk_size", "dtype")
 
 
 class Api:
@@ -70,11 +70,16 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def run_both(api, call, inputs, constants):
     """Returns our outputs and gradients, and the reference's, under one random cotangent."""
-    inputs = jax.tree.map(jnp.asarray, inputs)
+    inputs = jax.device_put(inputs)
 
     def ours(inputs, constants):
         outputs = call(api, **inputs, **constants)
         return jax.tree.map(lambda out: out if out.dtype.kind != "i" else 1.0 * out, outputs)
+
+    # One trace gives the outputs' shapes, and then serves the whole program.
+    @functools.partial(jax.jit, inline=True)
+    def forward(inputs, constants):
+        return jax.vjp(lambda inputs: ours(inputs, constants), inputs)
 
     # Cotangents of 1 would pass a backward rule that ignores them.
     rng = np.random.default_rng(1)
@@ -82,16 +87,18 @@ def run_both(api, call, inputs, constants):
         lambda out: np.asarray(
             rng.uniform(0.5, 2, out.shape) * rng.choice([-1, 1], out.shape), out.dtype
         ),
-        jax.eval_shape(ours, inputs, constants),
+        forward.eval_shape(inputs, constants)[0],
     )
 
     @jax.jit
-    def value_and_gradients(inputs, constants):
-        outputs, pull_back = jax.vjp(lambda inputs: ours(inputs, constants), inputs)
+    def value_and_gradients(inputs, constants, cotangents):
+        outputs, pull_back = forward(inputs, constants)
         return {"output": outputs, "gradient": pull_back(cotangents)[0]}
 
     leaves = {name: _to_torch(array).requires_grad_() for name, array in inputs.items()}
-    outputs = call(_Reference(), **leaves, **jax.tree.map(_to_torch, constants))
+    # A tensor that the reference made on the default device would fail for inputs on a GPU.
+    with torch.device("meta"):
+        outputs = call(_Reference(), **leaves, **jax.tree.map(_to_torch, constants))
     assert jax.tree.structure(outputs) == jax.tree.structure(cotangents)
     # Metrics are detached there, so any gradient that ours let through would show.
     products = jax.tree.map(lambda out, each: (out * _to_torch(each)).sum(), outputs, cotangents)
@@ -100,17 +107,26 @@ def run_both(api, call, inputs, constants):
     )
     expected = {"output": outputs, "gradient": dict(zip(leaves, gradients, strict=True))}
     expected = jax.tree.map(lambda tensor: tensor.detach().numpy(), expected)
-    return value_and_gradients(inputs, constants), expected
+    return value_and_gradients(inputs, constants, cotangents), expected
 
 
-def assert_parity(api, call, inputs, constants, tolerance=None, output_tolerance=None):
-    """Checks the outputs of `call`, and the gradient of each of `inputs`."""
+def assert_parity(
+    api, call, inputs, constants, tolerance=None, output_tolerance=None, *, rounds_once=False
+):
+    """Checks the outputs of `call`, and the gradient of each of `inputs`.
+
+    With `rounds_once`, each must also meet its own dtype's tolerance, however narrow the inputs.
+    """
     actual, expected = run_both(api, call, inputs, constants)
     tolerance = tolerance or max(TOLERANCES[array.dtype.name] for array in inputs.values())
     assert_close(actual["output"], expected["output"], output_tolerance or tolerance)
     assert_close(actual["gradient"], expected["gradient"], tolerance)
     for name, array in inputs.items():
         assert actual["gradient"][name].dtype == array.dtype, name
+    if rounds_once:
+        leaves = jax.tree.leaves_with_path(actual)
+        for (path, got), want in zip(leaves, jax.tree.leaves(expected), strict=True):
+            assert_close({jax.tree_util.keystr(path): got}, want, TOLERANCES[got.dtype.name])
     return actual
 
 

@@ -13,23 +13,31 @@ from torch_ref.distillation import (
     linear_distillation_loss,
     linear_top_k,
 )
+from torch_ref.gated import geglu, swiglu
 from torch_ref.head import Head
 from torch_ref.labels import shift_labels
 from torch_ref.linear_loss import linear_loss
 from torch_ref.log_probs import linear_log_probs, log_probs
+from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
 from torch_ref.policy import linear_policy_loss, policy_loss
 from torch_ref.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.rollout import Rollout, group_advantages, sampler_ratio
+from torch_ref.rope import rope
 
 __all__ = [
     "Head",
     "Rollout",
     "Teacher",
     "TopKTeacher",
+    "add_rms_norm",
     "cross_entropy",
     "distillation_loss",
+    "gated_rms_norm",
+    "geglu",
     "group_advantages",
+    "group_norm",
     "kto_loss",
+    "layer_norm",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
@@ -41,6 +49,9 @@ __all__ = [
     "objectives",
     "policy_loss",
     "preference_loss",
+    "rms_norm",
+    "rope",
     "sampler_ratio",
     "shift_labels",
+    "swiglu",
 ]

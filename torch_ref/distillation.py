@@ -113,7 +113,7 @@ def linear_distillation_loss(
 
 
 def _counts(rows: Tensor, labels: Tensor | None, where: Tensor | None) -> Tensor:
-    return counts(torch.zeros(rows.shape[:-1]) if labels is None else labels, where)
+    return counts(rows.new_zeros(rows.shape[:-1]) if labels is None else labels, where)
 
 
 def _cool(logits: Tensor, temperature: Scalar) -> Tensor:
@@ -127,7 +127,9 @@ def _buckets(logits: Tensor, log_probs: Tensor, indices: Tensor) -> tuple[Tensor
     vocab = logits.shape[-1]
     every = torch.log_softmax(logits, dim=-1)
     shared = (indices >= 0) & (indices < vocab)
-    others = every.masked_fill((indices[..., None] == torch.arange(vocab)).any(-2), -torch.inf)
+    others = every.masked_fill(
+        (indices[..., None] == torch.arange(vocab, device=every.device)).any(-2), -torch.inf
+    )
     exhausted = (others == -torch.inf).all(-1, keepdim=True)
     # The gradient of a logsumexp over nothing but -inf is NaN.
     student_rest = others.masked_fill(exhausted, 0).logsumexp(-1, keepdim=True)

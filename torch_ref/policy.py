@@ -70,7 +70,9 @@ def policy_loss(
     if entropy is not None:
         per_token["entropy"] = entropy
         if objective.top_entropy_quantile is not None and counted.any():
-            share = torch.as_tensor(objective.top_entropy_quantile, dtype=torch.float64)
+            share = torch.as_tensor(
+                objective.top_entropy_quantile, dtype=torch.float64, device=log_probs.device
+            )
             threshold = entropy[counted].double().quantile(1 - share)
             kept = counted & (entropy.double() >= threshold)
     losses = torch.where(kept & ~_off_policy(step, objective.off_policy_threshold), losses, 0)

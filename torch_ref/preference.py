@@ -112,7 +112,7 @@ def kto_loss(
     counted, desirable = mask != 0, desirable > 0
     present = counted.any(-1)
     ratios = _log_ratios(log_probs, counted, ref_log_probs)
-    kl = torch.as_tensor(kl, dtype=ratios.dtype).detach().clamp(min=0)
+    kl = torch.as_tensor(kl, dtype=ratios.dtype, device=ratios.device).detach().clamp(min=0)
     losses = torch.where(
         desirable,
         desirable_weight * torch.sigmoid(beta * (kl - ratios)),

@@ -33,7 +33,7 @@ class Rollout:
 
     def shift(self) -> Self:
         """Returns the rollout lined up with `shift_labels(tokens)`."""
-        tokens = torch.zeros(self.mask.shape)
+        tokens = torch.zeros_like(self.mask, dtype=torch.float32)
         labels = shift_labels(tokens, segment_ids=self.segment_ids, where=self.mask)
         moved = {
             name: torch.cat([array[..., 1:], torch.zeros_like(array[..., :1])], dim=-1)

@@ -12,7 +12,7 @@ class Sequences:
     """The rows of a mask or, given `segment_ids`, each run of one id that is not 0."""
 
     def __init__(self, mask: Tensor, segment_ids: Tensor | None) -> None:
-        ids = torch.ones(mask.shape) if segment_ids is None else segment_ids
+        ids = torch.ones_like(mask) if segment_ids is None else segment_ids
         self.counted = (mask != 0) & (ids != 0)
         self.spans: list[tuple[int | slice, ...]] = []
         for row in itertools.product(*map(range, mask.shape[:-1])):

@@ -37,7 +37,7 @@ def reduce(losses: Tensor, weights: Tensor, reduction: str, denominator: Scalar 
 
 def divide(total: Tensor, divisor: Scalar) -> Tensor:
     """Returns `total / divisor`, and 0 where the divisor is 0."""
-    divisor = torch.as_tensor(divisor, dtype=total.dtype)
+    divisor = torch.as_tensor(divisor, dtype=total.dtype, device=total.device)
     return torch.where(divisor != 0, total / torch.where(divisor != 0, divisor, 1), 0)
 
 

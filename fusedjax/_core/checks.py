@@ -11,7 +11,7 @@ import numpy as np
 
 Scalar = float | jax.Array
 
-_FLOAT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+FLOAT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
 
 def describe(value: Any) -> str:
@@ -34,12 +34,46 @@ def as_array(name: str, value: Any) -> jax.Array:
 def float_array(name: str, value: Any) -> jax.Array:
     """Returns `value` as an array of one of the four supported floating dtypes."""
     array = as_array(name, value)
-    if array.dtype not in _FLOAT_DTYPES:
+    if array.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"`{name}` must be float16, bfloat16, float32 or float64. "
             f"Received {describe(array)}. Cast it with `.astype(jnp.float32)`."
         )
     return array
+
+
+def feature_array(name: str, value: Any) -> jax.Array:
+    """Returns `value` as floats whose last axis is the features."""
+    array = float_array(name, value)
+    if array.ndim == 0:
+        raise ValueError(
+            f"`{name}` must be [..., features]. Received a single number. Give it an axis."
+        )
+    return array
+
+
+def float_array_like(name: str, value: Any, other: str, like: jax.Array) -> jax.Array:
+    """Returns `value` as floats that pair up with those of the argument `other`."""
+    array = float_array(name, value)
+    if array.shape != like.shape:
+        raise ValueError(
+            f"`{name}` must have the shape of `{other}`, {like.shape}. Received shape "
+            f"{array.shape}. Nothing is broadcast: use `jnp.broadcast_to` if you mean that."
+        )
+    return array
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    """Returns one of the four supported floating dtypes, narrowed if 64 bits are off."""
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"`{name}` must be float16, bfloat16, float32 or float64. Received {value!r}."
+        )
+    return dtype
 
 
 def integer_array(name: str, value: Any) -> jax.Array:
@@ -115,6 +149,16 @@ def positive(name: str, value: Any) -> Scalar:
     return scalar(name, value, 0.0, above=True)
 
 
+def static_number(name: str, value: Any, *, is_positive: bool = False) -> float:
+    """Returns a number that is compiled into the program."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"`{name}` is compiled in, so it must be a Python number. Received a traced "
+            f"{describe(value)}. Under `jax.jit`, make it a static argument."
+        )
+    return float(positive(name, value) if is_positive else scalar(name, value))
+
+
 def term_weight(
     name: str, value: Any, high: float = math.inf, *, is_signed: bool = False
 ) -> Scalar | None:
@@ -125,18 +169,21 @@ def term_weight(
     return None if isinstance(weight, float) and weight == 0 else weight
 
 
-def positive_size(name: str, value: Any) -> int | None:
-    """Returns an optional static size."""
-    if value is None:
-        return None
+def size(name: str, value: Any, *, least: int = 1, otherwise: str = "") -> int:
+    """Returns a static size. `otherwise` tells the error what else would do."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(
-            f"`{name}` sets array shapes, so it must be a Python int or None. "
+            f"`{name}` sets array shapes, so it must be a Python int{otherwise}. "
             f"Received {describe(value)}. Under `jax.jit`, make it a static argument."
         )
-    if int(value) < 1:
-        raise ValueError(f"`{name}` must be at least 1, or None for the default. Received {value}.")
+    if int(value) < least:
+        raise ValueError(f"`{name}` must be at least {least}{otherwise}. Received {value}.")
     return int(value)
+
+
+def positive_size(name: str, value: Any) -> int | None:
+    """Returns an optional static size."""
+    return None if value is None else size(name, value, otherwise=", or None for the default")
 
 
 def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:

@@ -14,6 +14,11 @@ def axes_of(tree: Any) -> AxisNames:
     return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 
 
+def has_automatic_split(mesh: jax.sharding.AbstractMesh) -> bool:
+    """Returns whether the mesh has several devices along an axis that no `shard_map` is over."""
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
 def in_order(axes: AxisNames) -> tuple[Any, ...]:
     """Sorts axis names, since a set's order differs between processes."""
     return tuple(sorted(axes, key=str))

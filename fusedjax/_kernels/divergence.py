@@ -109,6 +109,9 @@ def _terms(log_q: tl.tensor, log_p: tl.tensor, PAIR: tl.constexpr) -> tuple[tl.t
         mixture = tl.where(gap > 0, 1.0 - PAIR.beta, PAIR.beta) + share
         log_mixture = _log2(mixture, PAIR.has_fast_log)
         q = tl.where(gap > 0, larger, larger * smaller)
+        if not PAIR.has_fast_log:
+            # The two terms nearly cancel, and so must both see the hardware's error in `smaller`.
+            distance = tl.where(distance < 1.0, -tl.log2(smaller), distance)
         terms = (mixture * log_mixture + share * distance) * larger * -LN_2
         pulls = (tl.where(gap > 0, 0.0, distance) + log_mixture) * q * (LN_2 * (PAIR.beta - 1.0))
     else:

@@ -13,7 +13,7 @@ from fusedjax._core import checks, varying
 from fusedjax._core.checks import Scalar
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses._inputs import head_inputs
-from fusedjax.models import inputs, special_tokens
+from fusedjax.models import special_tokens
 from fusedjax.models.cache import Cache
 from fusedjax.models.llama import Llama
 from fusedjax.models.prompts import Prompts
@@ -85,7 +85,7 @@ def generate(
         special_tokens.end_ids(eos_token_id, model.origin, vocab_size),
         special_tokens.pad_id(pad_token_id, model.origin, vocab_size),
     )
-    steps = inputs.size("max_new_tokens", max_new_tokens, minimum=1)
+    steps = checks.size("max_new_tokens", max_new_tokens)
     results = _generate(model, prompts, settings, steps, checks.positive_size("top_k", top_k))
     return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
 

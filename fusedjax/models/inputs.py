@@ -1,6 +1,5 @@
 """Checks on what a model is called with."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -53,18 +52,6 @@ def positions(value: Any, shape: tuple[int, ...]) -> jax.Array:
             f"Received shape {array.shape}. Leave it out to count from 0 in each sequence."
         )
     return jnp.broadcast_to(array, shape)
-
-
-def size(name: str, value: Any, minimum: int) -> int:
-    """Returns a size that has no default."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(
-            f"`{name}` sets array shapes, so it must be a Python int. Received "
-            f"{checks.describe(value)}. Under `jax.jit`, make it a static argument."
-        )
-    if int(value) < minimum:
-        raise ValueError(f"`{name}` must be at least {minimum}. Received {value}.")
-    return int(value)
 
 
 def known_tokens(tokens: jax.Array, vocab_size: int, is_padding: jax.Array | None) -> jax.Array:

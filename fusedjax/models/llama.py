@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks
+from fusedjax._core.implementation import Implementation
 from fusedjax.losses.head import Head
 from fusedjax.models import cache as caching
 from fusedjax.models import inputs
@@ -22,7 +23,9 @@ from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.origin import Origin
 from fusedjax.models.packing import sequence_starts
 from fusedjax.models.remat import rematerialised
-from fusedjax.models.rotary import Rotation
+from fusedjax.nnx import GatedMLP, RMSNorm
+from fusedjax.nnx.norms import add_and_normalize
+from fusedjax.ops.rope import rotate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +48,21 @@ class _Parts:
             rngs=self.rngs,
         )
 
-    def norm(self, features: int) -> nnx.RMSNorm:
-        return nnx.RMSNorm(
+    def norm(self, features: int) -> RMSNorm:
+        return RMSNorm(
             features,
             epsilon=self.config.rms_norm_eps,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            rngs=self.rngs,
+        )
+
+    def mlp(self) -> GatedMLP:
+        return GatedMLP(
+            self.config.hidden_size,
+            self.config.intermediate_size,
+            use_bias=self.config.mlp_bias,
+            kernel_init=nnx.initializers.normal(self.config.initializer_range),
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             rngs=self.rngs,
@@ -69,7 +83,7 @@ class _Parts:
 class _Layout(NamedTuple):
     """Where the tokens lie: `starts` is for packed rows, and `slots` for a cache."""
 
-    rotation: Rotation
+    positions: jax.Array
     starts: jax.Array | None = None
     slots: jax.Array | None = None
 
@@ -79,7 +93,8 @@ class Attention(nnx.Module):
 
     def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
         self.head_dim, self.window = config.head_dim, config.sliding_window
-        self.key_heads = config.num_key_value_heads
+        self.key_heads, self.rotary = config.num_key_value_heads, config.rotary
+        self.implementation: Implementation = None
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
         self.q_proj = parts.linear(config.hidden_size, query_size, config.qkv_bias)
@@ -104,7 +119,10 @@ class Attention(nnx.Module):
         query, key, value = heads(self.q_proj(x)), heads(self.k_proj(x)), heads(self.v_proj(x))
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
-        query, key = layout.rotation.apply(query), layout.rotation.apply(key)
+        query, key = (
+            rotate(each, layout.positions, self.rotary, self.implementation)
+            for each in (query, key)
+        )
         if state is None:
             output = causal_attention(query, key, value, starts=layout.starts, window=self.window)
         else:
@@ -114,18 +132,6 @@ class Attention(nnx.Module):
         return self.o_proj(jax.lax.collapse(output, 2)), state
 
 
-class GatedMLP(nnx.Module):
-    """The SwiGLU feed-forward block."""
-
-    def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
-        self.gate_proj = parts.linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.up_proj = parts.linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.down_proj = parts.linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x)) * self.up_proj(x))
-
-
 class DecoderLayer(nnx.Module):
     """Attention and then the MLP, each normalised before and added to the residual after."""
 
@@ -133,12 +139,12 @@ class DecoderLayer(nnx.Module):
         self.input_layernorm = parts.norm(config.hidden_size)
         self.self_attn = Attention(config, parts)
         self.post_attention_layernorm = parts.norm(config.hidden_size)
-        self.mlp = GatedMLP(config, parts)
+        self.mlp = parts.mlp()
 
     def __call__(self, x: jax.Array, layout: _Layout, state: Any = None) -> tuple[jax.Array, Any]:
         attended, state = self.self_attn(self.input_layernorm(x), layout, state)
-        x += attended.astype(x.dtype)
-        return x + self.mlp(self.post_attention_layernorm(x)).astype(x.dtype), state
+        normed, x = add_and_normalize(self.post_attention_layernorm, attended.astype(x.dtype), x)
+        return x + self.mlp(normed).astype(x.dtype), state
 
 
 class Llama(nnx.Module):
@@ -165,6 +171,20 @@ class Llama(nnx.Module):
             else parts.linear(config.hidden_size, config.vocab_size, use_bias=False)
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Completes a pickle whose layers predate their fused ops, and so lack those options."""
+        super().__setstate__(state)
+        config = self.config
+        for layer in self.layers:
+            if isinstance(layer.mlp, GatedMLP) and not hasattr(layer.mlp, "activation"):
+                layer.self_attn.rotary, layer.self_attn.implementation = config.rotary, None
+                mlp = layer.mlp
+                mlp.features, mlp.intermediate_features = (
+                    config.hidden_size,
+                    config.intermediate_size,
+                )
+                mlp.activation, mlp.chunk_size, mlp.implementation = "silu", None, None
+
     @property
     def head(self) -> Head:
         """The output projection. Read it inside the loss function, so that it gets a gradient."""
@@ -175,8 +195,8 @@ class Llama(nnx.Module):
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
-        batch = inputs.size("batch", batch, minimum=0)
-        max_length = inputs.size("max_length", max_length, minimum=1)
+        batch = checks.size("batch", batch, least=0)
+        max_length = checks.size("max_length", max_length)
         states = (each.self_attn.init_state(batch, max_length, self.dtype) for each in self.layers)
         return Cache.empty(tuple(states), batch, max_length)
 
@@ -252,7 +272,7 @@ class Llama(nnx.Module):
         if positions is None:
             index = jnp.arange(x.shape[1])[None]
             positions = index if starts is None else index - starts
-        layout = _Layout(self.config.rotary.at(positions, self.dtype), starts=starts)
+        layout = _Layout(positions, starts=starts)
         for layer in self.layers:
             x, _ = (rematerialised(layer) if self.remat else layer)(x, layout)
         return x
@@ -261,8 +281,7 @@ class Llama(nnx.Module):
         self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         placement = caching.place(cache, x.shape[1], segment_ids, positions)
-        rotation = self.config.rotary.at(placement.positions, self.dtype)
-        layout = _Layout(rotation, slots=placement.slots)
+        layout = _Layout(placement.positions, slots=placement.slots)
         x = jnp.where(placement.is_refused[..., None], jnp.nan, x)
         states = list(cache.layers)
         for index, layer in enumerate(self.layers):

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, Self
 
-from fusedjax.models import settings as read
-from fusedjax.models.rotary import Rotary
-from fusedjax.models.settings import Settings
+from fusedjax._core import settings as read
+from fusedjax._core.rotary import Rotary
+from fusedjax._core.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)

@@ -107,7 +107,9 @@ def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> A
     for depth, step in enumerate(path, 1):
         layer, expected = _child(layer, step), _child(expected, step)
         may_be_adapted = isinstance(expected, nnx.Linear) and layer is not None
-        if not may_be_adapted and not isinstance(layer, type(expected)):
+        # Flax's own norm computes the same as ours.
+        kind = nnx.RMSNorm if isinstance(expected, nnx.RMSNorm) else type(expected)
+        if not may_be_adapted and not isinstance(layer, kind):
             raise ValueError(
                 f"`{_dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
                 f"describes. Received {type(layer).__name__}. Save a changed model with Orbax."

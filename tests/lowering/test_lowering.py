@@ -18,7 +18,7 @@ import fusedjax
 from fusedjax import objectives
 from fusedjax._core import hardware
 from tests.head.problems import picked_log_softmax
-from tests.head.transformations import TRANSFORMS
+from tests.head.transformations import TRANSFORMS, data_mesh
 from tests.post_training.losses import LOSSES
 
 # The most that one block may ask for, from the CUDA programming guide.
@@ -28,6 +28,7 @@ KERNELS = {
     for source in pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
     for name in re.findall(r"^def (_\w+_kernel)\(", source.read_text(), re.MULTILINE)
 }
+LAYER_KERNELS = {name for name in KERNELS if re.search("gated|_norm_|rope", name)}
 # LLVM writes `poison` for a value that it has proved undefined, such as a quotient by zero.
 UNDEFINED_ACCESS = re.compile(r"^.*(cp\.async|(ld|st)\.global).*\b(poison|undef)\b", re.MULTILINE)
 TRITON = {"implementation": "triton"}
@@ -119,7 +120,42 @@ def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, c
     lower(
         capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32")
     )
-    assert {kernel.name for kernel in compiled} == KERNELS
+    assert {kernel.name for kernel in compiled} == KERNELS - LAYER_KERNELS
+    assert_sound(compiled, capability, tmp_path)
+
+
+def every_layer(x, scale):
+    """`x` is `[batch, length, heads, head_dim]`, and `scale` is `[heads * head_dim]`."""
+    rows, positions = x.reshape(*x.shape[:2], -1), jnp.arange(x.shape[1])
+    multimodal = {"rotary_dim": 12, "sections": (2, 2, 2), "interleave_sections": True}
+    groups = {"num_groups": x.shape[2], **TRITON}
+    results = [
+        fusedjax.geglu(x, x, **TRITON),
+        fusedjax.swiglu(x, x, **TRITON),
+        fusedjax.rms_norm(x, None, **TRITON),
+        *fusedjax.add_rms_norm(rows, rows, scale, offset=1.0, **TRITON),
+        fusedjax.gated_rms_norm(rows, rows, scale, **TRITON),
+        fusedjax.layer_norm(rows, scale, scale, **TRITON),
+        fusedjax.group_norm(rows, scale, scale, **groups),
+        fusedjax.group_norm(rows.mT, scale, None, channel_axis=1, **groups),
+        fusedjax.rope(x, positions, **TRITON),
+        fusedjax.rope(x, jnp.stack(3 * [positions]), **multimodal, **TRITON),
+    ]
+    return sum(each.sum() for each in results)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "dtype"),
+    [
+        *((each, (8, 2048, 32, 128), jnp.bfloat16) for each in SHARED_MEMORY_KIB),
+        (75, (2, 1000, 64, 256), jnp.float32),  # The widest whole rows, in the least memory.
+        (89, (1, 333, 7, 2602), jnp.float16),  # Odd sizes, and norms of two launches.
+    ],
+)
+def test_every_layer_kernel_compiles_and_fits(capability, shape, dtype, compiled, tmp_path):
+    scale = ((shape[2] * shape[3],), jnp.float32)
+    lower(capability, jax.value_and_grad(every_layer, (0, 1)), (shape, dtype), scale)
+    assert {kernel.name for kernel in compiled} == LAYER_KERNELS
     assert_sound(compiled, capability, tmp_path)
 
 
@@ -165,3 +201,22 @@ def test_the_real_launch_lowers_under_transformations(transform, implementation)
 
     shapes = ((4, 12, 16), jnp.bfloat16), ((16, 50), jnp.bfloat16), ((4, 12), "int32")
     assert "triton_kernel_call" in lower(90, functools.partial(transform, loss), *shapes).as_text()
+
+
+@pytest.mark.parametrize(
+    ("layer", "takes_kernels"),
+    [
+        (lambda x: fusedjax.swiglu(x, x), True),
+        (lambda x: fusedjax.add_rms_norm(x, x, x[0, 0, 0])[0], True),
+        (lambda x: fusedjax.group_norm(x, None, None, num_groups=4, channel_axis=1), True),
+        (lambda x: fusedjax.rope(x, jnp.arange(x.shape[1])), False),
+    ],
+)
+def test_a_layer_s_default_lowers_with_its_second_derivative(layer, takes_kernels):
+    def penalty(x):
+        return jnp.square(jax.grad(lambda x: jnp.sin(layer(x)).sum())(x)).sum()
+
+    specs = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
+    per_shard = jax.shard_map(jax.grad(penalty), mesh=data_mesh(), **specs)
+    lowered = lower(90, per_shard, ((128, 32, 32, 128), jnp.bfloat16))
+    assert ("triton_kernel_call" in lowered.as_text()) == takes_kernels

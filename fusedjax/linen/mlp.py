@@ -1,0 +1,94 @@
+"""The gated feed-forward block in Flax Linen."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.nn.initializers import Initializer, lecun_normal
+from jax.typing import ArrayLike, DTypeLike
+
+from fusedjax._core.implementation import Implementation
+from fusedjax._flax import mlp, tiling
+from fusedjax._flax.inputs import check_input
+from fusedjax._flax.mlp import Activation
+
+_option = functools.partial(dataclasses.field, kw_only=True)
+
+
+class GatedMLP(nn.Module):
+    """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, with three `nn.Dense`s.
+
+    Attributes:
+        features: The size of the last axis, of both the input and the output.
+        intermediate_features: The size between the projections.
+        activation: `"silu"` for SwiGLU, or `"gelu"` for GeGLU with the tanh approximation.
+        use_bias: As in `nn.Dense`, for all three projections.
+        dtype: Likewise.
+        param_dtype: Likewise.
+        kernel_init: Likewise.
+        chunk_size: If given, both passes take at most this many tokens at a time, and the
+            backward pass recomputes their intermediate values. It changes nothing but rounding.
+        implementation: The activation's: `"triton"`, `"xla"`, or `None` for the faster one.
+
+    Examples:
+        >>> layer = GatedMLP(8, 32, chunk_size=4)
+        >>> sorted(layer.init(jax.random.key(0), jnp.ones((2, 5, 8)))["params"])
+        ['down_proj', 'gate_proj', 'up_proj']
+    """
+
+    features: int
+    intermediate_features: int
+    activation: Activation = _option(default="silu")
+    use_bias: bool = _option(default=False)
+    dtype: DTypeLike | None = _option(default=None)
+    param_dtype: DTypeLike = _option(default=jnp.float32)
+    kernel_init: Initializer = _option(default=lecun_normal())
+    chunk_size: int | None = _option(default=None)
+    implementation: Implementation = _option(default=None)
+
+    def __post_init__(self) -> None:
+        mlp.check_options(self)
+        super().__post_init__()
+
+    def setup(self) -> None:
+        dense = functools.partial(
+            nn.Dense,
+            use_bias=self.use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            kernel_init=self.kernel_init,
+        )
+        self.gate_proj = dense(self.intermediate_features)
+        self.up_proj = dense(self.intermediate_features)
+        self.down_proj = dense(self.features)
+
+    def __call__(self, x: ArrayLike) -> jax.Array:
+        """Maps `[..., features]` to the same shape."""
+        x = check_input(x, self.features)
+        if self.chunk_size is None or x.size == 0:
+            return mlp.feed_forward(self, x)
+        chunks = tiling.to_chunks(x, self.chunk_size)
+        if self.is_mutable_collection("params"):
+            # Made outside the loop, they get the keys that they would get without it.
+            mlp.feed_forward(self, chunks[0, :0])
+        return tiling.from_chunks(_scan(self, chunks), x)
+
+
+def _scan(layer: GatedMLP, chunks: jax.Array) -> jax.Array:
+    # Linen's own transforms keep each projection's path, by which interceptors add adapters.
+    read_parameters = tiling.loop_weights({"params": layer.variables.get("params", {})}, chunks)
+
+    def step(layer: GatedMLP, carry: None, chunk: jax.Array) -> tuple[None, jax.Array]:
+        mapped = nn.map_variables(mlp.feed_forward, "params", lambda _: read_parameters())
+        return carry, mapped(layer, chunk)
+
+    loop: Any = nn.scan(
+        nn.remat(step, prevent_cse=tiling.needs_barrier(chunks)),
+        # Recording the projections' outputs would make them whole again.
+        variable_broadcast=nn.DenyList("intermediates"),
+        split_rngs={True: True},
+    )
+    return loop(layer, None, chunks)[1]

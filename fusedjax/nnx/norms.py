@@ -1,0 +1,132 @@
+"""Flax NNX's norms, through the fused ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from jax.typing import ArrayLike
+
+from fusedjax._core import checks
+from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._flax import norms
+from fusedjax._flax.inputs import check_input
+from fusedjax.ops.group_norm import group_norm
+from fusedjax.ops.row_norm import add_rms_norm, layer_norm, rms_norm
+
+Parameters = list[jax.Array | None]
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with the same arguments and parameters, through `fusedjax.rms_norm`.
+
+    Args:
+        num_features: The size of the input's last axis.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run. An option
+            that the op lacks, such as a `mask`, takes Flax's code, or raises with `"triton"`.
+        **options: Those of Flax's layer, `rngs` among them.
+
+    Examples:
+        >>> norm = RMSNorm(2, rngs=nnx.Rngs(0))
+        >>> [round(each, 3) for each in norm(jnp.array([1.0, 7.0])).tolist()]
+        [0.2, 1.4]
+    """
+
+    def __init__(
+        self, num_features: int, *, implementation: Implementation = None, **options: Any
+    ) -> None:
+        check_name(implementation)
+        super().__init__(num_features, **options)
+        self.implementation = implementation
+
+    def __call__(self, x: ArrayLike, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises `x`, `[..., num_features]`."""
+        x, parameters = checks.as_array("x", x), _values(self.scale)
+        if _needs_flax(self, x, parameters, mask, norms.row_obstacle(self, x)):
+            return super().__call__(x, mask=mask)
+        return _through(rms_norm, self, x, parameters)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm` through `fusedjax.layer_norm`. The arguments are as for `RMSNorm`."""
+
+    def __init__(
+        self, num_features: int, *, implementation: Implementation = None, **options: Any
+    ) -> None:
+        check_name(implementation)
+        super().__init__(num_features, **options)
+        self.implementation = implementation
+
+    def __call__(self, x: ArrayLike, *, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises `x`, `[..., num_features]`."""
+        x, parameters = checks.as_array("x", x), _values(self.scale, self.bias)
+        if _needs_flax(self, x, parameters, mask, norms.row_obstacle(self, x)):
+            return super().__call__(x, mask=mask)
+        return _through(layer_norm, self, x, parameters)
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm` through `fusedjax.group_norm`. The options are as for `RMSNorm`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        implementation: Implementation = None,
+        **options: Any,
+    ) -> None:
+        check_name(implementation)
+        super().__init__(num_features, num_groups, group_size, **options)
+        self.implementation = implementation
+
+    def __call__(self, x: ArrayLike, *, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises `x`, `[batch, ..., num_features]`."""
+        x = check_input(x, self.num_groups * self.group_size)
+        parameters = _values(self.scale, self.bias)
+        if _needs_flax(self, x, parameters, mask, norms.group_obstacle(self, x)):
+            return super().__call__(x, mask=mask)
+        return _through(group_norm, self, x, parameters, num_groups=self.num_groups)
+
+
+def add_and_normalize(norm: Any, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `norm(x + residual)` and the sum, in one op if `norm` is our plain `RMSNorm`."""
+    if type(norm) is RMSNorm and x.dtype == residual.dtype == norm.dtype:
+        parameters = _values(norm.scale)
+        if not _needs_flax(norm, x, parameters, None, norms.row_obstacle(norm, x)):
+            return _through(add_rms_norm, norm, x, [residual, *parameters])
+    total = x + residual
+    return norm(total), total
+
+
+def _values(*variables: nnx.Param | None) -> Parameters:
+    return [None if each is None else each[...] for each in variables]
+
+
+def _needs_flax(
+    layer: Any, x: jax.Array, parameters: Parameters, mask: Any, obstacle: str | None
+) -> bool:
+    if layer.promote_dtype is not promote_dtype:
+        obstacle = "a custom `promote_dtype`"
+    return norms.needs_flax(layer, obstacle or norms.common_obstacle(layer, x, parameters, mask))
+
+
+def _through(
+    op: Callable[..., Any], layer: Any, x: jax.Array, parameters: Parameters, **options: Any
+) -> Any:
+    dtype = norms.result_dtype(layer, x, *parameters)
+
+    # Unlike Linen, NNX casts to `dtype` before the statistics. The op widens without a copy.
+    def rounded(array: jax.Array) -> jax.Array:
+        return array if jnp.promote_types(array.dtype, dtype) == dtype else array.astype(dtype)
+
+    return op(
+        *jax.tree.map(rounded, [x, *parameters]),
+        epsilon=layer.epsilon,
+        dtype=dtype,
+        implementation=layer.implementation,
+        **options,
+    )

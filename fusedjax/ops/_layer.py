@@ -1,0 +1,134 @@
+"""What the layer ops share: the choice of implementation, and one `custom_vjp` over kernels."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fusedjax._core import varying
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.implementation import Choice, Implementation, choose
+from fusedjax._core.normalization import STATISTIC
+
+_KEEP_STATISTICS = jax.checkpoint_policies.save_only_these_names(STATISTIC)
+
+
+class Layer(abc.ABC):
+    """An op's static options, as a frozen dataclass, and its two implementations.
+
+    Its methods take two pytrees: `arrays`, which get gradients, and `constants`, which do not.
+    """
+
+    @abc.abstractmethod
+    def formula(self, arrays: Any, constants: Any) -> Any:
+        """Returns the outputs, in plain JAX."""
+
+    @abc.abstractmethod
+    def forward(self, gpu: Gpu, arrays: Any, constants: Any) -> tuple[Any, Any]:
+        """Returns the outputs, and the statistics that `backward` needs, from the kernels."""
+
+    @abc.abstractmethod
+    def backward(self, gpu: Gpu, kept: Any, constants: Any, statistics: Any, cotangent: Any) -> Any:
+        """Returns the gradients of the arrays, from the kernels."""
+
+    def keep(self, arrays: Any, outputs: Any) -> Any:
+        """Returns the arrays that the backward pass reads."""
+        return arrays
+
+    def through_xla(self, arrays: Any, constants: Any) -> Any:
+        """Returns the outputs. Without the checkpoint, JAX would keep float32 intermediates."""
+        # A barrier would give the inputs a second name. XLA's GPU compiler can then overwrite one
+        # through its first name while it still reads the second, and return wrong values.
+        formula = jax.checkpoint(self.formula, prevent_cse=False, policy=_KEEP_STATISTICS)
+        return formula(arrays, constants)
+
+    def backward_through_xla(self, kept: Any, constants: Any, cotangent: Any) -> Any:
+        """Stands in for `backward` on another platform than the GPU, and for its derivative."""
+        return jax.vjp(lambda arrays: self.formula(arrays, constants), kept)[1](cotangent)[0]
+
+
+def choose_for_layer(implementation: Implementation, dtype: DTypeLike) -> Choice:
+    """Returns the implementation for a layer whose kernels beat XLA on one device."""
+    if implementation is None and _may_be_sharded():
+        return Choice(None, "a kernel would gather its inputs onto every device")
+    return choose(implementation, dtype, matmul=False)
+
+
+def _may_be_sharded() -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() > 1 if mesh.empty else varying.has_automatic_split(mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def apply(layer: Layer, choice: Choice, arrays: Any, constants: Any) -> Any:
+    """Returns the layer's outputs."""
+    arrays = jax.tree.map(strongly_typed, arrays)
+    sizes = (size for each in jax.tree.leaves(arrays) for size in each.shape)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, sizes))
+    if is_symbolic and choice.gpu is not None and choice.is_named:
+        raise ValueError(
+            'implementation="triton" compiles a kernel for each shape. Received a symbolic one. '
+            "Leave `implementation` out."
+        )
+    if choice.gpu is None or is_symbolic:
+        return layer.through_xla(arrays, constants)
+    return _through_kernels(layer, choice, *varying.alike((arrays, constants)))
+
+
+def strongly_typed(array: jax.Array) -> jax.Array:
+    """A kernel sees only dtypes, so a formula must not promote `jnp.full(n, 0.5)` more weakly."""
+    return jax.lax.convert_element_type(array, array.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _through_kernels(layer: Layer, choice: Choice, arrays: Any, constants: Any) -> Any:
+    return _forward(layer, choice, arrays, constants)[0]
+
+
+def _forward(layer: Layer, choice: Choice, arrays: Any, constants: Any) -> tuple[Any, Any]:
+    def run(gpu: Gpu | None, *inputs: Any) -> tuple[Any, Any]:
+        if gpu is not None:
+            return layer.forward(gpu, *inputs)
+        # Both platforms must return the same arrays, although XLA's backward pass reads none.
+        assert choice.gpu is not None
+        _, shapes = jax.eval_shape(functools.partial(layer.forward, choice.gpu), *inputs)
+        unread = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+        return layer.formula(*inputs), varying.along(varying.axes_of(inputs), unread)
+
+    outputs, statistics = _run_pass(choice, run, arrays, constants)
+    return outputs, (layer.keep(arrays, outputs), constants, statistics)
+
+
+def _backward(layer: Layer, choice: Choice, residuals: Any, cotangent: Any) -> tuple[Any, None]:
+    def run(gpu: Gpu | None, arrays: Any, fixed: Any) -> Any:
+        (kept, cotangent), (constants, statistics) = arrays, fixed
+        if gpu is None:
+            return layer.backward_through_xla(kept, constants, cotangent)
+        return layer.backward(gpu, kept, constants, statistics, cotangent)
+
+    return _run_pass(choice, run, (residuals[0], cotangent), residuals[1:]), None
+
+
+_through_kernels.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run_pass(choice: Choice, run: Callable[..., Any], arrays: Any, fixed: Any) -> Any:
+    return choice.run(run, arrays, fixed)
+
+
+@_run_pass.defjvp
+def _second_order(choice: Choice, run: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """Differentiates XLA's form of a pass, which works its statistics out from the arrays."""
+    if choice.is_named:
+        raise NotImplementedError(
+            "A layer's Triton kernels give first derivatives only. For second derivatives, leave "
+            '`implementation` out, or pass implementation="xla".'
+        )
+    arrays, fixed = primals
+    _, tangent = jax.jvp(lambda each: run(None, each, fixed), (arrays,), tangents[:1])
+    return _run_pass(choice, run, arrays, fixed), tangent
