@@ -1,5 +1,7 @@
 """Inputs on which distillation is known to go wrong, each with its right value."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,27 +11,35 @@ import fusedjax
 from fusedjax import Head, Teacher, TopKTeacher, objectives
 from tests.distillation.problems import make_distillation_problem
 from tests.distillation.test_parity import linear_call, logits_call
-from tests.parity import assert_close, assert_parity, run_both
+from tests.parity import Api, assert_close, assert_parity, run_both
 
 LN_2 = np.log(2)
 KERNEL_DIVERGENCES = [objectives.jsd, objectives.forward_kl, objectives.reverse_kl, objectives.tvd]
 
 
-@pytest.fixture(params=["logits", "linear"])
-def run(request, api):
-    """Returns the loss, metrics and gradient for one token's logits."""
+@functools.cache
+def differentiated(route, implementation):
+    """Tests that differ only in their numbers share a compiled program."""
+    api = Api(implementation)
 
     def loss(student, teacher, labels, objective):
-        if request.param == "logits":
+        if route == "logits":
             return api.distillation_loss(student[None], teacher[None], labels, objective)
         own, other = (Head(jnp.zeros((1, each.size)), each) for each in (student, teacher))
         hidden = jnp.ones((1, 1))
         return api.linear_distillation_loss(hidden, own, Teacher(hidden, other), labels, objective)
 
+    return jax.jit(jax.value_and_grad(loss, has_aux=True))
+
+
+@pytest.fixture(params=["logits", "linear"])
+def run(request, api):
+    """Returns the loss, metrics and gradient for one token's logits."""
+    differentiate = differentiated(request.param, api.implementation)
+
     def run(objective, student, teacher, label=None):
         arrays = [jnp.array(each, jnp.float32) for each in (student, teacher)]
         labels = None if label is None else jnp.array([label])
-        differentiate = jax.jit(jax.value_and_grad(loss, has_aux=True))
         (value, metrics), gradient = differentiate(*arrays, labels, objective)
         return float(value), jax.tree.map(float, metrics), gradient.tolist()
 
@@ -102,9 +112,19 @@ def test_cosine_moves_a_student_whose_logits_are_zero(run):
     assert -np.inf < gradient[0] < 0
 
 
+def biased_exp2(x):
+    return (np.exp2(x.astype(np.float64)) * np.where(x == 0, 1, 1 - 8e-8)).astype(x.dtype)
+
+
 @pytest.mark.parametrize("name", ["jsd", "forward_kl", "reverse_kl"])
-def test_a_student_near_its_teacher_keeps_its_digits(api, name):
+def test_a_student_near_its_teacher_keeps_its_digits(api, name, monkeypatch):
     """The divergence is about 1e-3, and a normaliser's rounding alone is 1e-7 of each row."""
+    if api.implementation == "triton":
+        # A GPU's exponential is biased in its last place. The interpreter's is made so too.
+        monkeypatch.setattr(
+            "triton.runtime.interpreter.InterpreterBuilder.create_exp2",
+            lambda builder, exponents: builder.unary_op(exponents, biased_exp2),
+        )
     rng = np.random.default_rng(0)
     logits = 3 * rng.standard_normal((64, 500), np.float32)
     teacher = logits + 0.1 * rng.standard_normal(logits.shape, np.float32)

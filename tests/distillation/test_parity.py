@@ -20,8 +20,15 @@ from tests.head.problems import make_head
 from tests.parity import Api, assert_close, assert_parity
 
 TERMS = pytest.mark.parametrize("terms", [{}, WITH_LABELS], ids=["soft", "both"])
-# The widths differ by more than a tile, and then by less.
-VOCABULARIES = [(531, 200), (200, 531), (259, 256), (256, 259)]
+# The widths differ by more than a tile, and then by less. XLA has no tiles.
+VOCABULARIES = [
+    ("xla", 531, 200),
+    ("xla", 200, 531),
+    ("triton", 531, 200),
+    ("triton", 200, 531),
+    ("triton", 259, 256),
+    ("triton", 256, 259),
+]
 
 
 def logits_call(name, **terms):
@@ -55,7 +62,7 @@ def test_linear_distillation_loss(api, name, terms):
 
 
 @TERMS
-@pytest.mark.parametrize(("vocab", "teacher_vocab"), VOCABULARIES)
+@pytest.mark.parametrize(("api", "vocab", "teacher_vocab"), VOCABULARIES, indirect=["api"])
 def test_unequal_vocabularies(api, vocab, teacher_vocab, terms):
     problem = make_distillation_problem(vocab=vocab, teacher_vocab=teacher_vocab)
     assert_parity(api, linear_call("jsd", **terms | {"temperature": 0.8}), *problem)

@@ -29,6 +29,10 @@ def plain_mean(hidden, kernel, labels):
 
 @pytest.fixture
 def batch():
+    return make_batch()
+
+
+def make_batch():
     """Four rows that fill 3, 0, 1 and 2 chunks of 4 tokens."""
     inputs, constants = make_problem(shape=(4, 12), features=16, vocab=50)
     labels = np.abs(constants["labels"]) % 50
@@ -40,10 +44,16 @@ def run(transform, loss, batch):
     return jax.jit(functools.partial(transform, loss))(*batch)
 
 
+@functools.cache
+def plain_result(transform):
+    """Every route and implementation is held to the same numbers, so they are compiled once."""
+    return run(transform, plain_mean, make_batch())
+
+
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_linear_losses(mean_loss, transform, batch):
     actual = run(transform, functools.partial(mean_loss, chunk_size=4), batch)
-    assert_close(actual, run(transform, plain_mean, batch))
+    assert_close(actual, plain_result(transform))
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
@@ -51,14 +61,14 @@ def test_cross_entropy(api, transform, batch):
     def loss(hidden, kernel, labels):
         return api.cross_entropy(hidden @ kernel, labels)
 
-    assert_close(run(transform, loss, batch), run(transform, plain_mean, batch))
+    assert_close(run(transform, loss, batch), plain_result(transform))
 
 
 def test_float16_inside_shard_map(mean_loss, batch):
     hidden, kernel, labels = batch
     narrow = (hidden.astype(np.float16), kernel, labels)
     actual = run(grad_of_shard_map, functools.partial(mean_loss, chunk_size=4), narrow)
-    assert_close(actual, run(grad_of_shard_map, plain_mean, batch), 3e-3)
+    assert_close(actual, plain_result(grad_of_shard_map), 3e-3)
 
 
 @pytest.mark.parametrize("transform", [grad_of_shard_map, shard_map_of_grad])
@@ -83,17 +93,22 @@ def test_a_frozen_head_or_frozen_hidden_states(mean_loss, batch):
         assert_close(actual, jax.grad(plain_mean, argument)(*batch))
 
 
-@pytest.mark.parametrize("frozen", [0, 1])
-def test_one_cached_trace_serves_frozen_and_trained_calls(mean_loss, batch, frozen):
+def trained_and_frozen(frozen, loss, *arrays):
     def total(loss, *arrays):
         loss, stopped = jax.jit(loss), list(arrays)
         stopped[frozen] = jax.lax.stop_gradient(arrays[frozen])
         return loss(*arrays) + loss(*stopped) + jax.checkpoint(loss)(*arrays)
 
-    def gradients(loss, *arrays):
-        return jax.grad(functools.partial(total, loss), (0, 1))(*arrays)
+    return jax.grad(functools.partial(total, loss), (0, 1))(*arrays)
 
-    assert_close(run(gradients, mean_loss, batch), run(gradients, plain_mean, batch))
+
+@pytest.mark.parametrize(
+    "transform",
+    [functools.partial(trained_and_frozen, frozen) for frozen in (0, 1)],
+    ids=["0", "1"],
+)
+def test_one_cached_trace_serves_frozen_and_trained_calls(mean_loss, batch, transform):
+    assert_close(run(transform, mean_loss, batch), plain_result(transform))
 
 
 def test_one_cached_trace_serves_a_fixed_and_a_trained_temperature(api):
@@ -108,8 +123,12 @@ def test_one_cached_trace_serves_a_fixed_and_a_trained_temperature(api):
     assert expected[1] == pytest.approx(0.731, abs=1e-3)
 
 
+def sum_of_shards(loss, *arrays):
+    return summed_over_shards(loss)(*arrays)
+
+
 def test_eager_shard_map(mean_loss, batch):
-    assert_close(summed_over_shards(mean_loss)(*batch), summed_over_shards(plain_mean)(*batch))
+    assert_close(sum_of_shards(mean_loss, *batch), plain_result(sum_of_shards))
 
 
 def test_strict_promotion_of_ranks(mean_loss, batch):

@@ -62,6 +62,9 @@ def assert_agree(lib, ours, theirs, batch):
     actual = _run_torch(ours, batch, torch.float64) if lib is torch_ref else _run_jax(ours, batch)
     actual["metrics"] = {name: actual["metrics"][name] for name in expected["metrics"]}
     assert all(np.any(gradient) for gradient in expected["gradients"].values())
+    if "margin" in expected["metrics"]:
+        # A small difference of two rewards, which the peer too rounds to float32.
+        assert_close(actual["metrics"].pop("margin"), expected["metrics"].pop("margin"), 2e-5)
     assert_close(actual, expected)
 
 

@@ -73,8 +73,10 @@ def test_linear_policy_loss(api, name):
     # VESPO's weight is the cube of a whole row's ratio, so it magnifies the logits' rounding.
     # `torch_ref` in float32 is up to 6e-5 from itself in float64 on such problems.
     tolerance = 5e-5 if name == "vespo" else None
+    # LUSPO's loss here is 0.2, from terms whose sizes add up to 7.7. A GPU's is off by 1.1e-5.
+    of_loss = 2e-5 if name == "luspo" else None
     call = linear_call(name, temperature=0.7, chunk_size=40)
-    assert_parity(api, call, inputs, constants, tolerance=tolerance)
+    assert_parity(api, call, inputs, constants, tolerance=tolerance, output_tolerance=of_loss)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 19, 7], ids=["default", "one_row", "part_of_a_row"])

@@ -36,8 +36,13 @@ def run(transform, name, api, batch, **options):
 @EACH_LOSS
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_fused_losses_match_whole_logits(name, transform, batch, name_implementation):
+    """Only JSD has kernels of its own. For the rest, the implementations take turns.
+
+    So each loss meets each implementation under one `vmap`, and inside one `shard_map`.
+    """
     expected = run(transform, name, Api("xla"), batch, is_fused=False)
-    for implementation in ("xla", "triton"):
+    both, turn = ["xla", "triton"], list(LOSSES).index(name) + TRANSFORMS.index(transform)
+    for implementation in both if name == "jsd" else [both[turn % 2]]:
         api = name_implementation(implementation)
         assert_close(run(transform, name, api, batch, chunk_size=12), expected)
 

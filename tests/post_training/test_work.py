@@ -65,7 +65,8 @@ def test_nothing_adds_with_atomics(name):
 def test_a_reported_entropy_adds_no_pass_over_the_logits(name_implementation):
     def kernels(**options):
         program = trace(name_implementation("triton"), "gspo", 24, **options)
-        outputs = [each.outvars for each in program if each.primitive.name == "pure_callback"]
+        launches = ("pure_callback", "triton_kernel_call")
+        outputs = [each.outvars for each in program if each.primitive.name in launches]
         return [{out.aval.dtype.name for out in each} for each in outputs]
 
     assert kernels(return_entropy=True) == kernels()

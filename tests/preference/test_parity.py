@@ -32,7 +32,17 @@ def test_preference_loss_under_each_reduction(name):
     assert_parity(Api(None), call, {"log_probs": log_probs}, constants)
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
+# DPO's loss types differ only in a function of the two rewards, which the implementations share.
+@pytest.mark.parametrize(
+    ("api", "name"),
+    [
+        (implementation, name)
+        for turn, (name, (_, options)) in enumerate(OBJECTIVES.items())
+        for side, implementation in enumerate(("xla", "triton"))
+        if "loss_type" not in options or turn % 2 == side
+    ],
+    indirect=["api"],
+)
 def test_linear_preference_loss(api, name):
     """A chunk of 32 holds one pair, or two where few of their tokens count."""
     assert_parity(api, linear_call(name, chunk_size=32), *make_preference_problem()[:2])
