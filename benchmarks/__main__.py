@@ -7,7 +7,7 @@ import os
 import pathlib
 
 from benchmarks import report
-from benchmarks.report import Results
+from benchmarks.markdown import Results
 
 _PACKAGES = ("jax", "jax-triton", "triton", "torch", "liger-kernel", "cut-cross-entropy")
 _ROOT = pathlib.Path(__file__).parent.parent
@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--results", type=pathlib.Path, default=_RESULTS)
     parser.add_argument("--docs", type=pathlib.Path, default=_ROOT / "docs")
-    parser.add_argument("--only", choices=_PARTS, help="keep the other part's figures")
+    parser.add_argument("--only", choices=_PARTS, help="keep the other parts' figures")
     parser.add_argument("--report-only", action="store_true", help="reuse the results file")
     arguments = parser.parse_args()
     path = arguments.results
@@ -80,7 +80,14 @@ def _measure_post_training(machine: Results) -> Results:
     return {"post_training": machine | figures}
 
 
-_PARTS = {"head": _measure_head, "post-training": _measure_post_training}
+def _measure_layers(machine: Results) -> Results:
+    from benchmarks import layer_steps, layers
+
+    print("Measuring the layers", flush=True)
+    return {"layers": machine | {"cases": layers.measure(), "steps": layer_steps.measure()}}
+
+
+_PARTS = {"head": _measure_head, "post-training": _measure_post_training, "layers": _measure_layers}
 
 if __name__ == "__main__":
     main()

@@ -14,7 +14,7 @@ import fusedjax
 import torch_ref
 from benchmarks import workloads
 from benchmarks.measure import Contender, jax_contender, race
-from benchmarks.pytorch import MOST_PEER_ERROR, Results, checked, torch_contender
+from benchmarks.pytorch import MOST_PEER_ERROR, Results, checked, require_close, torch_contender
 from benchmarks.workloads import Shape, with_gradients
 
 _KL_WEIGHT = 0.04
@@ -37,6 +37,7 @@ class Data(NamedTuple):
     advantages: Any
     old_log_probs: Any
     ref_log_probs: Any
+    log_probs: Any
     teacher_hidden: Any
     teacher_kernel: Any
 
@@ -107,7 +108,7 @@ def _make_data(sizes: Sizes, hidden: jax.Array, kernel: jax.Array, labels: jax.A
     features, (_, vocab, tokens) = sizes.teacher_features, sizes.head
     teacher_hidden = workloads.normal(keys[3], (tokens, features), 1.0)
     teacher_kernel = workloads.normal(keys[4], (features, vocab), workloads.INITIAL_DEVIATION)
-    return Data(labels, advantages, old, reference, teacher_hidden, teacher_kernel)
+    return Data(labels, advantages, old, reference, log_probs, teacher_hidden, teacher_kernel)
 
 
 def _distillation_floor(hidden: jax.Array, kernel: jax.Array, data: Data) -> Any:
@@ -161,7 +162,11 @@ def _float32_results(case: Case, hidden: jax.Array, table: jax.Array, data: Data
     if len(shape) == 1:
         loss = found.sum()
     elif len(shape) == 2:
-        rollout = _rollout(torch_ref, data, shape)
+        # A row's ratio adds up thousands of tokens' rounding. So, as in training, each library's
+        # old log-probabilities come from its own head, and the two heads are compared here.
+        require_close("the log-probabilities", data.log_probs, found.detach(), 1e-5)
+        old = data.old_log_probs + (found.detach() - data.log_probs)
+        rollout = _rollout(torch_ref, data._replace(old_log_probs=old), shape)
         loss, _ = torch_ref.policy_loss(found.reshape(shape), rollout, objective)
     else:
         mask, reference = data.labels.reshape(shape) >= 0, _no_reference(data, shape)

@@ -2,17 +2,17 @@
 
 import math
 import pathlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-Results = dict[str, Any]
+from benchmarks import layer_report
+from benchmarks.markdown import MISSED, Results, against, machine, markdown
+
 Cell = Callable[[Results], str]
 
 START, END = "<!-- measured: start -->", "<!-- measured: end -->"
-_MISSED = " **missed**"
 # Each loss's floor, and the most that it may take of those.
 _POST_TRAINING = {
     "GRPO": ("floor", 1.13),
@@ -46,7 +46,7 @@ def tables(results: Results) -> str:
     shapes, logits = results["shapes"], results["logits"]
     peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
     return "\n\n".join([
-        _machine(results),
+        machine(results),
         "## Linear cross-entropy",
         _table(shapes, {"Floor": lambda shape: f"{shape['timed']['floor']['ms']:.1f} ms", **peers}),
         "![Time and memory of each library at the three shapes](head.svg)",
@@ -71,15 +71,14 @@ def tables(results: Results) -> str:
         "The target is to be 1.3x as fast as Optax under `jax.checkpoint`.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
         "## Post-training losses",
-        post_training_table(results.get("post_training")),
+        post_training_table(results["post_training"]),
+        "## Layers",
+        layer_report.tables(results["layers"]),
     ])  # fmt: skip
 
 
-def post_training_table(results: Results | None) -> str:
-    """Returns each loss beside its targets and Liger, or the targets alone."""
-    if results is None:
-        targets = [(name, f"{most:.2f}") for name, (_, most) in _POST_TRAINING.items()]
-        return "Not measured yet.\n\n" + _markdown(["", "Target, in floors"], targets)
+def post_training_table(results: Results) -> str:
+    """Returns each loss beside its targets and Liger."""
     timed, rows = results["timed"], []
     most_gib = {name: timed[f"Liger {name}"]["gib"] for name in ("DPO", "JSD")}
     most_gib["GRPO"] = _accumulator_gib(results) + 1.1
@@ -88,34 +87,18 @@ def post_training_table(results: Results | None) -> str:
         rows.append([
             name,
             f"{ours['ms']:.1f} ms",
-            _against(ours["ms"] / timed[floor]["ms"], most),
-            _against(ours["gib"], most_gib.get(name)),
+            against(ours["ms"] / timed[floor]["ms"], most),
+            against(ours["gib"], most_gib.get(name)),
             "{hidden_error:.2e}, {kernel_error:.2e}".format(**ours),
             "{ms:.1f} ms, {gib:.2f} GiB".format(**peer) if peer else "",
         ])  # fmt: skip
     header = ["", "Time", "Floors (target)", "GiB (target)", "Gradient errors", "Liger"]
-    return f"{_machine(results)}\n\n{_markdown(header, rows)}"
-
-
-def _against(figure: float, most: float | None) -> str:
-    if most is None:
-        return f"{figure:.2f}"
-    return f"{figure:.2f} ({most:.2f})" + ("" if figure <= most else _MISSED)
-
-
-def _machine(results: Results) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"One {results['device']}; {versions}."
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
+    return f"{machine(results)}\n\n{markdown(header, rows)}"
 
 
 def _table(shapes: list[Results], rows: dict[str, Cell]) -> str:
     header = ["", *(shape["name"] for shape in shapes)]
-    return _markdown(header, ([label, *map(cell, shapes)] for label, cell in rows.items()))
+    return markdown(header, ([label, *map(cell, shapes)] for label, cell in rows.items()))
 
 
 def _time_and_memory(name: str) -> Cell:
@@ -152,7 +135,7 @@ def _target(
     def cell(shape: Results) -> str:
         values = [figure(shape["timed"][layout + name], shape) for layout in _LAYOUTS]
         is_met = max(values) <= (limit(shape) if callable(limit) else limit)
-        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else _MISSED)
+        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else MISSED)
 
     return cell
 

@@ -1,4 +1,4 @@
-"""The post-training benchmark, at a size that any machine runs. Nothing here judges speed."""
+"""The benchmarks, at sizes that any machine runs. Nothing here judges speed."""
 
 import importlib
 import sys
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import measure, report
+from benchmarks import layer_report, measure, report
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
 
@@ -28,6 +28,29 @@ def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilati
     table = report.post_training_table(results)
     assert "| GRPO | 115.0 ms | 1.15 (1.13) **missed** |" in table
     assert "| GSPO | 115.0 ms | 1.15 (1.20) |" in table
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+@pytest.mark.parametrize(
+    ("name", "shape"), [("rope", (1, 4, 4, 16)), ("group_norm, channels first", (1, 64, 16))]
+)
+def test_the_stock_layers_that_flax_lacks_are_right(name, shape, quick_cpu_compilation):
+    layers = importlib.import_module("benchmarks.layers")
+    contenders = layers.contenders(layers.CASES[name]._replace(has_liger=False), shape)
+    assert [each.name for each in contenders if each.figures["error"] < 6e-3] == [*layers.LIBRARIES]
+
+
+def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():
+    def case(name, default, *milliseconds):
+        names = ("triton", "xla", "stock", "stock, checkpointed", "Liger")
+        timed = {name: {"ms": ms} for name, ms in zip(names, milliseconds, strict=True)}
+        sizes = {"size": "large", "shape": [4], "bytes": 4e9}
+        return {"name": name, "default": default, "timed": timed, **sizes}
+
+    cases = [case("fast", "triton", 1, 4, 4, 2, 4), case("slow", "xla", 1, 2, 1, 4, 2)]
+    table = layer_report.tables({"device": "card", "versions": {}, "cases": cases, "steps": {}})
+    assert "| 0.50 (1.03) | 0.25 (1.03) | 100% |" in table
+    assert "| 2.00 (1.03) **missed** | 1.00 (1.03) | 50% **missed** |" in table
 
 
 @pytest.mark.parametrize("wrong", [1.02, jnp.nan])

@@ -10,6 +10,7 @@ from benchmarks import report
 
 ROOT = pathlib.Path(__file__).parent.parent
 GUIDES = [f"docs/{name}.md" for name in ("losses", "policy", "preference", "distillation")]
+GUIDES += ["docs/layers.md", "docs/flax.md", "docs/parallel.md"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *GUIDES])
