@@ -1,6 +1,7 @@
 """Fused Triton kernels for training language models in JAX and Flax."""
 
 from fusedjax import objectives, parallel
+from fusedjax._core.axes import Axes
 from fusedjax.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from fusedjax.losses.distillation.loss import Teacher, distillation_loss, linear_distillation_loss
 from fusedjax.losses.distillation.top_k import TopKTeacher, linear_top_k
@@ -20,6 +21,7 @@ from fusedjax.ops.rope import rope
 from fusedjax.ops.row_norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 __all__ = [
+    "Axes",
     "Head",
     "Rollout",
     "Teacher",

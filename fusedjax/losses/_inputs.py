@@ -12,7 +12,7 @@ from fusedjax._core.projection import Projection
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform
-from fusedjax.losses.head import as_head
+from fusedjax.losses.head import as_head, check_fit
 
 Tree = TypeVar("Tree")
 
@@ -22,7 +22,8 @@ def head_inputs(
 ) -> tuple[TokenLayout, jax.Array, Projection]:
     """Returns the tokens' layout, the hidden states as rows, and the head without its padding."""
     hidden = checks.float_array("hidden", hidden)
-    head = as_head(head, hidden)
+    head = as_head(head)
+    check_fit(head, hidden, 1)
     _refuse_explicit_sharding(hidden=hidden, head=head.kernel)
     temperature = checks.positive("temperature", temperature)
     layout = TokenLayout.of("hidden", hidden)

@@ -1,12 +1,15 @@
 """The output projection of a language model, as a pytree."""
 
+import copy
 from typing import Any, Self
 
 import jax
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks
+from fusedjax._core import axes as named
+from fusedjax._core import checks, varying
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 
 _FIELDS = ("kernel", "bias", "scale", "softcap")
@@ -25,7 +28,9 @@ class Head:
         scale: Multiplies the logits before the cap.
         softcap: If given, `cap(x) = softcap * tanh(x / softcap)`.
         vocab_size: The number of real tokens, if the kernel has padding columns after them.
-            No loss sees the padding, and it gets gradient 0.
+            No loss sees the padding, and it gets gradient 0. Inside `shard_map`, it counts those
+            of all the vocabulary's shards.
+        axes: What a loss takes for its `axes`, if it is given none.
 
     Attributes:
         kernel: The weights as they were given: `[vocab, features]` if `is_tied`.
@@ -42,6 +47,7 @@ class Head:
     scale: Scalar
     softcap: Scalar | None
     is_tied: bool
+    axes: Axes | None = None
 
     def __init__(
         self,
@@ -51,8 +57,9 @@ class Head:
         scale: Scalar = 1.0,
         softcap: Scalar | None = None,
         vocab_size: int | None = None,
+        axes: Axes | None = None,
     ) -> None:
-        self._set(kernel, bias, scale, softcap, vocab_size, is_tied=False)
+        self._set(kernel, bias, scale, softcap, vocab_size, axes, is_tied=False)
 
     @classmethod
     def tied(
@@ -63,10 +70,11 @@ class Head:
         scale: Scalar = 1.0,
         softcap: Scalar | None = None,
         vocab_size: int | None = None,
+        axes: Axes | None = None,
     ) -> Self:
         """Returns the head that reads an embedding table, `[vocab, features]`, as it lies."""
         head = object.__new__(cls)
-        head._set(embedding, bias, scale, softcap, vocab_size, is_tied=True)
+        head._set(embedding, bias, scale, softcap, vocab_size, axes, is_tied=True)
         return head
 
     @property
@@ -79,17 +87,19 @@ class Head:
         return self.kernel.shape[-2 if self.is_tied else -1]
 
     def _set(
-        self, kernel: Any, bias: Any, scale: Any, softcap: Any, vocab_size: Any, is_tied: bool
+        self, kernel: Any, bias: Any, scale: Any, softcap: Any, size: Any, axes: Any, is_tied: bool
     ) -> None:
-        self.is_tied = is_tied
+        self.is_tied, self.axes = is_tied, named.check(axes)
         self.kernel = checks.float_array("embedding" if is_tied else "kernel", kernel)
         self.bias = None if bias is None else checks.float_array("bias", bias)
         self.scale = checks.scalar("scale", scale)
         self.softcap = None if softcap is None else checks.positive("softcap", softcap)
-        self._vocab_size = checks.positive_size("vocab_size", vocab_size)
+        self._vocab_size = checks.positive_size("vocab_size", size)
         self._check_shapes()
 
-    def _check_shapes(self) -> None:
+    def _check_shapes(self, shards: int | None = None) -> None:
+        # Inside `shard_map`, only a loss knows which of the kernel's axes split its vocabulary.
+        shards = shards or jax.lax.axis_size(varying.in_order(varying.axes_of(self.kernel)))
         if self.kernel.ndim != 2 or self._columns == 0:
             layout = "[vocab, features]" if self.is_tied else "[features, vocab]"
             raise ValueError(
@@ -102,16 +112,16 @@ class Head:
                 f"{self.kernel.shape}. Received shape {self.bias.shape}. `Head` takes "
                 "[features, vocab], and `Head.tied` takes [vocab, features]."
             )
-        if self.vocab_size > self._columns:
+        if self.vocab_size > self._columns * shards:
             raise ValueError(
-                f"`vocab_size` must be at most the {self._columns} tokens that weights of shape "
-                f"{self.kernel.shape} hold. Received {self.vocab_size}. Leave it out unless "
+                f"`vocab_size` must be at most the {self._columns * shards} tokens that weights of "
+                f"shape {self.kernel.shape} hold. Received {self.vocab_size}. Leave it out unless "
                 "the weights are padded."
             )
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
         """Splits the head for JAX."""
-        static = {"is_tied": self.is_tied, "_vocab_size": self._vocab_size}
+        static = {"is_tied": self.is_tied, "_vocab_size": self._vocab_size, "axes": self.axes}
         # An unflattened head remembers which numbers were leaves, whatever now stands in them.
         leaves = vars(self).get("_leaves") or tuple(
             name for name in _FIELDS if not isinstance(getattr(self, name), float | None)
@@ -133,11 +143,24 @@ class Head:
         return f"Head{'.tied' if self.is_tied else ''}({fields}, vocab_size={self._vocab_size})"
 
 
-def as_head(head: Head | ArrayLike, hidden: jax.Array) -> Head:
-    """Returns `head` as a `Head` that fits `hidden`."""
+def as_head(head: Head | ArrayLike) -> Head:
+    """Returns `head` as a `Head`, checked anew since JAX may have replaced its leaves."""
     if not isinstance(head, Head):
-        head = Head(head)
+        return Head(head)
     head._check_shapes()
+    return head
+
+
+def with_weights(head: Head, kernel: jax.Array, bias: jax.Array | None, size: int | None) -> Head:
+    """Returns `head` with other weights, of which `size` columns are real."""
+    changed = copy.copy(head)
+    changed.kernel, changed.bias, changed._vocab_size = kernel, bias, size
+    return changed
+
+
+def check_fit(head: Head, hidden: jax.Array, shards: int) -> None:
+    """Checks that `head`, as one of `shards` along the vocabulary, fits `hidden`."""
+    head._check_shapes(shards)
     if hidden.ndim == 0 or hidden.shape[-1] != head.kernel.shape[1 if head.is_tied else 0]:
         layout, fix = (
             ("[vocab, features]", "If this is a [features, vocab] kernel, pass `Head(kernel)`.")
@@ -148,4 +171,3 @@ def as_head(head: Head | ArrayLike, hidden: jax.Array) -> Head:
             f"The head's weights must be {layout}, with `features` the last axis of `hidden`. "
             f"Received weights {head.kernel.shape} and hidden {hidden.shape}. {fix}"
         )
-    return head

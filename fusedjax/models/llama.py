@@ -120,7 +120,7 @@ class Attention(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = (
-            rotate(each, layout.positions, self.rotary, self.implementation)
+            rotate(each, layout.positions, self.rotary, None, self.implementation)
             for each in (query, key)
         )
         if state is None:

@@ -1,18 +1,21 @@
-"""What the layer ops share: the choice of implementation, and one `custom_vjp` over kernels."""
+"""What the layer ops share: the plan of a call, and one `custom_vjp` over kernels."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fusedjax._core import varying
+from fusedjax._core.axes import Axes, Dims
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice, Implementation, choose
 from fusedjax._core.normalization import STATISTIC
+from fusedjax.parallel._activations import ActivationSplit, Roles
 
 _KEEP_STATISTICS = jax.checkpoint_policies.save_only_these_names(STATISTIC)
 
@@ -39,6 +42,10 @@ class Layer(abc.ABC):
         """Returns the arrays that the backward pass reads."""
         return arrays
 
+    def constant_dims(self, constants: Any, dims: Dims) -> list[Dims]:
+        """Returns the split of each constant, given that of the activations."""
+        return [()] * len(jax.tree.leaves(constants))
+
     def through_xla(self, arrays: Any, constants: Any) -> Any:
         """Returns the outputs. Without the checkpoint, JAX would keep float32 intermediates."""
         # A barrier would give the inputs a second name. XLA's GPU compiler can then overwrite one
@@ -51,16 +58,54 @@ class Layer(abc.ABC):
         return jax.vjp(lambda arrays: self.formula(arrays, constants), kept)[1](cotangent)[0]
 
 
-def choose_for_layer(implementation: Implementation, dtype: DTypeLike) -> Choice:
-    """Returns the implementation for a layer whose kernels beat XLA on one device."""
-    if implementation is None and _may_be_sharded():
-        return Choice(None, "a kernel would gather its inputs onto every device")
-    return choose(implementation, dtype, matmul=False)
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Which implementation a call takes, and on which part of its arrays each device runs it."""
 
+    choice: Choice
+    split: ActivationSplit
 
-def _may_be_sharded() -> bool:
-    mesh = jax.sharding.get_abstract_mesh()
-    return jax.device_count() > 1 if mesh.empty else varying.has_automatic_split(mesh)
+    @classmethod
+    def of(
+        cls,
+        implementation: Implementation,
+        axes: Axes | None,
+        dtype: DTypeLike,
+        activations: list[jax.Array],
+        roles: Roles,
+    ) -> Self:
+        """Plans a layer whose kernels beat XLA on one device. The activations have one shape."""
+        split = ActivationSplit.of(axes, activations, roles)
+        if implementation == "triton":
+            if split.cuts_whole_axis:
+                raise ValueError(
+                    f'implementation="triton" needs axes {roles.whole} of its input whole on each '
+                    f"device. Received {jax.typeof(activations[0])}. Reshard it, or leave "
+                    "`implementation` out."
+                )
+            split = split.guessed()
+        elif implementation is None and (split.cuts_whole_axis or split.placement.is_blind):
+            return cls(Choice(None, "a kernel would gather its inputs onto every device"), split)
+        return cls(choose(implementation, dtype, matmul=False), split)
+
+    def run(self, layer: Layer, arrays: Any, constants: Any) -> Any:
+        """Returns the layer's outputs, split as its activations are."""
+        placement, dims = self.split.placement, self.split.dims
+        local = functools.partial(apply, layer, self.choice)
+        if not placement.opens(dims):
+            return local(arrays, constants)
+        if self.split.cuts_whole_axis:
+            return placement.through_compiler(local, dims, arrays, constants)
+        leaves, structure = jax.tree.flatten((arrays, constants))
+        splits = [
+            dims if each.shape == self.split.shape else () for each in jax.tree.leaves(arrays)
+        ]
+        return placement.map(
+            lambda *parts: local(*jax.tree.unflatten(structure, parts)),
+            leaves,
+            splits + layer.constant_dims(constants, dims),
+            placement.spec(dims),
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

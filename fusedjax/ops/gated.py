@@ -8,20 +8,29 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fusedjax._core import activations, checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Implementation
 from fusedjax._core.softmax import wide_dtype
-from fusedjax.ops._layer import Layer, apply, choose_for_layer
+from fusedjax.ops._layer import Layer, Plan
+from fusedjax.parallel._activations import Roles
 
 Pair = tuple[jax.Array, jax.Array]
 
 
-def geglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+def geglu(
+    gate: ArrayLike,
+    up: ArrayLike,
+    *,
+    axes: Axes | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
     """Returns `gelu(gate) * up`, with the tanh approximation, and keeps only its inputs.
 
     Args:
         gate: Any shape.
         up: The same shape.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -31,17 +40,23 @@ def geglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = No
         >>> round(float(geglu(1.0, 2.0)), 3)
         1.682
     """
-    return _gated(Gated(is_gelu=True), gate, up, implementation)
+    return _gated(Gated(is_gelu=True), gate, up, axes, implementation)
 
 
-def swiglu(gate: ArrayLike, up: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+def swiglu(
+    gate: ArrayLike,
+    up: ArrayLike,
+    *,
+    axes: Axes | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
     """Returns `silu(gate) * up`, and keeps only its inputs. The arguments are those of `geglu`.
 
     Examples:
         >>> round(float(swiglu(1.0, 2.0)), 3)
         1.462
     """
-    return _gated(Gated(is_gelu=False), gate, up, implementation)
+    return _gated(Gated(is_gelu=False), gate, up, axes, implementation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,9 +83,12 @@ class Gated(Layer):
         return kernels.backward(gpu, *kept, cotangent, self.is_gelu)
 
 
-def _gated(layer: Gated, gate: Any, up: Any, implementation: Implementation) -> jax.Array:
+def _gated(
+    layer: Gated, gate: Any, up: Any, axes: Axes | None, implementation: Implementation
+) -> jax.Array:
     gate = checks.float_array("gate", gate)
     up = checks.float_array_like("up", up, "gate", gate)
     dtype = jnp.result_type(gate.dtype, up.dtype)
-    choice = choose_for_layer(implementation, dtype)
-    return apply(layer, choice, (gate, up), None) if gate.size else jnp.zeros_like(gate, dtype)
+    heads = 2 if gate.ndim == 4 else max(gate.ndim - 1, 0)
+    plan = Plan.of(implementation, axes, dtype, [gate, up], Roles(heads, heads))
+    return plan.run(layer, (gate, up), None) if gate.size else jnp.zeros_like(gate, dtype)

@@ -10,11 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._core import checks, normalization
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Implementation
 from fusedjax._core.normalization import Moments, Operands
-from fusedjax.ops._layer import Layer, apply, choose_for_layer
+from fusedjax.ops._layer import Layer, Plan
+from fusedjax.parallel._activations import Roles
 
 
 def group_norm(
@@ -26,6 +28,7 @@ def group_norm(
     epsilon: Scalar = 1e-6,
     channel_axis: int = -1,
     dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Normalises each sample's groups of neighbouring channels, over all their positions.
@@ -39,6 +42,7 @@ def group_norm(
         epsilon: Added to the variance. It may be traced.
         channel_axis: -1 for Flax's layout and 1 for PyTorch's. Neither is transposed.
         dtype: The result's, by default that of `x`. It is computed in float32 and rounded once.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Examples:
@@ -56,10 +60,11 @@ def group_norm(
     )
     dtype = normalization.check_result_dtype(dtype, x)
     epsilon = normalization.check_epsilon(epsilon, operands, dtype)
-    choice = choose_for_layer(implementation, epsilon.dtype)
+    roles = Roles(1, whole=tuple(range(1, x.ndim)))
+    plan = Plan.of(implementation, _check_axes(axes), epsilon.dtype, [x], roles)
     if x.size == 0:
         return jnp.zeros_like(x, dtype)
-    return apply(GroupNorm(groups, axis, dtype), choice, operands, epsilon)
+    return plan.run(GroupNorm(groups, axis, dtype), operands, epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +114,15 @@ def _check_axis(channel_axis: Any, x: jax.Array) -> int:
             "for Flax's layout, or 1 for PyTorch's."
         )
     return int(channel_axis) % x.ndim
+
+
+def _check_axes(axes: Any) -> Any:
+    if isinstance(axes, Axes) and axes.sequence:
+        raise ValueError(
+            "GroupNorm's statistics span a whole sample, so only `batch` may split `x`. Received "
+            f"{axes}. For split samples, leave `axes` out, and call it outside `shard_map`."
+        )
+    return axes
 
 
 def _check_groups(num_groups: Any, x: jax.Array, axis: int) -> int:

@@ -10,11 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks, derivatives
+from fusedjax._core.axes import Axes, Dims
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Implementation
 from fusedjax._core.rotary import Angles, Rotary
 from fusedjax._core.softmax import wide_dtype
-from fusedjax.ops._layer import Layer, apply, choose_for_layer
+from fusedjax.ops._layer import Layer, Plan
+from fusedjax.parallel._activations import Roles
 
 _DEFAULT_THETA = 10_000.0
 
@@ -29,6 +31,7 @@ def rope(
     frequencies: ArrayLike | None = None,
     sections: Sequence[int] | None = None,
     interleave_sections: bool = False,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Turns each pair of features, `i` and `i + rotary_dim / 2`, as transformers' Llama does.
@@ -48,6 +51,7 @@ def rope(
         sections: For multimodal positions, how many pairs follow each kind: a config's
             `mrope_section`. They lie in one run each, as in Qwen2-VL.
         interleave_sections: Whether the kinds take turns instead, as in Qwen3.5.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, or `"xla"`, which `None` takes: in a model it is the faster.
 
     Returns:
@@ -74,14 +78,19 @@ def rope(
         frequencies, amplitude = _check_frequencies(frequencies, rotary_dim, x), 1.0
     kinds = _kinds_of_pairs(sections, interleave_sections, len(frequencies))
     positions = _check_positions(positions, x, None if sections is None else len(sections))
-    return _rotate(x, positions, frequencies, amplitude, kinds, implementation)
+    return _rotate(x, positions, frequencies, amplitude, kinds, axes, implementation)
 
 
 def rotate(
-    x: jax.Array, positions: jax.Array, rotary: Rotary, implementation: Implementation
+    x: jax.Array,
+    positions: jax.Array,
+    rotary: Rotary,
+    axes: Axes | None,
+    implementation: Implementation,
 ) -> jax.Array:
     """As `rope`, for a model that has checked its `[batch, length]` positions and its config."""
-    return _rotate(x, positions[None], rotary.frequencies, rotary.amplitude, None, implementation)
+    frequencies, amplitude = rotary.frequencies, rotary.amplitude
+    return _rotate(x, positions[None], frequencies, amplitude, None, axes, implementation)
 
 
 def _rotate(
@@ -90,15 +99,18 @@ def _rotate(
     frequencies: Any,
     amplitude: float,
     kinds: np.ndarray | None,
+    axes: Axes | None,
     implementation: Implementation,
 ) -> jax.Array:
     # In a training step XLA fuses the rotation with the slicing of the projections, and so wins.
-    choice = choose_for_layer("xla" if implementation is None else implementation, x.dtype)
+    implementation = "xla" if implementation is None else implementation
+    roles = Roles(x.ndim - 2, heads=x.ndim - 2, whole=(x.ndim - 1,))
+    plan = Plan.of(implementation, axes, x.dtype, [x], roles)
     if x.size == 0:
         return x
     frequencies = jnp.asarray(frequencies, wide_dtype(x.dtype))
     angles = Angles(positions, frequencies, None if kinds is None else jnp.asarray(kinds))
-    return apply(Rope(amplitude), choice, x, angles)
+    return plan.run(Rope(amplitude), x, angles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +129,11 @@ class Rope(Layer):
 
     def keep(self, x: jax.Array, outputs: jax.Array) -> None:
         return None
+
+    def constant_dims(self, angles: Angles, dims: Dims) -> list[Dims]:
+        sizes = zip(angles.positions.shape, ((), *dims), strict=False)
+        positions = tuple(names if size > 1 else () for size, names in sizes)
+        return [positions, *super().constant_dims(angles[1:], dims)]
 
     def forward(self, gpu: Gpu, x: jax.Array, angles: Angles) -> tuple[jax.Array, None]:
         from fusedjax._kernels import rope as kernels

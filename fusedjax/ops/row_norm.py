@@ -9,11 +9,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._core import checks, normalization
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Implementation
 from fusedjax._core.normalization import Moments, Operands, RowOptions
-from fusedjax.ops._layer import Layer, apply, choose_for_layer, strongly_typed
+from fusedjax.ops._layer import Layer, Plan, strongly_typed
+from fusedjax.parallel._activations import Roles
 
 Pair = tuple[jax.Array, jax.Array]
 
@@ -25,6 +27,7 @@ def rms_norm(
     epsilon: Scalar = 1e-6,
     offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Returns `x / sqrt(mean(x**2) + epsilon) * (scale + offset)`, over the last axis.
@@ -35,13 +38,14 @@ def rms_norm(
         epsilon: It may be traced.
         offset: A Python number: 1 for Gemma and Qwen3.5, whose scales start at 0.
         dtype: The result's, by default that of `x`. It is computed in float32 and rounded once.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Examples:
         >>> [round(each, 3) for each in rms_norm(jnp.array([1.0, 7.0]), jnp.ones(2)).tolist()]
         [0.2, 1.4]
     """
-    return _row_norm(_operands(x, scale), epsilon, dtype, implementation, offset=offset)
+    return _row_norm(_operands(x, scale), epsilon, dtype, axes, implementation, offset=offset)
 
 
 def add_rms_norm(
@@ -52,6 +56,7 @@ def add_rms_norm(
     epsilon: Scalar = 1e-6,
     offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns `rms_norm(x + residual, scale)` and `x + residual`, and keeps only the sum.
@@ -60,7 +65,7 @@ def add_rms_norm(
     are those of `rms_norm`.
     """
     operands = _operands(x, scale, residual=residual)
-    return _row_norm(operands, epsilon, dtype, implementation, offset=offset)
+    return _row_norm(operands, epsilon, dtype, axes, implementation, offset=offset)
 
 
 def gated_rms_norm(
@@ -71,13 +76,16 @@ def gated_rms_norm(
     epsilon: Scalar = 1e-6,
     offset: float = 0.0,
     dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Returns `rms_norm(x, scale) * silu(gate)`.
 
     `gate` has the shape of `x`. The other arguments are those of `rms_norm`.
     """
-    return _row_norm(_operands(x, scale, gate=gate), epsilon, dtype, implementation, offset=offset)
+    return _row_norm(
+        _operands(x, scale, gate=gate), epsilon, dtype, axes, implementation, offset=offset
+    )
 
 
 def layer_norm(
@@ -87,6 +95,7 @@ def layer_norm(
     *,
     epsilon: Scalar = 1e-6,
     dtype: DTypeLike | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Returns `(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias`, over the last axis.
@@ -97,7 +106,9 @@ def layer_norm(
         >>> [round(each, 3) for each in layer_norm(jnp.array([1.0, 7.0]), None, None).tolist()]
         [-1.0, 1.0]
     """
-    return _row_norm(_operands(x, scale, bias), epsilon, dtype, implementation, is_centred=True)
+    return _row_norm(
+        _operands(x, scale, bias), epsilon, dtype, axes, implementation, is_centred=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,6 +197,7 @@ def _row_norm(
     operands: Operands,
     epsilon: Any,
     dtype: DTypeLike | None,
+    axes: Axes | None,
     implementation: Implementation,
     *,
     offset: Any = 0.0,
@@ -195,11 +207,14 @@ def _row_norm(
     dtype = normalization.check_result_dtype(dtype, x)
     epsilon = normalization.check_epsilon(epsilon, operands, dtype)
     options = RowOptions(dtype, is_centred, checks.static_number("offset", offset))
-    choice = choose_for_layer(implementation, epsilon.dtype)
+    last = x.ndim - 1
+    roles = Roles(2, heads=2, whole=(last,)) if x.ndim == 4 else Roles(last, whole=(last,))
+    activations = [each for each in (x, residual, operands.gate) if each is not None]
+    plan = Plan.of(implementation, axes, epsilon.dtype, activations, roles)
     if x.size == 0:
         empty = jnp.zeros_like(x, dtype)
         return empty if residual is None else (empty, strongly_typed(x) + strongly_typed(residual))
     layer = (
         RowNorm(options) if residual is None else AddedRowNorm(options, (x.dtype, residual.dtype))
     )
-    return apply(layer, choice, operands, epsilon)
+    return plan.run(layer, operands, epsilon)

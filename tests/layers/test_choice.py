@@ -7,9 +7,11 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
+from fusedjax import Axes
 from fusedjax._core import hardware, implementation
 from fusedjax._core.implementation import Choice
 from fusedjax.ops import _layer
+from fusedjax.parallel._activations import Roles
 from tests.layers.problems import caller, compiled, make_problem
 from tests.parity import Api, assert_close, assert_parity
 
@@ -21,15 +23,17 @@ def chosen(monkeypatch):
     monkeypatch.setattr(hardware, "find_gpu", lambda: hardware.Gpu(90, 132))
     monkeypatch.setattr(implementation, "missing_package", lambda: None)
 
-    def name(asked=None, devices=4):
+    def name(asked=None, devices=4, axes=None):
         monkeypatch.setattr(jax, "device_count", lambda: devices)
-        return _layer.choose_for_layer(asked, jnp.bfloat16).name
+        x = jnp.zeros((4, 4))
+        return _layer.Plan.of(asked, axes, jnp.bfloat16, [x], Roles(1, whole=(1,))).choice.name
 
     return name
 
 
 def test_without_a_mesh_the_default_needs_a_lone_device(chosen):
     assert [chosen(devices=1), chosen(), chosen("triton")] == ["triton", "xla", "triton"]
+    assert chosen(axes=Axes()) == "triton"
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -44,16 +48,16 @@ def test_without_a_mesh_the_default_needs_a_lone_device(chosen):
         ((2, 2), {"data", "model"}, "triton"),
     ],
 )
-def test_in_a_mesh_the_default_needs_every_split_to_be_manual(chosen, kind, sizes, manual, name):
+def test_in_a_mesh_the_default_needs_to_know_every_split(chosen, kind, sizes, manual, name):
     names = []
 
     def record():
-        names.append(chosen())
+        names.append((chosen(), chosen(axes=Axes(heads="model"))))
 
     with jax.sharding.use_abstract_mesh(AbstractMesh(sizes, ("data", "model"), (kind, kind))):
         local = jax.shard_map(record, in_specs=(), out_specs=None, axis_names=manual)
         jax.eval_shape(local if manual else record)
-    assert names == [name]
+    assert names == [(name if kind == AxisType.Auto else "triton", "triton")]
 
 
 @pytest.fixture

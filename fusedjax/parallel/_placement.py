@@ -1,0 +1,216 @@
+"""Finds a call's mesh and how its arrays lie on it, and runs a function on each device's part."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from fusedjax._core import axes as named
+from fusedjax._core import varying
+from fusedjax._core.axes import Axes, Dims, Names, among, flat, without
+
+
+def typed_dims(array: jax.Array) -> Dims:
+    """Returns the Explicit axes that split each axis of `array`."""
+    spec = tuple(jax.typeof(array).sharding.spec)
+    entries = spec + (None,) * (array.ndim - len(spec))
+    return tuple(each if isinstance(each, tuple) else (each,) if each else () for each in entries)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh of one call, which is empty on a single device.
+
+    Attributes:
+        mesh: Its axes are Manual if a `shard_map` is around the call.
+        axes: What the caller named, or what a head remembers.
+        is_checked: Whether Explicit axes must be as `axes` says. The types overrule a head's.
+    """
+
+    mesh: Mesh | AbstractMesh
+    axes: Axes | None
+    is_checked: bool
+
+    @classmethod
+    def of(cls, axes: Axes | None, arrays: Any, remembered: Axes | None = None) -> Self:
+        """Returns the placement of a call on a pytree of `arrays`."""
+        is_checked = named.check(axes) is not None
+        axes = axes or remembered
+        mesh = _find_mesh(None if axes is None else axes.mesh, arrays)
+        if axes is not None and (names := named.names_in(axes)):
+            if mesh.empty:
+                raise ValueError(
+                    f"`axes` names axes of a mesh, and neither the arrays nor the context has one. "
+                    f"Received {axes}. Call `jax.set_mesh(mesh)`, or pass `Axes(..., mesh=mesh)`."
+                )
+            named.check_names(axes, mesh)
+            _check_types_are_tracked(among(names, mesh.manual_axes))
+        return cls(mesh, axes, is_checked)
+
+    @property
+    def unknown(self) -> Names:
+        """The axes along which XLA may split the arrays in a way that nothing has told us."""
+        is_told = self.axes is not None or self.mesh.empty
+        return () if is_told else tuple(n for n in self.mesh.auto_axes if self.mesh.shape[n] > 1)
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether the arrays may be split in such a way. With no mesh, `jit` can still split them."""
+        if self.mesh.empty and self.axes is None:
+            return jax.device_count() > 1
+        return bool(self.unknown)
+
+    def role(self, *roles: str) -> Names:
+        """Returns the mesh axes that `axes` gives to these roles."""
+        return () if self.axes is None else flat(tuple(getattr(self.axes, r) for r in roles))
+
+    def token_roles(self, count: int) -> Dims:
+        """Returns what `axes` says of `count` token axes. If there is one, both roles split it."""
+        if count <= 1:
+            return (self.role("batch", "sequence"),)
+        return (self.role("batch"), *[()] * (count - 2), self.role("sequence"))
+
+    def devices(self, names: Names) -> int:
+        """Returns how many ways a `shard_map` of ours would split an axis along `names`."""
+        return math.prod(self.mesh.shape[name] for name in without(names, self.mesh.manual_axes))
+
+    def split(self, what: str, typed: Names, given: Names, arrays: Any) -> Names:
+        """Returns the mesh axes that split one axis of some arrays.
+
+        Args:
+            what: Names that axis, in an error.
+            typed: What the arrays' types say.
+            given: What `axes` says.
+            arrays: If they are equal along a Manual axis, that one does not split them.
+        """
+        if not given:
+            return typed
+        explicit = among(given, self.mesh.explicit_axes)
+        if self.is_checked and explicit and explicit != typed:
+            raise ValueError(
+                f"On an Explicit mesh, `axes` must agree with the arrays' types. It splits {what} "
+                f"along {explicit}, and the type along {typed}. Leave `axes` out, or reshard."
+            )
+        rest = without(given, self.mesh.manual_axes)
+        rest = rest if explicit == typed else typed + without(rest, explicit)
+        return among(given, varying.axes_of(arrays)) + rest
+
+    def read(self, arrays: list[jax.Array], given: Dims) -> Dims:
+        """As `split`, for the leading axes that `given` covers. The first type to split one wins."""
+        typed = [Names()] * len(given)
+        for array in arrays:
+            for axis, names in enumerate(typed_dims(array)[: len(given)]):
+                if not typed[axis] and not among(names, flat(tuple(typed))):
+                    typed[axis] = names
+        pairs = enumerate(zip(typed, given, strict=True))
+        return tuple(self.split(f"axis {axis}", *names, arrays) for axis, names in pairs)
+
+    def guess(self, consequence: str) -> Names:
+        """Returns the unknown axes, having warned once of them. Inside `shard_map` there are none."""
+        if not self.unknown or self.mesh.manual_axes:
+            return ()
+        _warn_once(self.unknown, consequence)
+        return self.unknown
+
+    def spread(self, shape: tuple[int, ...], dims: Dims, names: Names) -> Dims:
+        """Also splits the first axis, or else the last, along each of `names` that divides it."""
+        spread = list(dims)
+        for name in without(names, flat(dims) + tuple(self.mesh.manual_axes)):
+            for axis in (0, -1) if shape else ():
+                if shape[axis] % self.devices((*spread[axis], name)) == 0:
+                    spread[axis] += (name,)
+                    break
+        return tuple(spread)
+
+    def check_divides(self, what: str, size: int, names: Names, fix: str) -> None:
+        """Checks that an axis can be split evenly."""
+        if size % self.devices(names):
+            raise ValueError(
+                f"{what} must be a multiple of the {self.devices(names)} devices along {names}. "
+                f"Received {size}. {fix}"
+            )
+
+    def opens(self, *dims: Dims) -> bool:
+        """Returns whether a call on arrays split like these needs a `shard_map` of ours."""
+        return any(without(flat(each), self.mesh.manual_axes) for each in dims)
+
+    def spec(self, dims: Dims, kept: Names | None = None) -> PartitionSpec:
+        """Returns `dims` for JAX, without the Manual axes or with only those that are `kept`."""
+        kept = without(self.mesh.axis_names, self.mesh.manual_axes) if kept is None else kept
+        return PartitionSpec(*(among(names, kept) or None for names in dims))
+
+    def typed(self, dims: Dims) -> NamedSharding:
+        """Returns the part of `dims` that shows in an array's type."""
+        return NamedSharding(self.mesh.abstract_mesh, self.spec(dims, self.mesh.explicit_axes))
+
+    def map(
+        self,
+        function: Callable[..., Any],
+        arrays: list[jax.Array],
+        dims: list[Dims],
+        out_specs: Any,
+    ) -> Any:
+        """Returns `function(*arrays)`, run on each device's part of them."""
+        if self.mesh.explicit_axes:
+            arrays = _reshard(arrays, tuple(map(self.typed, dims)))
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=tuple(map(self.spec, dims)),
+            out_specs=out_specs,
+            axis_names=set(self.mesh.axis_names) - set(self.mesh.manual_axes),
+        )(*arrays)
+
+    def through_compiler(self, function: Callable[..., Any], dims: Dims, *arrays: Any) -> Any:
+        """Returns `function(*arrays)`, split as `dims`, with XLA left to work out how."""
+        if not self.mesh.explicit_axes:
+            return function(*arrays)
+        automatic = jax.sharding.auto_axes(
+            function, axes=self.mesh.explicit_axes, out_sharding=self.typed(dims)
+        )
+        return jax.jit(automatic)(*arrays)
+
+
+@functools.cache
+def _warn_once(names: Names, consequence: str) -> None:
+    warnings.warn(
+        f"fusedjax cannot see how arrays are split along the Auto mesh axes {names}, so "
+        f"{consequence}. To tell it, pass `axes=fusedjax.Axes(batch=..., ...)`.",
+        stacklevel=2,
+    )
+
+
+# Under `jit`, an array that is on no mesh goes to the devices of those that are.
+@functools.partial(jax.jit, static_argnums=1)
+def _reshard(arrays: list[jax.Array], shardings: tuple[NamedSharding, ...]) -> list[jax.Array]:
+    return jax.reshard(arrays, list(shardings))
+
+
+def _find_mesh(given: Mesh | AbstractMesh | None, arrays: Any) -> Mesh | AbstractMesh:
+    context = jax.sharding.get_abstract_mesh()
+    if context.manual_axes:
+        return context
+    if given is not None:
+        # `jax.sharding.auto_axes` changes the types of a mesh's axes, for the context alone.
+        is_retyped = context.shape == given.shape and context.axis_types != given.axis_types
+        return context if is_retyped else given
+    leaves = [each for each in jax.tree.leaves(arrays) if isinstance(each, jax.Array)]
+    typed = [each for each in leaves if not jax.typeof(each).sharding.mesh.empty]
+    if not typed or (jax.typeof(typed[0]).sharding.mesh.shape == context.shape):
+        return context
+    # Only an array that is not traced knows its devices, which a `jit` with no arguments needs.
+    known = [each.sharding for each in typed if not isinstance(each, jax.core.Tracer)]
+    return (known or [jax.typeof(typed[0]).sharding])[0].mesh
+
+
+def _check_types_are_tracked(manual: Names) -> None:
+    if manual and not varying.axes_of(jax.lax.axis_index(manual)):
+        raise ValueError(
+            f"Inside `shard_map`, `axes` needs `check_vma=True`, or gradients would be scaled by "
+            f"the number of devices. Received {manual} with it off. Leave `check_vma` out."
+        )

@@ -1,0 +1,162 @@
+"""Runs a loss on each device's tokens."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from fusedjax._core import checks, varying
+from fusedjax._core.axes import Axes, Dims, Names, among, flat
+from fusedjax._core.shard import Shard
+from fusedjax.parallel._placement import Placement
+
+Arguments = dict[str, Any]
+
+
+def on_tokens(
+    loss: Callable[..., Any], axes: Axes | None, per_token: Arguments, **options: Any
+) -> Any:
+    """Returns `loss(shard, **per_token, **options)`, for a loss with no axis of vocabulary.
+
+    The first array in `per_token` has the tokens' shape.
+    """
+    placement = Placement.of(axes, list(per_token.values()))
+    if placement.mesh.empty:
+        return loss(Shard(), **per_token, **options)
+    per_token = as_arrays(per_token)
+    split = TokenSplit.of(placement, per_token, _leaves(per_token)[0].shape)
+
+    def local(per_token: Arguments, options: Arguments) -> Any:
+        return loss(split.shard(per_token), **per_token, **options)
+
+    return split.run(local, per_token, options)
+
+
+def as_arrays(per_token: Arguments) -> Arguments:
+    """Converts each argument, or each field of one that is a dataclass."""
+
+    def convert(path: Any, value: Any) -> jax.Array:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        is_ids = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+        return (checks.integer_array if is_ids else checks.as_array)(name, value)
+
+    def is_leaf(value: Any) -> bool:
+        return not (value is None or isinstance(value, dict) or dataclasses.is_dataclass(value))
+
+    converted = jax.tree_util.tree_map_with_path(convert, per_token, is_leaf=is_leaf)
+    return {name: converted[name] for name in per_token}
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSplit:
+    """The mesh axes that split each token axis of a call. A lone token is given one axis."""
+
+    placement: Placement
+    shape: tuple[int, ...]
+    dims: Dims
+
+    @classmethod
+    def of(cls, placement: Placement, per_token: Arguments, shape: tuple[int, ...]) -> Self:
+        """Reads the split from `axes`, and from the type of the first array that has one."""
+        dims = placement.read(_leaves(per_token), placement.token_roles(len(shape)))
+        for axis, (size, names) in enumerate(zip(shape or (1,), dims, strict=True)):
+            what = f"Axis {axis} of `{next(iter(per_token))}`"
+            placement.check_divides(what, size, names, "Pad it with tokens that do not count.")
+        return cls(placement, shape, dims)
+
+    @property
+    def names(self) -> Names:
+        """All the mesh axes that split the tokens."""
+        return flat(self.dims)
+
+    def spread(self, names: Names) -> Self:
+        """Also splits the tokens along each of these axes that divides them."""
+        return dataclasses.replace(self, dims=self.placement.spread(self.shape, self.dims, names))
+
+    def dims_of(self, array: Any) -> Dims:
+        """Returns the split of an array that starts with the token axes, or with some of them."""
+        sizes = zip(array.shape, self.shape, self.dims, strict=False)
+        leading = tuple(names if size == full else () for size, full, names in sizes)
+        return leading + ((),) * (array.ndim - len(leading))
+
+    def shard(self, per_token: Any, vocab: Names = ()) -> Shard:
+        """Returns the shard that these arrays are, inside whatever `shard_map` there is."""
+        axes = varying.axes_of(_leaves(per_token))
+        return Shard(tuple(among(names, axes) for names in self.dims), vocab)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        per_token: Arguments,
+        options: Arguments,
+        *others: tuple[Any, list[Dims]],
+    ) -> Any:
+        """Returns `function(per_token, options, *others)`, run on each device.
+
+        Args:
+            function: Each array that it returns is a scalar, or starts with the token axes.
+            per_token: Arrays.
+            options: Any arrays among them reach each device whole.
+            *others: Pairs of a pytree and the split of each of its leaves.
+        """
+        arguments = (per_token, options, *(tree for tree, _ in others))
+        leaves, structure = jax.tree.flatten(arguments)
+        dims = [self.dims_of(each) for each in jax.tree.leaves(per_token)]
+        dims += [()] * len(jax.tree.leaves(options))
+        dims += [each for _, split in others for each in split]
+        if not self.placement.opens(*dims):
+            return function(*arguments)
+
+        def taking(places: list[int], leaves: list[Any]) -> Callable[..., Any]:
+            def call(*arrays: jax.Array) -> Any:
+                given = dict(zip(places, arrays, strict=True))
+                merged = [given.get(place, leaf) for place, leaf in enumerate(leaves)]
+                return function(*jax.tree.unflatten(structure, merged))
+
+            return call
+
+        # Traced whole first, so that an error gives the caller's shapes and checks their numbers.
+        known = [np.asarray(each) if _is_known_number(each) else each for each in leaves]
+        places = _places_of_arrays(known)
+        shapes = _trace_whole(taking(places, known), [known[place] for place in places])
+
+        places = _places_of_arrays(leaves)
+        return self.placement.map(
+            taking(places, leaves),
+            [leaves[place] for place in places],
+            [dims[place] for place in places],
+            jax.tree.map(lambda shape: self.placement.spec(self.dims_of(shape)), shapes),
+        )
+
+
+def _leaves(per_token: Any) -> list[jax.Array]:
+    # A dictionary's leaves would come in the order of their keys.
+    return jax.tree.leaves(list(per_token.values()) if isinstance(per_token, dict) else per_token)
+
+
+def _places_of_arrays(leaves: list[Any]) -> list[int]:
+    return [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+
+
+def _is_known_number(value: Any) -> bool:
+    return isinstance(value, jax.Array) and not (isinstance(value, jax.core.Tracer) or value.ndim)
+
+
+def _trace_whole(function: Callable[..., Any], arrays: list[jax.Array]) -> Any:
+    """Returns the shapes that `function` gives for arrays like these on one device."""
+
+    def unsplit(array: jax.Array) -> Any:
+        kind = jax.typeof(array)
+        return kind.update(sharding=kind.sharding.update(spec=jax.P()))
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*map(unsplit, arrays))
+    for constant in traced.consts:
+        if jax.typeof(constant).sharding.mesh.explicit_axes:
+            raise NotImplementedError(
+                "Your function runs inside `shard_map`, which cannot close over an array on an "
+                f"Explicit mesh. It closes over {jax.typeof(constant)}. Give the array an entry for "
+                "each token and pass it in, or call the loss inside a `shard_map` of your own."
+            )
+    return shapes
