@@ -15,7 +15,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint lower benchmark
+.PHONY: demo test lint lower tunix benchmark
 
 demo: $(VENV)/with-models
 	$(BIN)/python -m fusedjax.demo $(ARGS)
@@ -35,6 +35,11 @@ LOWER := TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest $
 lower: .venv-lower/ready
 	$(LOWER)
 	PYTHONPATH=.venv-lower/oldest-triton $(LOWER) -k 'compiles and 90'
+
+# The root conftest.py is named as a plugin, since the one in tests/ needs PyTorch.
+tunix: .venv-tunix/ready
+	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m pytest -p conftest --confcutdir tests/tunix \
+		tests/tunix $(ARGS)
 
 # PyTorch pins an older Triton, under which the kernels cannot use Hopper's descriptors.
 benchmark: $(VENV)/with-benchmarks
@@ -56,4 +61,11 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/pip
 	.venv-lower/bin/pip install --quiet jax==0.11.2 jax-triton==0.4.1 triton==3.9.0 pytest pytest-xdist
 	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2
 	.venv-lower/bin/pip install --quiet --no-deps --upgrade --target .venv-lower/oldest-triton triton==3.7.1
+	@touch $@
+
+# Tunix 0.1.8 needs Python 3.12, and a JAX older than 0.11.1.
+.venv-tunix/ready: tests/tunix/requirements.txt
+	@test -n "$(NEWER_PYTHON)" || { echo "Tunix needs Python 3.12. Set NEWER_PYTHON to one." >&2; exit 1; }
+	$(NEWER_PYTHON) -m venv --clear .venv-tunix
+	.venv-tunix/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	@touch $@
