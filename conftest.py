@@ -24,7 +24,7 @@ elif not os.path.exists("/dev/nvidiactl"):
 import jax
 from jax._src.interpreters import mlir
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 # TF32's rounding alone would exceed the float32 tolerances.
 jax.config.update("jax_default_matmul_precision", "highest")
 # Only profilers and dumps read the Python stack that each operation would carry through XLA.

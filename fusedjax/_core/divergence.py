@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from fusedjax._core import tokens
 from fusedjax._core.softmax import LOG_FLOOR, Partials, Softmax
+from fusedjax._core.vocabulary import Vocabulary
 
 
 class Normalizer(NamedTuple):
@@ -22,17 +23,27 @@ class Normalizer(NamedTuple):
     log_total: jax.Array
 
     @classmethod
-    def of_logits(cls, logits: jax.Array) -> Self:
+    def of_logits(cls, logits: jax.Array, vocab: Vocabulary) -> Self:
         """Reduces whole rows with XLA."""
-        maximum = logits.max(axis=1)
-        return cls(maximum, jnp.log(jnp.exp(logits - maximum[:, None]).sum(axis=1)))
+        maximum = vocab.max(logits.max(axis=1))
+        return cls(maximum, jnp.log(vocab.sum(jnp.exp(logits - maximum[:, None]).sum(axis=1))))
 
     @classmethod
     def of_partials(cls, partials: Partials, kept_out: jax.Array | float = -jnp.inf) -> Self:
-        """Joins the tiles, and the logit that was kept out of them, if any."""
+        """Joins this shard's tiles, and the logit that was kept out of them, if any."""
         logit = jnp.zeros_like(partials.total[0]) + kept_out
-        softmax = Softmax.of_partials(partials, logit, jnp.zeros_like(logit, int), vocab_size=1)
+        softmax = Softmax.of_partials(partials, logit, jnp.zeros_like(logit, int), Vocabulary.of(1))
         return cls(softmax.maximum, softmax.log_total)
+
+    def joined(self, vocab: Vocabulary) -> Self:
+        """Turns this shard's into that of the whole vocabulary."""
+        if not vocab.axes:
+            return self
+        maximum = vocab.max(self.maximum)
+        # A shard of nothing but banned logits has no total.
+        log_total = jnp.where(self.maximum == -jnp.inf, 0, self.log_total)
+        total = vocab.sum(jnp.exp((self.maximum - maximum) + log_total))
+        return type(self)(maximum, jnp.log(total))
 
     def log_softmax(self, logits: jax.Array) -> jax.Array:
         """Normalises the logits."""
@@ -66,11 +77,11 @@ class Divergence:
     kind: Literal["jsd", "forward_kl", "reverse_kl", "tvd"]
     beta: float = 0.5
 
-    def compare(self, student: jax.Array, teacher: jax.Array) -> Comparison:
+    def compare(self, student: jax.Array, teacher: jax.Array, vocab: Vocabulary) -> Comparison:
         """Reduces two `[rows, vocab]` arrays of logits with XLA."""
-        own, target = Normalizer.of_logits(student), Normalizer.of_logits(teacher)
+        own, target = Normalizer.of_logits(student, vocab), Normalizer.of_logits(teacher, vocab)
         terms, pulls = self._terms(own.log_softmax(student), target.log_softmax(teacher))
-        return Comparison(own, target, terms.sum(axis=1), pulls.sum(axis=1))
+        return Comparison(own, target, *vocab.sum((terms.sum(axis=1), pulls.sum(axis=1))))
 
     def gradient(
         self, student: jax.Array, teacher: jax.Array, comparison: Comparison, weights: jax.Array

@@ -9,18 +9,19 @@ from jax.typing import DTypeLike
 
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    """Weights, bias and transform. Any columns past `vocab_size` are zeros added for alignment."""
+    """Weights, bias and transform. Any columns past `vocab.width` are zeros added for alignment."""
 
     weight: jax.Array
     bias: jax.Array | None
     transform: Transform
     vocab_axis: int = dataclasses.field(metadata={"static": True})
-    vocab_size: int = dataclasses.field(metadata={"static": True})
+    vocab: Vocabulary = dataclasses.field(metadata={"static": True})
 
     @property
     def columns(self) -> int:
@@ -38,7 +39,7 @@ class Projection:
         """Returns the head of `size` columns from `start`."""
         weight = jax.lax.dynamic_slice_in_dim(self.weight, start, size, self.vocab_axis)
         bias = None if self.bias is None else jax.lax.dynamic_slice_in_dim(self.bias, start, size)
-        return dataclasses.replace(self, weight=weight, bias=bias, vocab_size=size)
+        return dataclasses.replace(self, weight=weight, bias=bias, vocab=Vocabulary.of(size))
 
     def scores(self, rows: jax.Array) -> jax.Array:
         """Returns the raw scores, `[rows, columns]`, never rounded to the activations' dtype."""

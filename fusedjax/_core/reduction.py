@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from fusedjax._core import checks
 from fusedjax._core.checks import Scalar
+from fusedjax._core.shard import Shard
 
 Reduction = Literal["mean", "sum", "none"]
 Metrics = dict[str, jax.Array]
@@ -43,12 +44,17 @@ def check(reduction: Reduction, denominator: Any) -> Scalar | None:
 
 
 def finish(
-    total: jax.Array, weights: jax.Array, reduction: Reduction, denominator: Scalar | None
+    shard: Shard,
+    losses: jax.Array,
+    weights: jax.Array,
+    reduction: Reduction,
+    denominator: Scalar | None,
 ) -> jax.Array:
-    """Turns the weighted sum of the tokens' losses into their sum or mean."""
+    """Returns the sum or mean over all shards of weighted losses, which may be summed already."""
+    total = shard.sum(losses)
     if reduction == "sum":
         return total
-    return divide(total, weights.sum() if denominator is None else denominator)
+    return divide(total, shard.sum(weights) if denominator is None else denominator)
 
 
 def divide(total: jax.Array, divisor: Scalar) -> jax.Array:

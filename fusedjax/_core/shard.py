@@ -47,6 +47,16 @@ class Shard:
         """This shard once its rows are whole."""
         return dataclasses.replace(self, tokens=(*self.tokens[:-1], ()))
 
+    @property
+    def count(self) -> int:
+        """How many shards the tokens are split into."""
+        return jax.lax.axis_size(flat(self.tokens))
+
+    @property
+    def splits_rows(self) -> bool:
+        """Whether a row spans several devices."""
+        return jax.lax.axis_size(self.sequence) > 1
+
     def sum(self, array: jax.Array) -> jax.Array:
         """Returns the sum of the entries that all the shards hold."""
         return psum(array.sum(), flat(self.tokens))

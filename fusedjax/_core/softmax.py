@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from fusedjax._core import tokens
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
 
 # Its exponential is 0 even in float64. Clamping to it keeps `0 * -inf` out of the entropy.
 LOG_FLOOR = -1000.0
@@ -87,7 +88,7 @@ class Coefficients(NamedTuple):
         return sum((jnp.abs(term) for term in self[2:] if term is not None), jnp.abs(self.label))
 
     def gradient(self, logits: jax.Array, labels: jax.Array, transform: Transform) -> jax.Array:
-        """Writes the gradient out with XLA, `[rows, columns]`."""
+        """Writes the gradient out with XLA, `[rows, columns]`. `labels` are among these columns."""
         shifted = logits - self.maximum[:, None]
         factor = self.linear[:, None]
         if self.entropic is not None:
@@ -109,43 +110,57 @@ class Softmax(NamedTuple):
     mean_logit: jax.Array | None
 
     @classmethod
-    def of_logits(cls, logits: jax.Array, labels: jax.Array, needs: Needs) -> Self:
+    def of_logits(
+        cls, logits: jax.Array, labels: jax.Array, needs: Needs, vocab: Vocabulary
+    ) -> Self:
         """Reduces whole rows with XLA."""
-        label_logit = jnp.take_along_axis(logits, labels[:, None], axis=1, mode="clip")[:, 0]
-        maximum = logits.max(axis=1)
-        shifted = jnp.where(_is_label(logits, labels), -jnp.inf, logits - maximum[:, None])
+        columns = vocab.columns(labels)
+        label_logit = jnp.take_along_axis(logits, columns[:, None], axis=1, mode="clip")[:, 0]
+        real = vocab.fill_padding(logits, -jnp.inf)
+        maximum = real.max(axis=1)
+        shift = jnp.where(maximum == -jnp.inf, 0, maximum)
+        shifted = jnp.where(_is_label(logits, columns), -jnp.inf, real - shift[:, None])
         terms = jnp.exp(shifted)
         partials = Partials(
             maximum,
-            maximum,
+            shift,
             terms.sum(axis=1),
             (terms * jnp.maximum(shifted, LOG_FLOOR)).sum(axis=1) if needs.entropy else None,
-            logits.sum(axis=1) if needs.mean_logit else None,
+            vocab.fill_padding(logits, 0).sum(axis=1) if needs.mean_logit else None,
         )
         one_tile = jax.tree.map(lambda values: values[None], partials)
-        return cls.of_partials(one_tile, label_logit, labels, logits.shape[1])
+        return cls.of_partials(one_tile, label_logit, labels, vocab)
 
     @classmethod
     def of_partials(
-        cls, partials: Partials, label_logit: jax.Array, labels: jax.Array, vocab_size: int
+        cls, partials: Partials, label_logit: jax.Array, labels: jax.Array, vocab: Vocabulary
     ) -> Self:
-        """Joins the tiles and the label's column. A label past the vocabulary gives NaN."""
-        label_logit = jnp.where(labels < vocab_size, label_logit, jnp.nan)
-        maximum = jnp.maximum(partials.maximum.max(axis=0), label_logit)
+        """Joins the tiles and the label's column, of all shards. A label past them gives NaN.
+
+        `label_logit` is arbitrary where this shard lacks the label.
+        """
+        maximum = row_maximum(partials.maximum, label_logit, labels, vocab)
         # A tile of nothing but banned logits has an arbitrary shift, which could overflow.
         offset = jnp.where(partials.maximum == -jnp.inf, 0, partials.shift - maximum[None])
         offset = jnp.maximum(offset, LOG_FLOOR)
         rescale = jnp.exp(offset)
-        others = (rescale * partials.total).sum(axis=0)
+        moments = None if partials.moment is None else partials.moment + partials.total * offset
+        label_logit, others, moment, logit_sum = vocab.sum(
+            (
+                tokens.keep(vocab.owns(labels), label_logit),
+                (rescale * partials.total).sum(axis=0),
+                None if moments is None else (rescale * moments).sum(axis=0),
+                None if partials.logit_sum is None else partials.logit_sum.sum(axis=0),
+            )
+        )
+        label_logit = jnp.where(labels < vocab.size, label_logit, jnp.nan)
         label_shifted = label_logit - maximum
         log_total = jnp.log1p(jnp.expm1(label_shifted) + others)
-        entropy = mean_logit = None
-        if partials.moment is not None:
-            moment = (rescale * (partials.moment + partials.total * offset)).sum(axis=0)
+        entropy = None
+        if moment is not None:
             moment += jnp.exp(label_shifted) * jnp.maximum(label_shifted, LOG_FLOOR)
             entropy = log_total - moment * jnp.exp(-log_total)
-        if partials.logit_sum is not None:
-            mean_logit = partials.logit_sum.sum(axis=0) / vocab_size
+        mean_logit = None if logit_sum is None else logit_sum / vocab.size
         return cls(label_logit, maximum, log_total, entropy, mean_logit)
 
     def statistics(self) -> Statistics:
@@ -179,6 +194,14 @@ class Softmax(NamedTuple):
         label *= transform.flattening(self.label_logit)
         terms = Coefficients(self.maximum, label, linear * inverse_total, entropic, constant)
         return terms.times(transform.cap)
+
+
+def row_maximum(
+    tile_maxima: jax.Array, label_logit: jax.Array, labels: jax.Array, vocab: Vocabulary
+) -> jax.Array:
+    """Returns each row's largest logit, given tiles that leave the label's out."""
+    at_label = jnp.where(vocab.owns(labels), label_logit, -jnp.inf)
+    return vocab.max(jnp.maximum(tile_maxima.max(axis=0), at_label))
 
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:

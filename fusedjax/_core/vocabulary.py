@@ -10,6 +10,7 @@ from fusedjax._core import shard, varying
 from fusedjax._core.axes import Names
 
 Tree = TypeVar("Tree")
+Other = TypeVar("Other")
 
 # The column of a label that another shard holds. It counts, and no column of any kernel is it.
 _ELSEWHERE = 2**30
@@ -35,6 +36,11 @@ class Vocabulary:
         size = size or columns * jax.lax.axis_size(axes)
         return cls(size, columns if axes else size, axes)
 
+    @property
+    def shards(self) -> int:
+        """How many shares there are."""
+        return jax.lax.axis_size(self.axes)
+
     def first(self, size: int) -> Self:
         """Returns at most `size` tokens of it."""
         return self.of(self.width, self.axes, min(size, self.size))
@@ -48,7 +54,7 @@ class Vocabulary:
 
         One program serves all the shards, so this cannot be static.
         """
-        if self.size == self.width * jax.lax.axis_size(self.axes):
+        if self.size == self.width * self.shards:
             return None
         return jnp.clip(self.size - self.start(), 0, self.width).astype(jnp.int32)
 
@@ -75,13 +81,15 @@ class Vocabulary:
         return shard.psum(tree, self.axes)
 
     def max(self, array: jax.Array) -> jax.Array:
-        """Returns the largest of the shards' arrays. Across shards it has no gradient."""
-        if not self.axes:
-            return array
+        """Returns the largest of the shards' arrays, without a gradient."""
         array = varying.along(frozenset(self.axes), jax.lax.stop_gradient(array))
-        return jax.lax.pmax(array, self.axes)
+        return jax.lax.pmax(array, self.axes) if self.axes else array
 
-    def vary(self, own: Tree, common: Tree) -> tuple[Tree, Tree]:
+    def gather(self, array: jax.Array) -> jax.Array:
+        """Lays the shards' `[rows, few]` arrays side by side."""
+        return shard.gather(array, self.axes, axis=1)
+
+    def vary(self, own: Tree, common: Other) -> tuple[Tree, Other]:
         """As `varying.alike`, but only `own` is typed as differing between these shards.
 
         Each shard forms a part of the gradients of `own`, which JAX then adds up. It forms the

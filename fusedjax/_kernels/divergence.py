@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from fusedjax._core.divergence import Comparison, Divergence, Normalizer
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.softmax import Coefficients
+from fusedjax._core.vocabulary import Vocabulary
 from fusedjax._kernels import logits as logits_kernels
 from fusedjax._kernels.softmax_tile import (
     BANNED,
@@ -256,7 +257,7 @@ class DivergenceKernels:
 
     Attributes:
         labels: Negative where a row does not count. Otherwise they matter only if the student's
-            logits were stored without their labels'.
+            logits were stored without their labels'. They count from this shard's first column.
     """
 
     gpu: Gpu
@@ -264,6 +265,7 @@ class DivergenceKernels:
     student: Side
     teacher: Side
     labels: jax.Array
+    vocab: Vocabulary
 
     @classmethod
     def of_arrays(
@@ -274,22 +276,24 @@ class DivergenceKernels:
         teacher: jax.Array,
         counted: jax.Array,
         gain: jax.Array | None,
+        vocab: Vocabulary,
     ) -> Self:
         """Returns the kernels for a user's logits."""
         own, target = (Side(StoredLogits(raw, raw.shape[1]), gain) for raw in (student, teacher))
-        return cls(gpu, divergence, own, target, counted.astype(jnp.int32) - 1)
+        return cls(gpu, divergence, own, target, counted.astype(jnp.int32) - 1, vocab)
 
     def compare(self) -> Comparison:
         """Reduces the logits. What it gives for rows that do not count is arbitrary."""
-        normalizers = self._normalizer(self.student), self._normalizer(self.teacher)
+        normalizers = [
+            self._normalizer(each).joined(self.vocab) for each in (self.student, self.teacher)
+        ]
         plane = jax.ShapeDtypeStruct((self._blocks.column_blocks, self._blocks.rows), jnp.float32)
         sums = self._run(_divergence_sums_kernel, normalizers, {}, loss_ptr=plane, pull_ptr=plane)
         # The kernel's maxima and minima pass over NaN.
         is_nan = jnp.isnan(normalizers[0].log_total + normalizers[1].log_total)
-        loss, total_pull = (
-            jnp.where(is_nan, jnp.nan, sums[name].sum(axis=0)) for name in ("loss_ptr", "pull_ptr")
-        )
-        return Comparison(*normalizers, loss, total_pull)
+        totals = self.vocab.sum([sums[name].sum(axis=0) for name in ("loss_ptr", "pull_ptr")])
+        loss, total_pull = (jnp.where(is_nan, jnp.nan, each) for each in totals)
+        return Comparison(normalizers[0], normalizers[1], loss, total_pull)
 
     def gradient(
         self,

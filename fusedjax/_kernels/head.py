@@ -11,7 +11,7 @@ import triton.language as tl
 from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.projection import Projection
-from fusedjax._core.softmax import Coefficients, Needs, Softmax
+from fusedjax._core.softmax import Coefficients, Needs, Softmax, row_maximum
 from fusedjax._kernels import softmax_tile
 from fusedjax._kernels.matmul import Tiling, locate, scores, store
 from fusedjax._kernels.softmax_tile import (
@@ -31,6 +31,11 @@ from fusedjax._kernels.stored import StoredLogits
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
 _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
+
+
+@triton.jit
+def _real_columns(limit_ptr: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    return TILING.vocab_size if limit_ptr is None else tl.load(limit_ptr)
 
 
 @triton.jit
@@ -55,12 +60,16 @@ def _store_label_logit(
 
 @triton.jit
 def _ban(
-    values: tl.tensor, label_columns: tl.tensor, in_vocab: tl.tensor, TILING: tl.constexpr
+    values: tl.tensor,
+    label_columns: tl.tensor,
+    in_vocab: tl.tensor,
+    limit_ptr: tl.tensor,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
     """Bans the labels' columns and any padding."""
     is_label = tl.arange(0, TILING.block_columns)[None, :] == label_columns[:, None]
     values = tl.where(is_label, BANNED, values)
-    if TILING.vocab_size % TILING.block_columns != 0:
+    if limit_ptr is not None or TILING.vocab_size % TILING.block_columns != 0:
         values = tl.where(in_vocab[None, :], values, BANNED)
     return values
 
@@ -72,6 +81,7 @@ def _head_statistics_kernel(
     bias_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     cap_ptr: tl.tensor,
+    limit_ptr: tl.tensor,  # How many columns are real, if that differs between shards.
     labels_ptr: tl.tensor,
     shift_ptr: tl.tensor,  # [rows]. With it `kept` gets exponentials, and without it their logs.
     enabled_ptr: tl.tensor,  # If this holds 0, the kernel leaves its outputs as they are.
@@ -83,7 +93,7 @@ def _head_statistics_kernel(
     logit_sum_ptr: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
-    tiles = TILING.tiles
+    tiles, vocab_size = TILING.tiles, _real_columns(limit_ptr, TILING)
     if enabled_ptr is not None:
         tiles *= tl.load(enabled_ptr)
     for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.is_persistent):
@@ -94,10 +104,10 @@ def _head_statistics_kernel(
 
         rows = first_row + tl.arange(0, TILING.block_rows)
         offsets = tl.arange(0, TILING.block_columns)
-        in_rows, in_vocab = rows < TILING.rows, offsets < TILING.vocab_size - first_column
+        in_rows, in_vocab = rows < TILING.rows, offsets < vocab_size - first_column
         slots = column_tile.to(tl.int64) * TILING.rows + rows
         label_columns = tl.load(labels_ptr + rows, mask=in_rows, other=-1) - first_column
-        is_edge = first_column + TILING.block_columns > TILING.vocab_size
+        is_edge = first_column + TILING.block_columns > vocab_size
         needs_masks = _needs_masks(label_columns, is_edge, TILING)
 
         store_logit_sum(logits, in_vocab, logit_sum_ptr, slots, in_rows)
@@ -109,7 +119,7 @@ def _head_statistics_kernel(
             # ptxas would then stop overlapping the matmul's steps.
             exponents = to_exponents(logits, shift, TILING.fuses_shift)
             if needs_masks:
-                exponents = _ban(exponents, label_columns, in_vocab, TILING)
+                exponents = _ban(exponents, label_columns, in_vocab, limit_ptr, TILING)
             terms = store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
             tl.store(maximum_ptr + slots, tl.max(exponents, axis=1) * LN_2 + shift, mask=in_rows)
             terms = flatten_by_cap(terms, exponents * LN_2 + shift[:, None], cap_ptr)
@@ -120,7 +130,7 @@ def _head_statistics_kernel(
             store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, bias_ptr is not None)
         else:
             _store_label_logit(logits, label_columns, label_logit_ptr + rows, TILING)
-            others = _ban(logits, label_columns, in_vocab, TILING)
+            others = _ban(logits, label_columns, in_vocab, limit_ptr, TILING)
             shift = store_maximum(tl.max(others, axis=1), maximum_ptr + slots, in_rows)
             exponents = to_exponents(others, shift, TILING.fuses_shift)
             store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
@@ -135,11 +145,13 @@ def _head_logits_kernel(
     bias_ptr: tl.tensor,
     gain_ptr: tl.tensor,
     cap_ptr: tl.tensor,
+    limit_ptr: tl.tensor,
     kept: tl.tensor,  # [rows, columns]: the logits, less their tile's maximum.
     maximum_ptr: tl.tensor,
     total_ptr: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
+    vocab_size = _real_columns(limit_ptr, TILING)
     for tile in tl.range(
         tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.is_persistent
     ):
@@ -147,8 +159,8 @@ def _head_logits_kernel(
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
         raw = scores(hidden, weight, bias_ptr, first_row, first_column, TILING)
         logits = to_logits(raw, gain_ptr, cap_ptr)
-        if TILING.vocab_size < TILING.column_tiles * TILING.block_columns:
-            in_vocab = tl.arange(0, TILING.block_columns) < TILING.vocab_size - first_column
+        if limit_ptr is not None or TILING.vocab_size < TILING.column_tiles * TILING.block_columns:
+            in_vocab = tl.arange(0, TILING.block_columns) < vocab_size - first_column
             logits = tl.where(in_vocab[None, :], logits, BANNED)
         rows = first_row + tl.arange(0, TILING.block_rows)
         in_rows, slots = rows < TILING.rows, column_tile.to(tl.int64) * TILING.rows + rows
@@ -218,7 +230,7 @@ class HeadKernels:
     """The kernels, for one chunk of rows."""
 
     def __init__(self, gpu: Gpu, projection: Projection, rows: jax.Array) -> None:
-        self._gpu = gpu
+        self._gpu, self._vocab = gpu, projection.vocab
         self._tiling = Tiling.of(gpu, projection, rows)
         self._dtype = rows.dtype
         self._operands = {"hidden": rows, "weight": projection.weight, "bias_ptr": projection.bias}
@@ -244,11 +256,11 @@ class HeadKernels:
         return self._softmax(results, labels), self._stored(results)
 
     def normalizer_and_logits(self) -> tuple[Normalizer, StoredLogits]:
-        """The same without labels. Any number of columns may be padding, and are kept as `-inf`."""
+        """The same without labels, for this shard alone. Padding is kept as `-inf`."""
         tiling = self._tiling
         plane = jax.ShapeDtypeStruct((tiling.column_tiles, tiling.rows), jnp.float32)
         results = tiling.launch(_head_logits_kernel, self._gpu, "kept")(
-            self._operands | self._transform,
+            self._operands | self._transform | {"limit_ptr": self._vocab.limit()},
             {"kept": self._logits_matrix(), "maximum_ptr": plane, "total_ptr": plane},
         )
         return Normalizer.of_partials(softmax_tile.read_partials(results)), self._stored(results)
@@ -268,7 +280,9 @@ class HeadKernels:
         """
         outputs = self._outputs(needs, self._matrix(self._dtype))
         results = self._reduce(labels, outputs, guess, jnp.ones((), jnp.int32))
-        maximum = jnp.maximum(results["maximum_ptr"].max(axis=0), results["label_logit_ptr"])
+        maximum = row_maximum(
+            results["maximum_ptr"], results["label_logit_ptr"], labels, self._vocab
+        )
         gap = maximum - guess
         is_far = (gap < _LOWEST_GAP) | (gap > _HIGHEST_GAP)
         shift = jnp.where(is_far, maximum, guess)
@@ -315,9 +329,8 @@ class HeadKernels:
     ) -> dict[str, jax.Array]:
         matrix = None if outputs["kept"] is None else "kept"
         launch = self._tiling.launch(_head_statistics_kernel, self._gpu, matrix)
-        # Every row must own a column, or nothing would write its label's logit.
-        labels = jnp.clip(labels, 0, self._tiling.vocab_size - 1)
-        inputs = {"labels_ptr": labels, "shift_ptr": shift, "enabled_ptr": enabled}
+        inputs = {"limit_ptr": self._vocab.limit(), "labels_ptr": self._vocab.columns(labels)}
+        inputs |= {"shift_ptr": shift, "enabled_ptr": enabled}
         return launch(self._operands | self._transform | inputs, outputs)
 
     def _softmax(
@@ -325,4 +338,4 @@ class HeadKernels:
     ) -> Softmax:
         partials = softmax_tile.read_partials(results, shift)
         label_logit = results["label_logit_ptr"]
-        return Softmax.of_partials(partials, label_logit, labels, self._tiling.vocab_size)
+        return Softmax.of_partials(partials, label_logit, labels, self._vocab)

@@ -10,6 +10,7 @@ from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.softmax import Coefficients, Needs, Partials, Softmax
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
 from fusedjax._kernels import softmax_tile
 from fusedjax._kernels.softmax_tile import (
     BANNED,
@@ -94,17 +95,22 @@ def _logits_gradient_kernel(
 
 
 def softmax(
-    gpu: Gpu, logits: StoredLogits, labels: jax.Array, transform: Transform, needs: Needs
+    gpu: Gpu,
+    logits: StoredLogits,
+    labels: jax.Array,
+    transform: Transform,
+    needs: Needs,
+    vocab: Vocabulary,
 ) -> Softmax:
     """Reduces each row of `transform.logits(logits)`. Rows with a negative label are not read."""
-    partials, label_logit = _reduce(gpu, logits, labels, transform, needs)
-    return Softmax.of_partials(partials, label_logit, labels, logits.vocab_size)
+    partials, label_logit = _reduce(gpu, logits, vocab.columns(labels), transform, needs)
+    return Softmax.of_partials(partials, label_logit, labels, vocab)
 
 
 def normalizer(
     gpu: Gpu, logits: StoredLogits, labels: jax.Array, gain: jax.Array | None
 ) -> Normalizer:
-    """The same for the logsumexp alone, so a label may lie past the vocabulary."""
+    """The same for this shard's logsumexp alone, so a label may lie past its columns."""
     partials, label_logit = _reduce(gpu, logits, labels, Transform(gain, None), Needs())
     return Normalizer.of_partials(
         partials, jnp.where(labels < logits.vocab_size, label_logit, -jnp.inf)

@@ -46,7 +46,7 @@ class Tiling:
             count,
             features,
             projection.columns,
-            projection.vocab_size,
+            projection.vocab.width,
             projection.vocab_axis == 0,
             # The last bit of a bare 16-bit matmul is noise. A bias or gain can make logits huge.
             rows.dtype != jnp.float32

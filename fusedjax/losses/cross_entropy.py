@@ -6,20 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, tokens, varying
+from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, choose
 from fusedjax._core.reduction import Reduction
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import Needs, Statistics, wide_dtype
 from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform
 from fusedjax.losses._chunks import one_pass, recompute
 from fusedjax.losses._chunks.formula import FormulaLoss
 from fusedjax.losses._chunks.one_pass import Outcome
-from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.log_probs import logits_as_rows, logits_statistics
+from fusedjax.parallel._logits import on_logits
 
 
 def cross_entropy(
@@ -33,6 +37,7 @@ def cross_entropy(
     label_smoothing: Scalar | None = None,
     z_loss: Scalar | None = None,
     softcap: Scalar | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Returns the softmax cross-entropy of logits against integer labels.
@@ -48,6 +53,7 @@ def cross_entropy(
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         z_loss: The weight of an added `logsumexp(logits) ** 2`.
         softcap: If given, the logits become `softcap * tanh(logits / softcap)`.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -57,19 +63,17 @@ def cross_entropy(
         >>> round(float(cross_entropy(jnp.zeros((3, 2)), jnp.array([0, 1, -100]))), 3)
         0.693
     """
-    layout, rows, flat_labels = logits_as_rows(logits, labels, where)
-    wide = wide_dtype(rows.dtype)
-    denominator = reductions.check(reduction, denominator)
-    terms = _Terms.of(label_smoothing, z_loss, wide)
-    softcap = None if softcap is None else checks.positive("softcap", softcap)
-    choice = choose(implementation, rows.dtype, matmul=False)
-    flat_weights = _token_weights(layout, weights, flat_labels, wide)
-    transform = Transform.of(1.0, softcap, 1.0, wide)
-    statistics = logits_statistics(choice, terms.needs, rows, flat_labels, transform)
-    losses = _formula(statistics, terms) * flat_weights
-    if reduction == "none":
-        return layout.unflatten(losses)
-    return reductions.finish(losses.sum(), flat_weights, reduction, denominator)
+    return on_logits(
+        _of_logits,
+        axes,
+        {"logits": logits},
+        {"labels": labels, "where": where, "weights": weights},
+        reduction=reduction,
+        denominator=reductions.check(reduction, denominator),
+        terms=_Terms.of(label_smoothing, z_loss),
+        softcap=None if softcap is None else checks.positive("softcap", softcap),
+        implementation=implementation,
+    )
 
 
 def linear_cross_entropy(
@@ -84,6 +88,7 @@ def linear_cross_entropy(
     label_smoothing: Scalar | None = None,
     z_loss: Scalar | None = None,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Returns the cross-entropy of a head's logits, without ever holding them all.
@@ -106,6 +111,7 @@ def linear_cross_entropy(
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
         z_loss: The weight of an added `logsumexp(logits) ** 2`.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -116,13 +122,77 @@ def linear_cross_entropy(
         >>> round(float(linear_cross_entropy(hidden, kernel, jnp.array([0, 1, -100]))), 3)
         0.693
     """
-    layout, rows, projection = head_inputs(hidden, head)
-    flat_labels = layout.labels(labels, where, projection.vocab_size)
-    wide = wide_dtype(rows.dtype)
-    denominator = reductions.check(reduction, denominator)
-    terms = _Terms.of(label_smoothing, z_loss, wide)
-    chunk_size = checks.positive_size("chunk_size", chunk_size)
-    choice = choose(implementation, rows.dtype)
+    return on_head(
+        of_hidden,
+        axes,
+        hidden,
+        head,
+        {"labels": labels, "where": where, "weights": weights},
+        reduction=reduction,
+        denominator=reductions.check(reduction, denominator),
+        terms=_Terms.of(label_smoothing, z_loss),
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
+    )
+
+
+class _Terms(NamedTuple):
+    """The weights of the optional terms."""
+
+    label_smoothing: Scalar | None = None
+    z_loss: Scalar | None = None
+
+    @classmethod
+    def of(cls, label_smoothing: Any, z_loss: Any) -> Self:
+        smoothing = checks.term_weight("label_smoothing", label_smoothing, 1.0)
+        return cls(smoothing, checks.term_weight("z_loss", z_loss))
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(mean_logit=self.label_smoothing is not None)
+
+
+def _of_logits(
+    shard: Shard,
+    logits: jax.Array,
+    labels: Any,
+    where: Any,
+    weights: Any,
+    reduction: Reduction,
+    denominator: Scalar | None,
+    terms: _Terms,
+    softcap: Scalar | None,
+    implementation: Implementation,
+) -> jax.Array:
+    layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
+    wide, choice = wide_dtype(rows.dtype), choose(implementation, rows.dtype, matmul=False)
+    flat_weights = _token_weights(layout, weights, flat_labels, wide)
+    transform = Transform.of(1.0, softcap, 1.0, wide)
+    statistics = logits_statistics(choice, terms.needs, vocab, rows, flat_labels, transform)
+    losses = _formula(statistics, with_arrays(terms, wide)) * flat_weights
+    if reduction == "none":
+        return layout.unflatten(losses)
+    return reductions.finish(shard, losses, flat_weights, reduction, denominator)
+
+
+def of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    labels: Any,
+    where: Any,
+    denominator: Scalar | None,
+    chunk_size: int | None,
+    implementation: Implementation,
+    weights: Any = None,
+    reduction: Reduction = "mean",
+    terms: _Terms | None = None,
+) -> jax.Array:
+    """Returns `linear_cross_entropy`, given one shard of its arrays and its checked options."""
+    layout, rows, projection = head_inputs(hidden, head, vocab_axes=shard.vocab)
+    flat_labels = layout.labels(labels, where, projection.vocab.size)
+    wide, choice = wide_dtype(rows.dtype), choose(implementation, rows.dtype)
+    terms = with_arrays(terms or _Terms(), wide)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
     if reduction == "none":
         per_token = recompute.Plan(terms.needs, choice, chunk_size)
@@ -130,27 +200,8 @@ def linear_cross_entropy(
         return layout.unflatten(_formula(statistics, terms) * flat_weights)
     plan = one_pass.Plan(FormulaLoss(_chunk_formula, terms.needs, chunk_size), choice)
     operands = one_pass.Operands(rows, projection, one_pass.Extras((flat_labels, None), terms))
-    total, _ = one_pass.total_loss(plan, *varying.alike((operands, flat_labels >= 0, flat_weights)))
-    return reductions.finish(total, flat_weights, reduction, denominator)
-
-
-class _Terms(NamedTuple):
-    """The weights of the optional terms."""
-
-    label_smoothing: jax.Array | None
-    z_loss: jax.Array | None
-
-    @classmethod
-    def of(cls, label_smoothing: Any, z_loss: Any, dtype: DTypeLike) -> Self:
-        given = (
-            checks.term_weight("label_smoothing", label_smoothing, 1.0),
-            checks.term_weight("z_loss", z_loss),
-        )
-        return cls(*(None if each is None else jnp.asarray(each, dtype) for each in given))
-
-    @property
-    def needs(self) -> Needs:
-        return Needs(mean_logit=self.label_smoothing is not None)
+    total, _ = one_pass.total_loss(plan, *one_pass.alike(operands, flat_labels >= 0, flat_weights))
+    return reductions.finish(shard, total, flat_weights, reduction, denominator)
 
 
 def _formula(statistics: Statistics, terms: _Terms) -> jax.Array:
@@ -158,7 +209,7 @@ def _formula(statistics: Statistics, terms: _Terms) -> jax.Array:
     losses = -statistics.log_prob
     if terms.label_smoothing is not None and statistics.mean_logit is not None:
         uniform = statistics.logsumexp - statistics.mean_logit
-        share = terms.label_smoothing
+        share = jnp.asarray(terms.label_smoothing)
         losses = reductions.scheduled(1 - share, losses) + reductions.scheduled(share, uniform)
     if terms.z_loss is not None:
         losses += terms.z_loss * jnp.square(statistics.logsumexp)

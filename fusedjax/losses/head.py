@@ -9,8 +9,9 @@ from jax.typing import ArrayLike
 
 from fusedjax._core import axes as named
 from fusedjax._core import checks, varying
-from fusedjax._core.axes import Axes
+from fusedjax._core.axes import Axes, Names
 from fusedjax._core.checks import Scalar
+from fusedjax._core.vocabulary import Vocabulary
 
 _FIELDS = ("kernel", "bias", "scale", "softcap")
 
@@ -151,16 +152,21 @@ def as_head(head: Head | ArrayLike) -> Head:
     return head
 
 
-def with_weights(head: Head, kernel: jax.Array, bias: jax.Array | None, size: int | None) -> Head:
-    """Returns `head` with other weights, of which `size` columns are real."""
+def with_weights(head: Head, kernel: jax.Array, bias: jax.Array | None, size: int = 0) -> Head:
+    """Returns `head` with other weights, and with any `size` as its `vocab_size`."""
     changed = copy.copy(head)
-    changed.kernel, changed.bias, changed._vocab_size = kernel, bias, size
+    changed.kernel, changed.bias, changed._vocab_size = kernel, bias, size or head._vocab_size
     return changed
 
 
-def check_fit(head: Head, hidden: jax.Array, shards: int) -> None:
-    """Checks that `head`, as one of `shards` along the vocabulary, fits `hidden`."""
-    head._check_shapes(shards)
+def vocabulary_of(head: Head, axes: Names) -> Vocabulary:
+    """Returns the columns of a head that is one of the shards along `axes`."""
+    head._check_shapes(jax.lax.axis_size(axes))
+    return Vocabulary.of(head._columns, axes, head._vocab_size)
+
+
+def check_fit(head: Head, hidden: jax.Array) -> None:
+    """Checks that `head` has the features of `hidden`."""
     if hidden.ndim == 0 or hidden.shape[-1] != head.kernel.shape[1 if head.is_tied else 0]:
         layout, fix = (
             ("[vocab, features]", "If this is a [features, vocab] kernel, pass `Head(kernel)`.")

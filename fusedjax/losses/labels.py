@@ -1,17 +1,26 @@
 """Next-token labels."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks, sequences
+from fusedjax._core.axes import Axes
+from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import mask
+from fusedjax.parallel._tokens import on_tokens
 
 _IGNORED = -100
 
 
 def shift_labels(
-    tokens: ArrayLike, *, segment_ids: ArrayLike | None = None, where: ArrayLike | None = None
+    tokens: ArrayLike,
+    *,
+    segment_ids: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axes: Axes | None = None,
 ) -> jax.Array:
     """Returns each position's next token, and -100 where there is none that counts.
 
@@ -23,6 +32,7 @@ def shift_labels(
             padding. No label crosses from one sequence to the next.
         where: Booleans or 0/1, `[..., length]`: the tokens that should be predicted, such as
             those of a completion.
+        axes: Inside `shard_map`, its `sequence` carries labels across the seams between devices.
 
     Returns:
         Signed integers, of at least 32 bits.
@@ -35,12 +45,16 @@ def shift_labels(
     ids = checks.integer_array("tokens", tokens)
     if ids.ndim == 0:
         raise ValueError("`tokens` must be [..., length]. Received a scalar.")
-    if ids.dtype != jnp.int64:
-        ids = checks.token_ids(ids)
-    is_target = mask(where, ids.shape) & (
-        jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0
-    )
+    return on_tokens(_shifted, axes, {"tokens": ids, "segment_ids": segment_ids, "where": where})
+
+
+def _shifted(shard: Shard, tokens: jax.Array, segment_ids: Any, where: Any) -> jax.Array:
+    ids = tokens if tokens.dtype == jnp.int64 else checks.token_ids(tokens)
+    is_wanted, segments = mask(where, ids.shape), None
     if segment_ids is not None:
         segments = checks.per_token("segment_ids", checks.segment_array(segment_ids), ids.shape)
+    ids, is_wanted, segments = shard.gather((ids, is_wanted, segments), shard.rows)
+    is_target = is_wanted & (jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1) > 0)
+    if segments is not None:
         is_target &= (segments != 0) & ~sequences.is_start(segments)
-    return jnp.roll(jnp.where(is_target, ids, _IGNORED), -1, axis=-1)
+    return shard.cut(jnp.roll(jnp.where(is_target, ids, _IGNORED), -1, axis=-1), shard.rows)

@@ -1,16 +1,19 @@
 """Per-token log-probabilities and entropy, straight from the hidden states."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import jax
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, choose
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import Needs
 from fusedjax.losses._chunks import recompute
 from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.log_probs import log_prob_outputs
 
@@ -25,6 +28,7 @@ def linear_log_probs(
     temperature: Scalar = ...,
     return_entropy: Literal[False] = ...,
     chunk_size: int | None = ...,
+    axes: Axes | None = ...,
     implementation: Implementation = ...,
 ) -> jax.Array: ...
 
@@ -39,6 +43,7 @@ def linear_log_probs(
     temperature: Scalar = ...,
     return_entropy: Literal[True],
     chunk_size: int | None = ...,
+    axes: Axes | None = ...,
     implementation: Implementation = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -52,6 +57,7 @@ def linear_log_probs(
     temperature: Scalar = 1.0,
     return_entropy: bool = False,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Returns each label's log-probability without keeping the full logits.
@@ -69,6 +75,7 @@ def linear_log_probs(
         temperature: Divides the logits, after the head's softcap. It may be traced.
         return_entropy: Whether to return each token's entropy too. It is differentiable.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -84,11 +91,32 @@ def linear_log_probs(
         [0.25, 0.25]
     """
     checks.flag("return_entropy", return_entropy)
-    layout, rows, projection = head_inputs(hidden, head, temperature)
-    flat_labels = layout.labels(labels, where, projection.vocab_size)
-    plan = recompute.Plan(
-        Needs(entropy=return_entropy),
-        choose(implementation, rows.dtype),
-        checks.positive_size("chunk_size", chunk_size),
+    return on_head(
+        _of_hidden,
+        axes,
+        hidden,
+        head,
+        {"labels": labels, "where": where},
+        temperature=temperature,
+        return_entropy=return_entropy,
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
     )
+
+
+def _of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    labels: Any,
+    where: Any,
+    temperature: Scalar,
+    return_entropy: bool,
+    chunk_size: int | None,
+    implementation: Implementation,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+    flat_labels = layout.labels(labels, where, projection.vocab.size)
+    choice = choose(implementation, rows.dtype)
+    plan = recompute.Plan(Needs(entropy=return_entropy), choice, chunk_size)
     return log_prob_outputs(layout, recompute.head_statistics(plan, rows, projection, flat_labels))

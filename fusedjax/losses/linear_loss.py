@@ -8,13 +8,16 @@ from jax.typing import ArrayLike
 
 from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, choose_for_scores
 from fusedjax._core.reduction import Reduction
+from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import TokenLayout
 from fusedjax.losses._chunks import traced
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
 from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 
 
@@ -27,11 +30,13 @@ def linear_loss(
     reduction: Reduction = "mean",
     denominator: Scalar | None = None,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Applies your own loss to a head's logits, without ever holding them all.
 
-    Call it under `jax.jit`. Outside it, each call traces `loss_fn` and compiles anew.
+    Call it under `jax.jit`. Outside it, each call traces `loss_fn` and compiles anew. `loss_fn`
+    needs whole rows, so a head whose vocabulary is split is gathered onto every device.
 
     Args:
         loss_fn: `loss_fn(logits, *per_token) -> [n]`, on a chunk of `n` counted tokens. The
@@ -47,6 +52,7 @@ def linear_loss(
         reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
         denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
             which is XLA.
 
@@ -66,27 +72,38 @@ def linear_loss(
             "The first argument must be the function `loss_fn(logits, *per_token)`. "
             f"Received {checks.describe(loss_fn)}."
         )
-    layout, rows, projection = head_inputs(hidden, head)
     denominator = reductions.check(reduction, denominator)
-    choice = choose_for_scores(implementation, rows.dtype)
-    counted = layout.flatten(tokens.mask(where, layout.shape))
-    arrays = jax.tree_util.tree_map_with_path(lambda *item: _as_rows(layout, *item), per_token)
     chunk_size = checks.positive_size("chunk_size", chunk_size)
+    leaves, structure = jax.tree.flatten_with_path(per_token)
+    named = {f"per_token{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
 
-    def checked(logits: jax.Array, *chunks: Any) -> Outcome:
-        return Outcome(checks.row_losses("loss_fn", loss_fn(logits, *chunks), logits))
+    def checked(logits: jax.Array, *chunks: jax.Array) -> Outcome:
+        losses = loss_fn(logits, *jax.tree.unflatten(structure, chunks))
+        return Outcome(checks.row_losses("loss_fn", losses, logits))
 
-    operands = Operands(rows, projection, Extras(arrays, ()))
-    losses, _ = traced.run(
-        checked, operands, counted, choice, chunk_size, is_summed=reduction != "none"
+    def of_hidden(
+        shard: Shard, hidden: jax.Array, head: Head, where: Any, denominator: Any, **given: Any
+    ) -> jax.Array:
+        layout, rows, projection = head_inputs(hidden, head)
+        choice = choose_for_scores(implementation, rows.dtype)
+        counted = layout.flatten(tokens.mask(where, layout.shape))
+        arrays = tuple(_as_rows(layout, name, given[name]) for name in named)
+        operands = Operands(rows, projection, Extras(arrays, ()))
+        losses, _ = traced.run(
+            checked, operands, counted, choice, chunk_size, is_summed=reduction != "none"
+        )
+        if reduction == "none":
+            return layout.unflatten(losses)
+        weights = counted.astype(losses.dtype)
+        return reductions.finish(shard, losses, weights, reduction, denominator)
+
+    arrays = {"where": where, **named}
+    return on_head(
+        of_hidden, axes, hidden, head, arrays, needs_whole_logits=True, denominator=denominator
     )
-    if reduction == "none":
-        return layout.unflatten(losses)
-    return reductions.finish(losses, counted.astype(losses.dtype), reduction, denominator)
 
 
-def _as_rows(layout: TokenLayout, path: Any, value: Any) -> jax.Array:
-    name = f"per_token{jax.tree_util.keystr(path)}"
+def _as_rows(layout: TokenLayout, name: str, value: Any) -> jax.Array:
     array = checks.as_array(name, value)
     if array.shape[: len(layout.shape)] != layout.shape:
         raise ValueError(

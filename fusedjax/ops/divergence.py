@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core import tokens, varying
+from fusedjax._core import tokens
 from fusedjax._core.divergence import Comparison, Divergence
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def divergences(
     choice: Choice,
     divergence: Divergence,
+    vocab: Vocabulary,
     student: jax.Array,
     teacher: jax.Array,
     counted: jax.Array,
@@ -27,23 +29,30 @@ def divergences(
 
     `gain` multiplies both. Only `student` gets a gradient.
     """
-    return _divergences(choice, divergence, *varying.alike((student, teacher, counted, gain)))
+    logits, common = vocab.vary((student, teacher), (counted, gain))
+    return _divergences(choice, divergence, vocab, *logits, *common)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _divergences(choice: Choice, divergence: Divergence, *inputs: Any) -> jax.Array:
-    return _forward(choice, divergence, *inputs)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _divergences(
+    choice: Choice, divergence: Divergence, vocab: Vocabulary, *inputs: Any
+) -> jax.Array:
+    return _forward(choice, divergence, vocab, *inputs)[0]
 
 
-def _forward(choice: Choice, divergence: Divergence, *inputs: Any) -> tuple[jax.Array, Any]:
-    comparison = choice.run(functools.partial(_compare, divergence), *inputs)
+def _forward(
+    choice: Choice, divergence: Divergence, vocab: Vocabulary, *inputs: Any
+) -> tuple[jax.Array, Any]:
+    comparison = choice.run(functools.partial(_compare, divergence, vocab), *inputs)
     return comparison.loss, (inputs, comparison)
 
 
-def _backward(choice: Choice, divergence: Divergence, residuals: Any, cotangent: jax.Array) -> Any:
+def _backward(
+    choice: Choice, divergence: Divergence, vocab: Vocabulary, residuals: Any, cotangent: jax.Array
+) -> Any:
     (student, teacher, counted, gain), comparison = residuals
     weights = tokens.keep(counted, cotangent if gain is None else cotangent * gain)
-    write = functools.partial(_gradient, divergence)
+    write = functools.partial(_gradient, divergence, vocab)
     return choice.run(write, student, teacher, counted, gain, comparison, weights), None, None, None
 
 
@@ -52,6 +61,7 @@ _divergences.defvjp(_forward, _backward)
 
 def _compare(
     divergence: Divergence,
+    vocab: Vocabulary,
     gpu: Gpu | None,
     student: jax.Array,
     teacher: jax.Array,
@@ -59,15 +69,16 @@ def _compare(
     gain: jax.Array | None,
 ) -> Comparison:
     if gpu is None:
-        return divergence.compare(*_logits(student, teacher, gain)).only(counted)
+        return divergence.compare(*_logits(student, teacher, gain), vocab).only(counted)
     from fusedjax._kernels.divergence import DivergenceKernels
 
-    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain)
+    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain, vocab)
     return kernels.compare().only(counted)
 
 
 def _gradient(
     divergence: Divergence,
+    vocab: Vocabulary,
     gpu: Gpu | None,
     student: jax.Array,
     teacher: jax.Array,
@@ -82,7 +93,7 @@ def _gradient(
         return jnp.pad(gradient.astype(student.dtype), ((0, 0), (0, cut)))
     from fusedjax._kernels.divergence import DivergenceKernels
 
-    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain)
+    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain, vocab)
     return kernels.gradient(comparison, weights, student.dtype)
 
 

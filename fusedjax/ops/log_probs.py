@@ -6,13 +6,17 @@ from typing import Any, Literal, overload
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, derivatives, tokens, varying
+from fusedjax._core import checks, derivatives, tokens
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice, Implementation, choose
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import Coefficients, Needs, Softmax, Statistics, wide_dtype
 from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform, gain_gradient, refuse_cap_gradient
+from fusedjax._core.vocabulary import Vocabulary
+from fusedjax.parallel._logits import on_logits
 
 
 @overload
@@ -23,6 +27,7 @@ def log_probs(
     where: ArrayLike | None = ...,
     temperature: Scalar = ...,
     return_entropy: Literal[False] = ...,
+    axes: Axes | None = ...,
     implementation: Implementation = ...,
 ) -> jax.Array: ...
 
@@ -35,6 +40,7 @@ def log_probs(
     where: ArrayLike | None = ...,
     temperature: Scalar = ...,
     return_entropy: Literal[True],
+    axes: Axes | None = ...,
     implementation: Implementation = ...,
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -46,6 +52,7 @@ def log_probs(
     where: ArrayLike | None = None,
     temperature: Scalar = 1.0,
     return_entropy: bool = False,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Returns each label's log-probability, without writing out the log-softmax.
@@ -57,6 +64,7 @@ def log_probs(
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         temperature: Divides the logits. It may be traced.
         return_entropy: Whether to return each row's entropy too. It is differentiable.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -69,11 +77,30 @@ def log_probs(
         0.25
     """
     checks.flag("return_entropy", return_entropy)
-    layout, rows, flat_labels = logits_as_rows(logits, labels, where)
-    temperature = checks.positive("temperature", temperature)
+    return on_logits(
+        _log_probs,
+        axes,
+        {"logits": logits},
+        {"labels": labels, "where": where},
+        temperature=checks.positive("temperature", temperature),
+        return_entropy=return_entropy,
+        implementation=implementation,
+    )
+
+
+def _log_probs(
+    shard: Shard,
+    logits: jax.Array,
+    labels: Any,
+    where: Any,
+    temperature: Scalar,
+    return_entropy: bool,
+    implementation: Implementation,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
     transform = Transform.of(1.0, None, temperature, wide_dtype(rows.dtype))
-    choice = choose(implementation, rows.dtype, matmul=False)
-    result = logits_statistics(choice, Needs(entropy=return_entropy), rows, flat_labels, transform)
+    choice, needs = choose(implementation, rows.dtype, matmul=False), Needs(entropy=return_entropy)
+    result = logits_statistics(choice, needs, vocab, rows, flat_labels, transform)
     return log_prob_outputs(layout, result)
 
 
@@ -86,37 +113,52 @@ def log_prob_outputs(
 
 
 def logits_as_rows(
-    logits: Any, labels: Any, where: Any
-) -> tuple[TokenLayout, jax.Array, jax.Array]:
+    shard: Shard, logits: jax.Array, labels: Any, where: Any
+) -> tuple[TokenLayout, jax.Array, jax.Array, Vocabulary]:
     """Checks logits and labels, and returns them with one token axis."""
-    logits = checks.float_array("logits", logits)
     layout = TokenLayout.of("logits", logits)
     if logits.shape[-1] == 0:
         raise ValueError(
             f"`logits` must be [..., vocab], with at least one class. Received {logits.shape}."
         )
-    return layout, layout.flatten(logits), layout.labels(labels, where, logits.shape[-1])
+    vocab = Vocabulary.of(logits.shape[-1], shard.vocab)
+    return layout, layout.flatten(logits), layout.labels(labels, where, vocab.size), vocab
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def logits_statistics(
-    choice: Choice, needs: Needs, raw: jax.Array, labels: jax.Array, transform: Transform
+    choice: Choice,
+    needs: Needs,
+    vocab: Vocabulary,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
 ) -> Statistics:
     """Returns the statistics of each row of `raw`, and 0 where the label is negative."""
-    return _statistics(choice, needs, *varying.alike((raw, labels, transform)))
+    (raw, transform), labels = vocab.vary((raw, transform), labels)
+    return _statistics(choice, needs, vocab, raw, labels, transform)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _statistics(
-    choice: Choice, needs: Needs, raw: jax.Array, labels: jax.Array, transform: Transform
+    choice: Choice,
+    needs: Needs,
+    vocab: Vocabulary,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
 ) -> Statistics:
-    return choice.run(functools.partial(_softmax, needs), raw, labels, transform).statistics()
+    return choice.run(
+        functools.partial(_softmax, needs, vocab), raw, labels, transform
+    ).statistics()
 
 
-def _forward(choice: Choice, needs: Needs, *primals: Any) -> tuple[Statistics, Any]:
+def _forward(
+    choice: Choice, needs: Needs, vocab: Vocabulary, *primals: Any
+) -> tuple[Statistics, Any]:
     (raw, labels, transform), (_, _, wanted) = derivatives.unwrap(primals)
     refuse_cap_gradient(wanted.cap)
-    softmax = choice.run(functools.partial(_softmax, needs), raw, labels, transform)
+    softmax = choice.run(functools.partial(_softmax, needs, vocab), raw, labels, transform)
     return softmax.statistics(), (
         raw,
         labels,
@@ -126,14 +168,17 @@ def _forward(choice: Choice, needs: Needs, *primals: Any) -> tuple[Statistics, A
     )
 
 
-def _backward(choice: Choice, needs: Needs, residuals: Any, cotangents: Statistics) -> Any:
+def _backward(
+    choice: Choice, needs: Needs, vocab: Vocabulary, residuals: Any, cotangents: Statistics
+) -> Any:
     raw, labels, transform, softmax, flag = residuals
     cotangents = derivatives.statistics_cotangents(cotangents)
-    coefficients = softmax.coefficients(cotangents, transform, raw.shape[1]).only(labels >= 0)
+    coefficients = softmax.coefficients(cotangents, transform, vocab.size).only(labels >= 0)
     # The gain's gradient sums terms that nearly cancel, so they must not be rounded first.
     wants_gain = derivatives.unpack_flags(flag)
     write = functools.partial(_gradient, wide_dtype(raw.dtype) if wants_gain else raw.dtype)
-    d_raw = choice.run(write, raw, labels, transform, coefficients.times(transform.gain))
+    columns = vocab.columns(labels)
+    d_raw = choice.run(write, raw, columns, transform, coefficients.times(transform.gain))
     d_gain = gain_gradient(raw, d_raw) / transform.gain if wants_gain else None
     return d_raw.astype(raw.dtype), None, Transform(d_gain, None)
 
@@ -142,15 +187,21 @@ _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _softmax(
-    needs: Needs, gpu: Gpu | None, raw: jax.Array, labels: jax.Array, transform: Transform
+    needs: Needs,
+    vocab: Vocabulary,
+    gpu: Gpu | None,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
 ) -> Softmax:
     if gpu is None:
-        softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs)
+        softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs, vocab)
     else:
         from fusedjax._kernels import logits as kernels
         from fusedjax._kernels.stored import StoredLogits
 
-        softmax = kernels.softmax(gpu, StoredLogits(raw, raw.shape[1]), labels, transform, needs)
+        stored = StoredLogits(raw, raw.shape[1])
+        softmax = kernels.softmax(gpu, stored, labels, transform, needs, vocab)
     return softmax.only(labels >= 0)
 
 

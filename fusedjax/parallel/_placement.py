@@ -60,7 +60,7 @@ class Placement:
 
     @property
     def is_blind(self) -> bool:
-        """Whether the arrays may be split in such a way. With no mesh, `jit` can still split them."""
+        """Whether the arrays may be so split. Even with no mesh in sight, `jit` can split them."""
         if self.mesh.empty and self.axes is None:
             return jax.device_count() > 1
         return bool(self.unknown)
@@ -101,7 +101,7 @@ class Placement:
         return among(given, varying.axes_of(arrays)) + rest
 
     def read(self, arrays: list[jax.Array], given: Dims) -> Dims:
-        """As `split`, for the leading axes that `given` covers. The first type to split one wins."""
+        """As `split`, for the leading axes that `given` covers. The first type with one wins."""
         typed = [Names()] * len(given)
         for array in arrays:
             for axis, names in enumerate(typed_dims(array)[: len(given)]):
@@ -111,7 +111,7 @@ class Placement:
         return tuple(self.split(f"axis {axis}", *names, arrays) for axis, names in pairs)
 
     def guess(self, consequence: str) -> Names:
-        """Returns the unknown axes, having warned once of them. Inside `shard_map` there are none."""
+        """Returns the unknown axes, having warned of them. Inside `shard_map` there are none."""
         if not self.unknown or self.mesh.manual_axes:
             return ()
         _warn_once(self.unknown, consequence)
@@ -137,6 +137,9 @@ class Placement:
 
     def opens(self, *dims: Dims) -> bool:
         """Returns whether a call on arrays split like these needs a `shard_map` of ours."""
+        # Outside a mesh's context, arrays of its type cannot mix with those that a loop makes.
+        if self.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
+            return True
         return any(without(flat(each), self.mesh.manual_axes) for each in dims)
 
     def spec(self, dims: Dims, kept: Names | None = None) -> PartitionSpec:
@@ -156,15 +159,17 @@ class Placement:
         out_specs: Any,
     ) -> Any:
         """Returns `function(*arrays)`, run on each device's part of them."""
-        if self.mesh.explicit_axes:
-            arrays = _reshard(arrays, tuple(map(self.typed, dims)))
         return jax.shard_map(
             function,
             mesh=self.mesh,
             in_specs=tuple(map(self.spec, dims)),
             out_specs=out_specs,
             axis_names=set(self.mesh.axis_names) - set(self.mesh.manual_axes),
-        )(*arrays)
+        )(*self.reshard(arrays, dims))
+
+    def reshard(self, arrays: list[jax.Array], dims: list[Dims]) -> list[jax.Array]:
+        """Gives the arrays these types."""
+        return _reshard(arrays, tuple(map(self.typed, dims))) if self.mesh.explicit_axes else arrays
 
     def through_compiler(self, function: Callable[..., Any], dims: Dims, *arrays: Any) -> Any:
         """Returns `function(*arrays)`, split as `dims`, with XLA left to work out how."""
@@ -174,6 +179,15 @@ class Placement:
             function, axes=self.mesh.explicit_axes, out_sharding=self.typed(dims)
         )
         return jax.jit(automatic)(*arrays)
+
+    def resize(self, array: jax.Array, axis: int, size: int, dims: Dims) -> jax.Array:
+        """Cuts an axis, or pads it with zeros, and returns the array split as `dims`."""
+        if array.shape[axis] == size:
+            return array
+        changes = [(0, (size - own) * (at == axis), 0) for at, own in enumerate(array.shape)]
+        return self.through_compiler(
+            lambda x: jax.lax.pad(x, x.dtype.type(0), changes), dims, array
+        )
 
 
 @functools.cache
@@ -204,7 +218,7 @@ def _find_mesh(given: Mesh | AbstractMesh | None, arrays: Any) -> Mesh | Abstrac
     if not typed or (jax.typeof(typed[0]).sharding.mesh.shape == context.shape):
         return context
     # Only an array that is not traced knows its devices, which a `jit` with no arguments needs.
-    known = [each.sharding for each in typed if not isinstance(each, jax.core.Tracer)]
+    known: list[Any] = [each.sharding for each in typed if not isinstance(each, jax.core.Tracer)]
     return (known or [jax.typeof(typed[0]).sharding])[0].mesh
 
 

@@ -51,11 +51,17 @@ def as_arrays(per_token: Arguments) -> Arguments:
 
 @dataclasses.dataclass(frozen=True)
 class TokenSplit:
-    """The mesh axes that split each token axis of a call. A lone token is given one axis."""
+    """The mesh axes that split each token axis of a call. A lone token is given one axis.
+
+    Attributes:
+        dims: The split that the loss works on.
+        given: The caller's, which per-token results keep.
+    """
 
     placement: Placement
     shape: tuple[int, ...]
     dims: Dims
+    given: Dims
 
     @classmethod
     def of(cls, placement: Placement, per_token: Arguments, shape: tuple[int, ...]) -> Self:
@@ -64,7 +70,7 @@ class TokenSplit:
         for axis, (size, names) in enumerate(zip(shape or (1,), dims, strict=True)):
             what = f"Axis {axis} of `{next(iter(per_token))}`"
             placement.check_divides(what, size, names, "Pad it with tokens that do not count.")
-        return cls(placement, shape, dims)
+        return cls(placement, shape, dims, dims)
 
     @property
     def names(self) -> Names:
@@ -80,6 +86,16 @@ class TokenSplit:
         sizes = zip(array.shape, self.shape, self.dims, strict=False)
         leading = tuple(names if size == full else () for size, full, names in sizes)
         return leading + ((),) * (array.ndim - len(leading))
+
+    def check_common(self, vocab: Names, per_token: Arguments, but: tuple[str, ...] = ()) -> None:
+        """Checks that the shards of a vocabulary have the same tokens."""
+        for name, value in per_token.items():
+            if name not in but and (names := among(vocab, varying.axes_of(value))):
+                raise ValueError(
+                    f"`{name}` must be the same on all shards of the vocabulary. It differs along "
+                    f"{names}. If that axis splits the tokens too, also name it in `batch` or "
+                    '`sequence`. If you gathered them, use `all_gather(..., to="invarying")`.'
+                )
 
     def shard(self, per_token: Any, vocab: Names = ()) -> Shard:
         """Returns the shard that these arrays are, inside whatever `shard_map` there is."""
@@ -118,17 +134,23 @@ class TokenSplit:
             return call
 
         # Traced whole first, so that an error gives the caller's shapes and checks their numbers.
-        known = [np.asarray(each) if _is_known_number(each) else each for each in leaves]
+        known: list[Any] = [np.asarray(each) if _is_known_number(each) else each for each in leaves]
         places = _places_of_arrays(known)
         shapes = _trace_whole(taking(places, known), [known[place] for place in places])
 
         places = _places_of_arrays(leaves)
-        return self.placement.map(
+        outputs = self.placement.map(
             taking(places, leaves),
             [leaves[place] for place in places],
             [dims[place] for place in places],
             jax.tree.map(lambda shape: self.placement.spec(self.dims_of(shape)), shapes),
         )
+        if self.dims == self.given:
+            return outputs
+        arrays, structure = jax.tree.flatten(outputs)
+        given = dataclasses.replace(self, dims=self.given)
+        arrays = self.placement.reshard(arrays, list(map(given.dims_of, arrays)))
+        return jax.tree.unflatten(structure, arrays)
 
 
 def _leaves(per_token: Any) -> list[jax.Array]:
@@ -146,17 +168,17 @@ def _is_known_number(value: Any) -> bool:
 
 def _trace_whole(function: Callable[..., Any], arrays: list[jax.Array]) -> Any:
     """Returns the shapes that `function` gives for arrays like these on one device."""
+    whole = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
 
     def unsplit(array: jax.Array) -> Any:
-        kind = jax.typeof(array)
-        return kind.update(sharding=kind.sharding.update(spec=jax.P()))
+        return jax.typeof(array).update(sharding=whole)
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*map(unsplit, arrays))
     for constant in traced.consts:
         if jax.typeof(constant).sharding.mesh.explicit_axes:
             raise NotImplementedError(
                 "Your function runs inside `shard_map`, which cannot close over an array on an "
-                f"Explicit mesh. It closes over {jax.typeof(constant)}. Give the array an entry for "
-                "each token and pass it in, or call the loss inside a `shard_map` of your own."
+                f"Explicit mesh. It closes over {jax.typeof(constant)}. Give the array an entry "
+                "for each token and pass it in, or call the loss inside a `shard_map` of your own."
             )
     return shapes

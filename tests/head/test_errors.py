@@ -75,15 +75,3 @@ def test_closing_over_per_token_values_is_a_shape_error():
 
     with pytest.raises(TypeError, match="incompatible shapes"):
         fusedjax.linear_loss(loss_fn, HIDDEN, KERNEL)
-
-
-def test_an_explicit_mesh_works_until_it_splits_an_array():
-    def total(hidden, kernel):
-        return fusedjax.linear_log_probs(hidden, kernel, jnp.zeros((2, 2), int)).sum()
-
-    expected = jax.grad(total, 1)(HIDDEN, KERNEL)
-    with jax.set_mesh(jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))):
-        hidden, kernel = jax.device_put((HIDDEN, KERNEL), jax.P())
-        assert jax.grad(total, 1)(hidden, kernel).tolist() == expected.tolist()
-        with pytest.raises(NotImplementedError, match=r"`hidden`.*Explicit mesh.*shard_map"):
-            total(jax.device_put(HIDDEN, jax.P("data")), kernel)

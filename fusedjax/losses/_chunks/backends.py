@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from fusedjax._core import tokens
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.projection import Projection
 from fusedjax._core.softmax import Coefficients, Needs, Softmax, wide_dtype
@@ -91,13 +92,13 @@ class _Xla:
     def softmax_for_gradient(
         self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
     ) -> tuple[Softmax, WriteGradient]:
-        logits = projection.transform.logits(projection.scores(rows))
+        logits, vocab = projection.transform.logits(projection.scores(rows)), projection.vocab
 
         def write(coefficients: Coefficients) -> ScoreGradient:
-            gradient = coefficients.gradient(logits, labels, projection.transform)
-            return ScoreGradient(gradient.astype(rows.dtype))
+            gradient = coefficients.gradient(logits, vocab.columns(labels), projection.transform)
+            return ScoreGradient(vocab.fill_padding(gradient, 0).astype(rows.dtype))
 
-        return Softmax.of_logits(logits, labels, needs), write
+        return Softmax.of_logits(logits, labels, needs, vocab), write
 
     def recompute_gradient(
         self,
@@ -139,14 +140,19 @@ class _Triton:
     def softmax_for_gradient(
         self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
     ) -> tuple[Softmax, WriteGradient]:
-        kernels = self._kernels(self.gpu, projection, rows)
+        kernels, columns = (
+            self._kernels(self.gpu, projection, rows),
+            projection.vocab.columns(labels),
+        )
         if _gradient_is_exponentials(rows.dtype, needs):
             guess = _rough_maximum(projection, rows)
             softmax, exponentials, shift = kernels.softmax_and_exponentials(labels, needs, guess)
-            return softmax, lambda terms: _scale_exponentials(exponentials, shift, labels, terms)
+            return softmax, lambda terms: _scale_exponentials(exponentials, shift, columns, terms)
         softmax, logits = kernels.softmax_and_logits(labels, needs)
         return softmax, lambda terms: ScoreGradient(
-            self._logits_gradient(self.gpu, logits, labels, projection.transform, terms, rows.dtype)
+            self._logits_gradient(
+                self.gpu, logits, columns, projection.transform, terms, rows.dtype
+            )
         )
 
     def recompute_gradient(
@@ -166,7 +172,7 @@ def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:
 
 
 def _rough_maximum(projection: Projection, rows: jax.Array) -> jax.Array:
-    sample = projection.block(0, min(_SAMPLED_COLUMNS, projection.vocab_size))
+    sample = projection.block(0, min(_SAMPLED_COLUMNS, projection.vocab.width))
     maximum = projection.transform.logits(sample.scores(rows)).max(axis=1)
     # If all those columns are banned, as by a bias of -1e9, subtracting it would erase the logits.
     return jnp.where(jnp.abs(maximum) < _LARGEST_GUESS, maximum, 0)
@@ -176,7 +182,11 @@ def _scale_exponentials(
     exponentials: jax.Array, shift: jax.Array, labels: jax.Array, coefficients: Coefficients
 ) -> ScoreGradient:
     """Turns `exp(logits - shift)` into the gradient by changing one entry a row."""
-    linear, label = coefficients.linear, coefficients.label
+    # Another shard of the vocabulary may hold the label.
+    linear, label = (
+        coefficients.linear,
+        tokens.keep(labels < exponentials.shape[1], coefficients.label),
+    )
     # A z-loss can cancel the row's scale to 0, and the label's entry must survive that.
     least = jnp.abs(label) * 2.0**-24
     linear = jnp.where(jnp.abs(linear) < least, least, linear)
@@ -188,6 +198,6 @@ def _scale_exponentials(
     # The label's entry is the largest, so let the others bear its rounding.
     row_scale = jnp.where(jnp.abs(entry) < 2.0**-100, row_scale, label / entry)
     matrix = exponentials.at[jnp.arange(labels.size), labels].set(
-        entry.astype(exponentials.dtype), mode="clip", unique_indices=True, indices_are_sorted=True
+        entry.astype(exponentials.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
     )
     return ScoreGradient(matrix, row_scale)

@@ -69,8 +69,8 @@ class FormulaLoss:
         )
         if self.needs.stops_entropy:
             cotangents = cotangents._replace(entropy=None)
-        terms = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
+        terms = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
         return Pullback(outcome, d_extras, terms.bound(), lambda factor: write(terms.times(factor)))
 
     def _bytes_per_row(self, backend: Backend, hidden: jax.Array, projection: Projection) -> int:
-        return projection.vocab_size * backend.bytes_per_logit(hidden.dtype, self.needs)
+        return projection.vocab.width * backend.bytes_per_logit(hidden.dtype, self.needs)

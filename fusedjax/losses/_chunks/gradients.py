@@ -74,7 +74,7 @@ class HeadGradients(NamedTuple):
 
     def unaligned(self, projection: Projection) -> Self:
         """Drops the columns that were added for alignment."""
-        size, weight, bias = projection.vocab_size, self.weight, self.bias
+        size, weight, bias = projection.vocab.width, self.weight, self.bias
         if weight is not None:
             weight = jax.lax.slice_in_dim(weight, 0, size, axis=projection.vocab_axis)
         return self._replace(weight=weight, bias=None if bias is None else bias[:size])

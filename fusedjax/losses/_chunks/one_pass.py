@@ -107,11 +107,16 @@ def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
     return Outcome(losses, jax.lax.stop_gradient(report))
 
 
+def alike(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+    """As `varying.alike`, but the shards of a vocabulary keep their extras in common."""
+    own, (extras, arrays) = operands.projection.vocab.vary(operands[:2], (operands.extras, arrays))
+    return Operands(*own, extras), *arrays
+
+
 def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
     # `shared` keeps its type: a loss that was traced with it would reject another.
-    axes = varying.axes_of((operands, arrays))
-    extras = operands.extras._replace(per_token=varying.along(axes, operands.extras.per_token))
-    return Operands(*varying.along(axes, operands[:2]), extras), *varying.along(axes, arrays)
+    typed, *rest = alike(operands, *arrays)
+    return typed._replace(extras=typed.extras._replace(shared=operands.extras.shared)), *rest
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -269,7 +274,7 @@ def _losses_and_gradients(
         if operands.hidden.dtype == jnp.float16:
             unit = gradients.float16_unit(jnp.zeros(1, jnp.float32))
         shared = derivatives.select(operands.extras, wanted.extras).shared
-        head, unit = varying.along(varying.axes_of(counted), (head, unit))
+        head, unit = varying.along(varying.axes_of(operands.hidden), (head, unit))
         return _Sums(head, unit, jax.tree.map(_wide_zeros, shared))
 
     # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.

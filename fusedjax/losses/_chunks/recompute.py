@@ -44,7 +44,8 @@ def head_statistics(
     plan: Plan, hidden: jax.Array, projection: Projection, labels: jax.Array
 ) -> Statistics:
     """Returns the statistics of each token's logits, and 0 where the label is negative."""
-    return _statistics(plan, *varying.alike((hidden, projection, labels)))
+    own, labels = projection.vocab.vary((hidden, projection), labels)
+    return _statistics(plan, *own, labels)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -64,7 +65,7 @@ def _forward(plan: Plan, *primals: Any) -> tuple[Statistics, Any]:
 def _backward(plan: Plan, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
     (hidden, projection, labels), softmax, wanted = residuals
     cotangents = derivatives.statistics_cotangents(cotangents)
-    coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
+    coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
     loop = functools.partial(_gradients, plan, derivatives.unpack_flags(wanted))
     return *plan.choice.run_loop(
         loop, hidden, projection, labels, coefficients.only(labels >= 0)
@@ -115,11 +116,12 @@ def _gradients(
     unit = gradients.float16_unit(coefficients.bound()) if hidden.dtype == jnp.float16 else None
     coefficients = coefficients.times(None if unit is None else 1 / unit)
 
-    sweep = Sweep(schedule.is_active)
+    sweep, vocab = Sweep(schedule.is_active), projection.vocab
+    stop = vocab.width if (limit := vocab.limit()) is None else limit
 
     def chunk_inputs(chunk: Chunk) -> tuple[jax.Array, jax.Array, Coefficients]:
         rows, chunk_labels, terms = chunk.take((hidden, labels, coefficients))
-        return rows, chunk_labels, terms.only(chunk.counted)
+        return rows, vocab.columns(chunk_labels), terms.only(chunk.counted)
 
     inputs = sweep.split(jax.vmap(chunk_inputs)(schedule.chunks))
 
@@ -127,7 +129,7 @@ def _gradients(
         # The last block overlaps the one before it, so that all have one size and one program.
         start = jnp.minimum(owned_start, prepared.columns - size)
         block = prepared.block(start, size)
-        window = jnp.stack([owned_start, projection.vocab_size]) - start
+        window = jnp.stack([owned_start, stop]) - start
 
         def visit_chunk(sums: HeadGradients, d_rows: Any, chunk: Any) -> tuple[HeadGradients, Any]:
             rows, chunk_labels, terms = chunk

@@ -126,15 +126,16 @@ class Schedule:
         Returns:
             The last carry, and the outputs, each `[tokens, ...]` with the counted tokens first.
         """
-        axes = varying.axes_of(self.counted)
         traced_step = jax.jit(step)  # Traced once, however often it is used below.
         first = jax.tree.map(lambda stacked: stacked[0], self.chunks)
         _, shapes = jax.eval_shape(traced_step, make_carry(), first)
 
+        def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+            array = jnp.zeros((self.chunks.positions.size, *like.shape[1:]), like.dtype)
+            return varying.along(varying.axes_of((like, self.counted)), array)
+
         def blank() -> tuple[Carry, Any]:
-            size = self.chunks.positions.size
-            zeros = jax.tree.map(lambda out: jnp.zeros((size, *out.shape[1:]), out.dtype), shapes)
-            return make_carry(), varying.along(axes, zeros)
+            return make_carry(), jax.tree.map(zeros, shapes)
 
         def visit(state: tuple[Carry, Any], chunk: Chunk) -> tuple[Carry, Any]:
             carry, outputs = traced_step(state[0], chunk)

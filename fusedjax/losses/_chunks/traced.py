@@ -33,17 +33,17 @@ def run(
     Returns:
         The tokens' losses or their sum, and the tokens' reports.
     """
-    wide = wide_dtype(operands.hidden.dtype)
+    wide, vocab = wide_dtype(operands.hidden.dtype), operands.projection.vocab
     # Room for the logits, and for one more array like them in the function.
-    size = chunk_rows(counted.size, chunk_size, 2 * wide.itemsize * operands.projection.vocab_size)
+    size = chunk_rows(counted.size, chunk_size, 2 * wide.itemsize * vocab.width)
     if size == counted.size and size != chunk_size:
         # Closing over the labels must be a shape error, since a chunk's rows are in another order.
         size = min(size + 8, chunk_size or size + 8)
 
-    operands, counted = varying.alike((operands, counted))
+    operands, counted = one_pass.alike(operands, counted)
     loss, constants = _trace(function, operands, size)
-    if varying.axes_of(constants) - varying.axes_of(counted):
-        operands, counted = varying.along(varying.axes_of(constants), (operands, counted))
+    if more := varying.axes_of(constants) - varying.axes_of(operands.hidden):
+        operands, counted = varying.along(more, (operands, counted))
         loss, constants = _trace(function, operands, size)
     operands = operands._replace(extras=operands.extras._replace(shared=constants))
     lockstep = _axes_summed_in_the_loop(constants, varying.axes_of(counted))
@@ -87,7 +87,8 @@ def _scaled_scores(backend: Backend, chunk: Operands) -> jax.Array:
 
 
 def _logits(scaled: jax.Array, chunk: Operands) -> jax.Array:
-    return chunk.projection.transform.capped(scaled[:, : chunk.projection.vocab_size])
+    vocab = chunk.projection.vocab
+    return vocab.fill_padding(chunk.projection.transform.capped(scaled[:, : vocab.width]), -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +126,8 @@ def _trace(
     function: Callable[..., Outcome], operands: Operands, size: int
 ) -> tuple[_TracedLoss, list[jax.Array]]:
     """Traces `function` on one chunk, and returns it apart from all that it closes over."""
-    wide, axes = wide_dtype(operands.hidden.dtype), varying.axes_of(operands.hidden)
+    wide, vocab = wide_dtype(operands.hidden.dtype), operands.projection.vocab
+    axes = varying.axes_of(operands.hidden) - set(vocab.axes)
 
     # A new function each call, since JAX would reuse a trace, and the constants, of an old one.
     def fresh(logits: jax.Array, *per_token: Any) -> Outcome:
@@ -135,7 +137,7 @@ def _trace(
         return jax.typeof(array).update(shape=(size, *array.shape[1:]))
 
     logits = chunk_of(operands.hidden).update(
-        shape=(size, operands.projection.vocab_size), dtype=wide, weak_type=False
+        shape=(size, vocab.width), dtype=wide, weak_type=False
     )
     per_token = jax.tree.map(chunk_of, operands.extras.per_token)
     traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(logits, *per_token)

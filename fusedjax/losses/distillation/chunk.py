@@ -14,6 +14,7 @@ from fusedjax._core.implementation import Choice, choose
 from fusedjax._core.projection import Projection
 from fusedjax._core.reduction import Metrics
 from fusedjax._core.softmax import Needs, Softmax, Statistics, wide_dtype
+from fusedjax._core.vocabulary import Vocabulary
 from fusedjax.losses._chunks import traced
 from fusedjax.losses._chunks.backends import Backend, ScoreGradient
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome, Pullback
@@ -37,21 +38,21 @@ class Shared(NamedTuple):
     gain: jax.Array | None
 
 
-def of_logits(choice: Choice, logits: jax.Array, extras: Extras) -> Outcome:
+def of_logits(choice: Choice, vocab: Vocabulary, logits: jax.Array, extras: Extras) -> Outcome:
     """Returns the losses of a chunk of the student's logits, in a form that JAX differentiates."""
     (labels, teacher), (objective, teacher_head, gain) = extras
     terms = {}
     if objective.hard_weight is not None:
-        terms["hard_loss"] = formulas.hard_losses(choice, logits, labels)
+        terms["hard_loss"] = formulas.hard_losses(choice, vocab, logits, labels)
     if teacher_head is None:
         teacher = TopKTeacher(*teacher)
     else:
-        scores = teacher_head.scores(teacher)[:, : teacher_head.vocab_size]
-        teacher = teacher_head.transform.logits(scores)
+        scores = teacher_head.scores(teacher)[:, : teacher_head.vocab.width]
+        teacher, vocab = teacher_head.transform.logits(scores), vocab.first(teacher_head.vocab.size)
     student = logits if gain is None else logits * gain
     counted = jnp.ones_like(labels, bool)
     terms["soft_loss"] = formulas.soft_losses(
-        objective.divergence, choice, student, teacher, counted, None
+        objective.divergence, choice, vocab, student, teacher, counted, None
     )
     return formulas.combine(objective, terms)
 
@@ -73,7 +74,7 @@ class DivergenceLoss:
         dtypes = (hidden.dtype, hidden.dtype, extras.per_token[1].dtype)
         size = sum((each if backend.gpu else wide_dtype(each)).itemsize for each in dtypes)
         # Two models get twice the usual room.
-        return chunk_rows(len(hidden), self.chunk_size, size * projection.vocab_size // 2)
+        return chunk_rows(len(hidden), self.chunk_size, size * projection.vocab.width // 2)
 
     def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
         if backend.gpu is None:
@@ -110,7 +111,7 @@ class DivergenceLoss:
         bounds = jnp.where(soft == 0, 0, jnp.abs(soft) * comparison.bound())
         if softmax is not None:
             cotangents = Statistics(-d_terms["hard_loss"], jnp.zeros_like(soft), None, None)
-            hard = softmax.coefficients(cotangents, projection.transform, projection.vocab_size)
+            hard = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
             bounds += hard.bound()
 
         def write(factor: jax.Array | None) -> ScoreGradient:
@@ -126,10 +127,10 @@ class DivergenceLoss:
         from fusedjax._kernels.head import HeadKernels
 
         rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
-        size = min(projection.vocab_size, teacher_head.vocab_size)
+        vocab = projection.vocab.first(teacher_head.vocab.size)
 
         def side(head: Projection, hidden: jax.Array) -> Side:
-            cut = dataclasses.replace(head, vocab_size=size)
+            cut = dataclasses.replace(head, vocab=vocab)
             normalizer, stored = HeadKernels(gpu, cut, hidden).normalizer_and_logits()
             return Side(stored, None, normalizer)
 
@@ -139,11 +140,12 @@ class DivergenceLoss:
         else:
             softmax, stored = HeadKernels(gpu, projection, rows).softmax_and_logits(labels, Needs())
             student = Side(stored, gain)
-        return DivergenceKernels(gpu, self.divergence, student, teacher, labels), softmax
+        columns = projection.vocab.columns(labels)
+        return DivergenceKernels(gpu, self.divergence, student, teacher, columns, vocab), softmax
 
 
 def _through_xla(chunk: Operands) -> traced.OfLogits:
-    return functools.partial(of_logits, choose("xla", chunk.hidden.dtype))
+    return functools.partial(of_logits, choose("xla", chunk.hidden.dtype), chunk.projection.vocab)
 
 
 def _terms(comparison: Any, softmax: Softmax | None) -> Metrics:

@@ -10,24 +10,29 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._core import checks, derivatives, varying
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Divergence
 from fusedjax._core.implementation import Implementation, choose, choose_for_scores
 from fusedjax._core.reduction import Metrics
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.tokens import TokenLayout
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
+from fusedjax.losses import cross_entropy
 from fusedjax.losses._chunks import one_pass, traced
 from fusedjax.losses._chunks.backends import backend_for
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
 from fusedjax.losses._inputs import head_inputs, with_arrays
-from fusedjax.losses.cross_entropy import linear_cross_entropy
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.distillation import chunk
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
 from fusedjax.losses.distillation.top_k import TopKTeacher, nan_unless_normalised
-from fusedjax.losses.head import Head
+from fusedjax.losses.head import Head, as_head
 from fusedjax.ops.log_probs import logits_as_rows
+from fusedjax.parallel._logits import on_logits
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +57,7 @@ def distillation_loss(
     *,
     where: ArrayLike | None = None,
     denominator: Scalar | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns `hard_weight * hard_loss + soft_weight * soft_loss`, each a mean over the tokens.
@@ -65,6 +71,7 @@ def distillation_loss(
         objective: Such as `objectives.jsd()`.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -78,28 +85,27 @@ def distillation_loss(
         >>> round(float(loss), 3)
         0.693
     """
-    logits = checks.float_array("logits", logits)
     objective = _checked(objective, labels)
-    layout, rows, flat_labels = logits_as_rows(logits, _or_zeros(labels, logits.shape[:-1]), where)
-    teacher: Any
+    arrays = {"logits": checks.float_array("logits", logits)}
+    per_token: dict[str, Any] = {"labels": labels, "where": where}
+    shared_size = None
     if isinstance(teacher_logits, TopKTeacher):
-        teacher = TopKTeacher(*_top_k_rows(teacher_logits, layout, objective))
+        per_token["teacher_logits"] = teacher_logits
     else:
-        teacher = _teacher_rows("teacher_logits", teacher_logits, layout)
-        rows = rows.astype(jnp.float64) if teacher.dtype == jnp.float64 else rows
-    wide, counted = wide_dtype(rows.dtype), flat_labels >= 0
-    denominator = reductions.check("mean", denominator)
-    choice = choose(implementation, rows.dtype, matmul=False)
-
-    terms = {}
-    if objective.hard_weight is not None:
-        terms["hard_loss"] = formulas.hard_losses(choice, rows, flat_labels)
-    if objective.soft_weight is not None:
-        terms["soft_loss"] = formulas.soft_losses(
-            objective.divergence, choice, rows, teacher, counted, _gain(objective, wide)
-        )
-    losses, _ = formulas.combine(with_arrays(objective, wide), terms)
-    return _means(losses.sum(), terms, flat_labels, rows.shape[1], denominator)
+        arrays["teacher_logits"] = teacher = checks.float_array("teacher_logits", teacher_logits)
+        if teacher.shape[-1:] < arrays["logits"].shape[-1:]:
+            shared_size = teacher.shape[-1] if teacher.ndim else None
+    return on_logits(
+        _of_logits,
+        axes,
+        arrays,
+        per_token,
+        needs_whole_logits=formulas.needs_whole_logits(objective, teacher_logits),
+        shared_size=shared_size,
+        objective=objective,
+        denominator=reductions.check("mean", denominator),
+        implementation=implementation,
+    )
 
 
 def linear_distillation_loss(
@@ -112,6 +118,7 @@ def linear_distillation_loss(
     where: ArrayLike | None = None,
     denominator: Scalar | None = None,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns `distillation_loss` without ever holding all of either model's logits.
@@ -130,6 +137,7 @@ def linear_distillation_loss(
         where: Booleans or 0/1, `[...]`. Tokens that do not count are skipped.
         denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -147,40 +155,115 @@ def linear_distillation_loss(
     example = "a `Teacher(hidden, head)` or a `TopKTeacher`"
     checks.instance("teacher", teacher, (Teacher, TopKTeacher), example)
     objective = _checked(objective, labels)
-    has_hard = objective.hard_weight is not None
-    hidden, teacher_head = checks.float_array("hidden", hidden), None
+    rows: Any = teacher
+    teacher_head = None
+    if isinstance(teacher, Teacher):
+        rows = checks.float_array("teacher.hidden", teacher.hidden)
+        teacher_head = as_head(teacher.head)
+    return on_head(
+        _of_hidden,
+        axes,
+        hidden,
+        head,
+        {"labels": labels, "where": where, "teacher": rows},
+        teacher_head=teacher_head,
+        needs_whole_logits=formulas.needs_whole_logits(objective, teacher),
+        objective=objective,
+        denominator=reductions.check("mean", denominator),
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
+    )
+
+
+def _of_logits(
+    shard: Shard,
+    logits: jax.Array,
+    teacher_logits: jax.Array | TopKTeacher,
+    labels: Any,
+    where: Any,
+    shared_size: int | None,
+    objective: DistillationObjective,
+    denominator: Scalar | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, Metrics]:
+    """`shared_size` is the teacher's vocabulary, if that was the smaller before any padding."""
+    labels = _or_zeros(labels, logits.shape[:-1])
+    layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
+    teacher: Any
+    if isinstance(teacher_logits, TopKTeacher):
+        teacher, shared = TopKTeacher(*_top_k_rows(teacher_logits, layout, objective)), vocab
+    else:
+        teacher = _teacher_rows("teacher_logits", teacher_logits, layout)
+        rows = rows.astype(jnp.float64) if teacher.dtype == jnp.float64 else rows
+        _check_same_split(vocab, teacher, teacher.shape[1])
+        shared = vocab.first(
+            shared_size if vocab.axes and shared_size else teacher.shape[1] * vocab.shards
+        )
+    wide, counted = wide_dtype(rows.dtype), flat_labels >= 0
+    choice = choose(implementation, rows.dtype, matmul=False)
+
+    terms = {}
+    if objective.hard_weight is not None:
+        terms["hard_loss"] = formulas.hard_losses(choice, vocab, rows, flat_labels)
+    if objective.soft_weight is not None:
+        terms["soft_loss"] = formulas.soft_losses(
+            objective.divergence, choice, shared, rows, teacher, counted, _gain(objective, wide)
+        )
+    losses, _ = formulas.combine(with_arrays(objective, wide), terms)
+    return _means(shard, losses.sum(), terms, flat_labels, vocab.size, denominator)
+
+
+def _of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    labels: Any,
+    where: Any,
+    teacher: jax.Array | TopKTeacher,
+    objective: DistillationObjective,
+    denominator: Scalar | None,
+    chunk_size: int | None,
+    implementation: Implementation,
+    teacher_head: Head | None = None,
+) -> tuple[jax.Array, Metrics]:
+    has_hard, target = objective.hard_weight is not None, None
     teacher_rows: Any
     if isinstance(teacher, TopKTeacher):
         teacher_rows = _top_k_rows(teacher, TokenLayout.of("hidden", hidden), objective)
     else:
-        _teacher_rows("teacher.hidden", teacher.hidden, TokenLayout.of("hidden", hidden), 0)
-        inputs = head_inputs(teacher.hidden, teacher.head, objective.temperature)[1:]
-        teacher_rows, teacher_head = jax.lax.stop_gradient(inputs)
+        assert teacher_head is not None
+        _teacher_rows("teacher.hidden", teacher, TokenLayout.of("hidden", hidden), 0)
+        inputs = head_inputs(teacher, teacher_head, objective.temperature, shard.vocab)[1:]
+        teacher_rows, target = jax.lax.stop_gradient(inputs)
         hidden = hidden.astype(jnp.float64) if teacher_rows.dtype == jnp.float64 else hidden
-    layout, rows, projection = head_inputs(hidden, head, 1.0 if has_hard else objective.temperature)
-    flat_labels = layout.labels(_or_zeros(labels, layout.shape), where, projection.vocab_size)
+    temperature = 1.0 if has_hard else objective.temperature
+    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+    vocab = projection.vocab
+    labels = _or_zeros(labels, layout.shape)
+    flat_labels = layout.labels(labels, where, vocab.size)
     wide, counted = wide_dtype(rows.dtype), flat_labels >= 0
-    denominator = reductions.check("mean", denominator)
-    chunk_size = checks.positive_size("chunk_size", chunk_size)
 
     if objective.soft_weight is None:
-        options: Any = {"denominator": denominator, "chunk_size": chunk_size}
-        options["implementation"] = implementation
-        terms = {"hard_loss": linear_cross_entropy(rows, head, flat_labels, **options)}
+        options = (denominator, chunk_size, implementation)
+        terms = {"hard_loss": cross_entropy.of_hidden(shard, hidden, head, labels, where, *options)}
         loss, _ = formulas.combine(with_arrays(objective, wide), terms)
         return loss, jax.lax.stop_gradient(terms)
 
-    divergence = objective.divergence if teacher_head is not None else None
+    divergence = objective.divergence if target is not None else None
     if isinstance(divergence, Divergence):
         choice = choose(implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
     else:
         choice = choose_for_scores(implementation, rows.dtype)
-    if teacher_head is not None:
-        teacher_head = teacher_head.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)
+    if target is not None:
+        _check_same_split(vocab, target.weight, target.vocab.width)
+        target = target.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)
+        # The fused kernels cut stored logits to the teacher's at a column that all shards share.
+        if has_hard and vocab.axes and target.vocab.size < vocab.size:
+            divergence = None
     gain = _gain(objective, wide) if has_hard else None
-    shared = chunk.Shared(with_arrays(objective, wide), teacher_head, gain)
+    shared = chunk.Shared(with_arrays(objective, wide), target, gain)
     operands = Operands(rows, projection, Extras((flat_labels, teacher_rows), shared))
-    operands, counted = varying.alike((operands, counted))
+    operands, counted = one_pass.alike(operands, counted)
 
     if isinstance(divergence, Divergence):
         plan = one_pass.Plan(chunk.DivergenceLoss(divergence, chunk_size), choice)
@@ -188,11 +271,20 @@ def linear_distillation_loss(
     else:
 
         def of_logits(logits: jax.Array, *per_token: Any) -> Outcome:
-            return chunk.of_logits(choice, logits, Extras(per_token, operands.extras.shared))
+            return chunk.of_logits(choice, vocab, logits, Extras(per_token, operands.extras.shared))
 
         own = operands._replace(extras=operands.extras._replace(shared=()))
         total, terms = traced.run(of_logits, own, counted, choice, chunk_size, is_summed=True)
-    return _means(total, terms, flat_labels, projection.vocab_size, denominator)
+    return _means(shard, total, terms, flat_labels, vocab.size, denominator)
+
+
+def _check_same_split(vocab: Vocabulary, teacher: jax.Array, width: int) -> None:
+    if vocab.axes and (width != vocab.width or not varying.axes_of(teacher) >= set(vocab.axes)):
+        raise ValueError(
+            f"Inside `shard_map`, the teacher must have the student's {vocab.width} columns on "
+            f"each device along {vocab.axes}. Received {jax.typeof(teacher)}. Pad both "
+            "vocabularies to one size, and give them one spec."
+        )
 
 
 def _checked(objective: Any, labels: Any) -> DistillationObjective:
@@ -256,14 +348,17 @@ def _top_k_rows(
 
 
 def _means(
+    shard: Shard,
     total: jax.Array,
     terms: Metrics,
     labels: jax.Array,
     vocab_size: int,
     denominator: Scalar | None,
 ) -> tuple[jax.Array, Metrics]:
-    divisor = (labels >= 0).sum() if denominator is None else denominator
-    metrics = {name: reductions.divide(values.sum(), divisor) for name, values in terms.items()}
+    divisor = shard.sum(labels >= 0) if denominator is None else denominator
+    metrics = {
+        name: reductions.divide(shard.sum(values), divisor) for name, values in terms.items()
+    }
     # With no hard term, nothing else would notice such a label.
     total *= jnp.where((labels >= vocab_size).any(), jnp.nan, 1).astype(total.dtype)
-    return reductions.divide(total, divisor), jax.lax.stop_gradient(metrics)
+    return reductions.divide(shard.sum(total), divisor), jax.lax.stop_gradient(metrics)

@@ -14,6 +14,7 @@ from fusedjax._core.implementation import Choice
 from fusedjax._core.reduction import Metrics
 from fusedjax._core.softmax import Needs, wide_dtype
 from fusedjax._core.transform import Transform
+from fusedjax._core.vocabulary import Vocabulary
 from fusedjax.losses._chunks.one_pass import Outcome
 from fusedjax.losses.distillation.top_k import TopKTeacher, buckets
 from fusedjax.ops.divergence import divergences
@@ -42,50 +43,76 @@ def combine(objective: DistillationObjective, terms: Metrics) -> Outcome:
     return Outcome(sum(weighted[1:], weighted[0]), terms)
 
 
-def hard_losses(choice: Choice, logits: jax.Array, labels: jax.Array) -> jax.Array:
+def needs_whole_logits(objective: DistillationObjective, teacher: object) -> bool:
+    """Returns whether a user's function is to see rows of logits."""
+    is_ours = (
+        isinstance(objective.divergence, Divergence) or objective.divergence is cosine_distances
+    )
+    return not (is_ours or isinstance(teacher, TopKTeacher) or objective.soft_weight is None)
+
+
+def hard_losses(
+    choice: Choice, vocab: Vocabulary, logits: jax.Array, labels: jax.Array
+) -> jax.Array:
     """Returns each row's cross-entropy."""
-    return -logits_statistics(choice, Needs(), logits, labels, Transform(None, None)).log_prob
+    return -logits_statistics(
+        choice, Needs(), vocab, logits, labels, Transform(None, None)
+    ).log_prob
 
 
 def soft_losses(
     divergence: Divergence | DivergenceFn,
     choice: Choice,
+    vocab: Vocabulary,
     student: jax.Array,
     teacher: jax.Array | TopKTeacher,
     counted: jax.Array,
     gain: jax.Array | None,
 ) -> jax.Array:
-    """Returns each counted row's divergence. `gain` multiplies both arrays of logits."""
+    """Returns each counted row's divergence. `gain` multiplies both arrays of logits.
+
+    `vocab` has the tokens that both models know. For a user's function it must be whole.
+    """
+    if vocab.axes and not isinstance(teacher, TopKTeacher):
+        student, teacher = (vocab.fill_padding(each, -jnp.inf) for each in (student, teacher))
     if isinstance(divergence, Divergence) and not isinstance(teacher, TopKTeacher):
-        return divergences(choice, divergence, student, teacher, counted, gain)
+        return divergences(choice, divergence, vocab, student, teacher, counted, gain)
 
     def prepared(raw: jax.Array) -> jax.Array:
         return Transform(gain, None).logits(_filled(counted, raw).astype(wide_dtype(student.dtype)))
 
     if isinstance(teacher, TopKTeacher):
-        kept = (_filled(counted, each) for each in (teacher.log_probs, teacher.indices))
-        own, target = buckets(prepared(student), *kept)
+        log_probs, indices = (
+            _filled(counted, each) for each in (teacher.log_probs, teacher.indices)
+        )
+        own, target = buckets(prepared(student), log_probs, indices, vocab)
+        vocab = Vocabulary.of(own.shape[1])
     else:
-        size = min(student.shape[1], teacher.shape[1])
-        own, target = prepared(student[:, :size]), prepared(teacher[:, :size])
+        own, target = prepared(student[:, : vocab.width]), prepared(teacher[:, : vocab.width])
     target = jax.lax.stop_gradient(target)
     if isinstance(divergence, Divergence):
-        return divergences(choice, divergence, own, target, counted, None)
+        return divergences(choice, divergence, vocab, own, target, counted, None)
+    if divergence is cosine_distances:
+        return tokens.keep(counted, cosine_distances(own, target, vocab))
     return tokens.keep(counted, checks.row_losses("divergence_fn", divergence(own, target), own))
 
 
-def cosine_distances(student: jax.Array, teacher: jax.Array) -> jax.Array:
+def cosine_distances(
+    student: jax.Array, teacher: jax.Array, vocab: Vocabulary | None = None
+) -> jax.Array:
     """Returns 1 less the cosine of each pair of rows, over the columns that neither bans."""
     is_banned = jnp.isneginf(student) | jnp.isneginf(teacher)
     rows = [jnp.where(is_banned, 0, each) for each in (student, teacher)]
-    squares = [jnp.square(each).sum(axis=1, keepdims=True) for each in rows]
+    add_up = (vocab or Vocabulary.of(student.shape[1])).sum
+    squares = add_up([jnp.square(each).sum(axis=1, keepdims=True) for each in rows])
     own, target = (
         each * jax.lax.rsqrt(jnp.maximum(square, _LEAST_NORM**2))
         for each, square in zip(rows, squares, strict=True)
     )
     # For unit vectors the two forms agree, and the second does not cancel when they are close.
     has_zero = jnp.minimum(*squares)[:, 0] < _LEAST_NORM**2
-    return jnp.where(has_zero, 1 - (own * target).sum(1), jnp.square(own - target).sum(1) / 2)
+    cosine, distance = add_up(((own * target).sum(1), jnp.square(own - target).sum(1)))
+    return jnp.where(has_zero, 1 - cosine, distance / 2)
 
 
 def _filled(counted: jax.Array, rows: jax.Array) -> jax.Array:

@@ -10,16 +10,20 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, tokens, varying
+from fusedjax._core import checks, tokens
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice, Implementation, choose_for_scores
 from fusedjax._core.projection import Projection
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
+from fusedjax._core.vocabulary import Vocabulary
 from fusedjax.losses._chunks.backends import backend_for
 from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
 from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 
 # Stored probabilities cannot show a remainder below float32's epsilon, and their rounding can fake
@@ -72,6 +76,7 @@ def linear_top_k(
     temperature: Scalar = 1.0,
     where: ArrayLike | None = None,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> TopKTeacher:
     """Returns a head's `k` likeliest tokens at each position, without ever holding all its logits.
@@ -83,6 +88,7 @@ def linear_top_k(
         temperature: Divides the logits. Give the one that you will distil at.
         where: Booleans or 0/1, `[...]`. Other positions are skipped, and their ids are -1.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
             which is XLA.
 
@@ -94,17 +100,40 @@ def linear_top_k(
         [[1, 2]]
     """
     temperature = checks.positive("temperature", temperature)
-    layout, rows, projection = head_inputs(hidden, head, temperature)
-    if k is None or (checks.positive_size("k", k) or 0) > projection.vocab_size:
+    log_probs, indices = on_head(
+        _of_hidden,
+        axes,
+        hidden,
+        head,
+        {"where": where},
+        k=k,
+        temperature=temperature,
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
+    )
+    return TopKTeacher(log_probs, indices, temperature)
+
+
+def _of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    where: Any,
+    k: int,
+    temperature: Scalar,
+    chunk_size: int | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, ...]:
+    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+    vocab = projection.vocab
+    if k is None or (checks.positive_size("k", k) or 0) > vocab.size:
         raise ValueError(
-            f"`k` must be from 1 to the vocabulary's {projection.vocab_size} tokens. Received {k}."
+            f"`k` must be from 1 to the vocabulary's {vocab.size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
     choice = choose_for_scores(implementation, rows.dtype)
-    chunk_size = checks.positive_size("chunk_size", chunk_size)
-    inputs = varying.alike((*jax.lax.stop_gradient((rows, projection)), counted))
-    log_probs, indices = map(layout.unflatten, _top_k(choice, int(k), chunk_size, *inputs))
-    return TopKTeacher(log_probs, indices, temperature)
+    own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
+    return tuple(map(layout.unflatten, _top_k(choice, int(k), chunk_size, *own, counted)))
 
 
 def nan_unless_normalised(log_probs: jax.Array, indices: jax.Array) -> jax.Array:
@@ -114,20 +143,22 @@ def nan_unless_normalised(log_probs: jax.Array, indices: jax.Array) -> jax.Array
 
 
 def buckets(
-    logits: jax.Array, log_probs: jax.Array, indices: jax.Array
+    logits: jax.Array, log_probs: jax.Array, indices: jax.Array, vocab: Vocabulary
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the student's and the teacher's log-probabilities of the K + 1 buckets."""
-    vocab_size, log_probs = logits.shape[1], log_probs.astype(logits.dtype)
+    vocab_size, log_probs = vocab.size, log_probs.astype(logits.dtype)
     is_listed = (indices >= 0) & (indices < vocab_size)
-    columns = jnp.where(is_listed, indices, vocab_size)
-    listed = jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=-jnp.inf)
+    columns = vocab.columns(jnp.where(is_listed, indices, vocab_size))
+    listed = vocab.sum(jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=0))
+    listed = jnp.where(is_listed, listed, -jnp.inf)
     is_other = jnp.ones(logits.shape, bool)
     is_other = is_other.at[jnp.arange(len(logits))[:, None], columns].set(False, mode="drop")
     # Summed from its own columns, since 1 less the listed ones would cancel.
     is_other &= logits != -jnp.inf
-    has_rest = is_other.any(axis=1, keepdims=True)
+    has_rest = vocab.sum(is_other.sum(axis=1, keepdims=True)) > 0
     others = jnp.where(is_other, logits, jnp.where(has_rest, -jnp.inf, 0).astype(logits.dtype))
-    rest = jnp.where(has_rest, jax.nn.logsumexp(others, axis=1, keepdims=True), -jnp.inf)
+    maximum, log_total = Normalizer.of_logits(others, vocab)
+    rest = jnp.where(has_rest, (maximum + log_total)[:, None], -jnp.inf)
 
     given = jnp.where(indices >= 0, log_probs, -jnp.inf)
     remainder = -jnp.expm1(jax.nn.logsumexp(given, axis=1, keepdims=True))
@@ -142,15 +173,19 @@ def buckets(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
     def loop(gpu: Gpu | None, hidden: jax.Array, head: Projection, counted: jax.Array) -> Any:
-        backend = backend_for(gpu)
+        backend, vocab = backend_for(gpu), head.vocab
         prepared = head.prepared(hidden.dtype, backend.alignment)
-        bytes_per_row = 2 * wide_dtype(hidden.dtype).itemsize * head.vocab_size
+        bytes_per_row = 2 * wide_dtype(hidden.dtype).itemsize * vocab.width
 
         def step(_: None, chunk: Chunk) -> tuple[None, Any]:
-            scores = backend.scores(prepared, chunk.take(hidden))[:, : head.vocab_size]
-            logits = head.transform.logits(scores)
-            largest, indices = _largest(logits, k)
-            return None, (Normalizer.of_logits(logits).log_softmax(largest), indices)
+            scores = backend.scores(prepared, chunk.take(hidden))[:, : vocab.width]
+            logits = vocab.fill_padding(head.transform.logits(scores), -jnp.inf)
+            largest, indices = _largest(logits, min(k, vocab.width))
+            if vocab.axes:
+                largest, indices = map(vocab.gather, (largest, indices + vocab.start()))
+                largest, places = jax.lax.top_k(largest, k)
+                indices = jnp.take_along_axis(indices, places, axis=1)
+            return None, (Normalizer.of_logits(logits, vocab).log_softmax(largest), indices)
 
         schedule = Schedule.of(counted, chunk_rows(counted.size, chunk_size, bytes_per_row))
         log_probs, indices = restore(counted, schedule.scan(step, lambda: None)[1])

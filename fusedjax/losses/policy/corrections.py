@@ -1,15 +1,19 @@
 """The fields of a rollout that are worked out from others: advantages and the sampler's ratio."""
 
-from typing import Literal, get_args
+import dataclasses
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks, sequences, tokens
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses.policy.rollout import mask_and_segments
+from fusedjax.parallel._tokens import on_tokens
 
 Mode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
@@ -25,6 +29,7 @@ def sampler_ratio(
     low: Scalar | None = None,
     high: Scalar | None = 3.0,
     segment_ids: ArrayLike | None = None,
+    axes: Axes | None = None,
 ) -> jax.Array:
     """Returns the importance ratio that corrects for a sampler whose numerics differ from ours.
 
@@ -39,6 +44,7 @@ def sampler_ratio(
         low: The lower bound, if any.
         high: The upper bound, if any.
         segment_ids: For packed rows, `[B, T]`.
+        axes: Inside `shard_map`, its `sequence` names the devices that a product spans.
 
     Returns:
         `[B, T]`, or `[B, 1]` for a sequence mode without `segment_ids`. It has no gradient.
@@ -56,6 +62,21 @@ def sampler_ratio(
         )
     mode = "sequence_mask" if mode is None else mode
     checks.one_of("mode", mode, get_args(Mode))
+    arrays = {"mask": mask, "segment_ids": segment_ids}
+    arrays |= {"old_log_probs": old_log_probs, "sampler_log_probs": sampler_log_probs}
+    return on_tokens(_ratio, axes, arrays, mode=mode, low=low, high=high)
+
+
+def _ratio(
+    shard: Shard,
+    mask: Any,
+    segment_ids: Any,
+    old_log_probs: Any,
+    sampler_log_probs: Any,
+    mode: Mode,
+    low: Any,
+    high: Any,
+) -> jax.Array:
     old = checks.float_array("old_log_probs", old_log_probs)
     sampled = checks.float_array("sampler_log_probs", sampler_log_probs)
     counted, segments = mask_and_segments(mask, segment_ids)
@@ -69,12 +90,11 @@ def sampler_ratio(
     wide = wide_dtype(jnp.result_type(old, sampled))
     old, sampled = jax.lax.stop_gradient((old.astype(wide), sampled.astype(wide)))
     difference = tokens.keep(counted & ~jnp.isnan(sampled), old - sampled)
-    if mode.startswith("sequence"):
-        difference = (
-            difference.sum(axis=-1, keepdims=True)
-            if segments is None
-            else sequences.totals(difference, segments)
-        )
+    if mode.startswith("sequence") and segments is None:
+        difference = shard.row_sums(difference)[..., None]
+    elif mode.startswith("sequence"):
+        rows = shard.gather((difference, segments), shard.rows)
+        difference = shard.cut(sequences.totals(*rows), shard.rows)
     ratio = jnp.exp(difference)
     if mode.endswith("truncate"):
         return jax.lax.stop_gradient(jnp.clip(ratio, low, high))
@@ -86,6 +106,7 @@ def group_advantages(
     *,
     group_size: int | None = None,
     scale: Literal["group", "batch", "none"] | None = "group",
+    axes: Axes | None = None,
 ) -> jax.Array:
     """Returns each reward less the mean of its group: the samples that share its prompt.
 
@@ -94,6 +115,7 @@ def group_advantages(
         group_size: Each run of this many along the last axis is a group. By default, all of it.
         scale: Divides by the sample standard deviation, plus 1e-4, of the `"group"` or of the
             whole `"batch"`. `"none"` or `None` does not.
+        axes: Inside `shard_map`, its `batch` names the devices that the statistics span.
 
     Returns:
         The shape of `rewards`, in float32 unless they are float64.
@@ -103,8 +125,18 @@ def group_advantages(
         [0.5, -0.5, 0.0, 0.0]
     """
     checks.one_of("scale", scale, ("group", "batch", "none", None))
-    values = checks.as_array("rewards", rewards)
     size = checks.positive_size("group_size", group_size)
+    # Rewards have no axis of tokens.
+    axes = dataclasses.replace(axes, sequence=()) if isinstance(axes, Axes) else axes
+    return on_tokens(_shard_advantages, axes, {"rewards": rewards}, size=size, scale=scale)
+
+
+def _shard_advantages(shard: Shard, rewards: Any, size: int | None, scale: str | None) -> jax.Array:
+    everyone = shard.gather(checks.as_array("rewards", rewards), Shard())
+    return shard.cut(_advantages(everyone, size, scale), Shard())
+
+
+def _advantages(values: jax.Array, size: int | None, scale: str | None) -> jax.Array:
     if values.ndim == 0 or values.shape[-1] % (size or 1):
         raise ValueError(
             f"`rewards` must be [..., samples], with `samples` a multiple of group_size={size}. "

@@ -4,22 +4,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from fusedjax._core import checks, tokens, varying
+from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, check_name, choose
 from fusedjax._core.reduction import Counts, Metrics, Reduction
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import Needs, Statistics, wide_dtype
 from fusedjax.losses._chunks import one_pass, recompute
 from fusedjax.losses._chunks.formula import FormulaLoss
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
 from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.losses.policy import objective as formulas
 from fusedjax.losses.policy.objective import PolicyObjective
-from fusedjax.losses.policy.rollout import Batch, Rollout
+from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout
+from fusedjax.losses.policy.terms import Own
+from fusedjax.parallel._tokens import on_tokens
 
 
 def policy_loss(
@@ -30,6 +35,7 @@ def policy_loss(
     entropy: ArrayLike | None = None,
     reduction: Reduction = "mean",
     denominator: Scalar | Counts | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns a policy objective's loss, given the sampled tokens' log-probabilities.
@@ -43,6 +49,7 @@ def policy_loss(
             `"none"` gives each token's loss and metrics, with no weight for its sequence's length.
         denominator: Replaces the divisor. With `objective.denominator(whole_rollout)`,
             micro-batches add up to the whole batch.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: Either gives the same program, since nothing here spans the vocabulary.
 
     Returns:
@@ -58,18 +65,18 @@ def policy_loss(
         -1.5
     """
     check_name(implementation)
-    log_probs = checks.float_array("log_probs", log_probs)
-    wide = wide_dtype(log_probs.dtype)
-    objective, batch = _checked(objective, rollout, "log_probs", log_probs.shape, wide)
-    if entropy is not None:
-        entropy = checks.float_array("entropy", entropy).astype(wide)
-        checks.same_shape("entropy", entropy, "log_probs", log_probs.shape)
-    elif formulas.uses_entropy(objective):
-        raise ValueError(
-            "An objective with `entropy_coef` or `top_entropy_quantile` needs `entropy`. Received "
-            "None. `log_probs(..., return_entropy=True)` gives it."
-        )
-    return _of_log_probs(log_probs.astype(wide), entropy, batch, objective, reduction, denominator)
+    return on_tokens(
+        _of_given,
+        axes,
+        {
+            "log_probs": checks.float_array("log_probs", log_probs),
+            "entropy": None if entropy is None else checks.float_array("entropy", entropy),
+            "rollout": check_rollout(rollout),
+        },
+        objective=_check_objective(objective, rollout),
+        reduction=reduction,
+        denominator=denominator,
+    )
 
 
 def linear_policy_loss(
@@ -83,13 +90,15 @@ def linear_policy_loss(
     denominator: Scalar | Counts | None = None,
     return_entropy: bool = False,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns `policy_loss` of a head's logits, without ever holding them all.
 
     It takes cross-entropy's three matmuls, and like it keeps the kernel's gradient in float32. It
     takes four for an entropy mask, for your own `term_fn`, and for a sequence-level objective
-    whose rows are longer than a chunk. A default chunk grows to hold up to 4,096 tokens.
+    whose rows are longer than a chunk or are split over devices. A default chunk grows to hold up
+    to 4,096 tokens.
 
     Args:
         hidden: Final hidden states, `[B, T, features]`. The matmuls run in their dtype.
@@ -103,6 +112,7 @@ def linear_policy_loss(
             micro-batches add up to the whole batch.
         return_entropy: Whether to report `entropy` even if the objective does not use it.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -117,36 +127,22 @@ def linear_policy_loss(
         (-1.5, 6)
     """
     checks.flag("return_entropy", return_entropy)
-    layout, rows, projection = head_inputs(hidden, head, temperature)
-    wide = wide_dtype(rows.dtype)
-    objective, batch = _checked(objective, rollout, "labels", layout.shape, wide)
-    mask = batch.rollout.mask
-    counted, flat_labels = layout.flatten(mask), layout.labels(labels, mask, projection.vocab_size)
-    flat_labels = jnp.where(counted & (flat_labels < 0), projection.vocab_size, flat_labels)
-    chunk_size = checks.positive_size("chunk_size", chunk_size)
-    choice = choose(implementation, rows.dtype)
-    has_entropy = return_entropy or formulas.uses_entropy(objective)
-    needs = Needs(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
-    span = mask.shape[-1] if formulas.spans_sequences(objective) and mask.size else 1
-    loss = FormulaLoss(_chunk_formula, needs, chunk_size, span)
-
-    if formulas.spans_batch(objective) or not loss.fits_a_chunk(choice, rows, projection):
-        plan = recompute.Plan(needs, choice, chunk_size)
-        statistics = recompute.head_statistics(plan, rows, projection, flat_labels)
-        found = jax.tree.map(layout.unflatten, statistics)
-        return _of_log_probs(found.log_prob, found.entropy, batch, objective, "mean", denominator)
-
-    divisor, bonus_scale = _divisors(objective, batch, mask, "mean", denominator)
-    extras = Extras((flat_labels, batch.flatten(layout)), (objective, bonus_scale))
-    inputs = varying.alike((Operands(rows, projection, extras), counted, counted.astype(wide)))
-    total, metrics = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
-    return reductions.divide(total, divisor), _token_means(metrics, mask)
+    return on_head(
+        _of_hidden,
+        axes,
+        hidden,
+        head,
+        {"labels": labels, "rollout": check_rollout(rollout)},
+        objective=_check_objective(objective, rollout),
+        temperature=temperature,
+        denominator=denominator,
+        return_entropy=return_entropy,
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
+    )
 
 
-def _checked(
-    objective: Any, rollout: Any, name: str, shape: tuple[int, ...], dtype: DTypeLike
-) -> tuple[PolicyObjective, Batch]:
-    batch = Batch.of(rollout, name, shape, dtype)
+def _check_objective(objective: Any, rollout: Rollout) -> PolicyObjective:
     example = "a policy objective, such as `objectives.grpo()`"
     checks.instance("objective", objective, PolicyObjective, example)
     if objective.beta is not None and rollout.ref_log_probs is None:
@@ -154,10 +150,77 @@ def _checked(
             "`beta` weighs the KL from a reference model, so the rollout needs `ref_log_probs`. "
             "Received None. Get them from `linear_log_probs`, or leave `beta` out."
         )
-    return with_arrays(objective, dtype), batch
+    return objective
+
+
+def _of_given(
+    shard: Shard,
+    log_probs: jax.Array,
+    entropy: jax.Array | None,
+    rollout: Rollout,
+    objective: PolicyObjective,
+    reduction: Reduction,
+    denominator: Any,
+) -> tuple[jax.Array, Metrics]:
+    wide = wide_dtype(log_probs.dtype)
+    batch = Batch.of(shard, rollout, "log_probs", log_probs.shape, wide)
+    if entropy is not None:
+        checks.same_shape("entropy", entropy, "log_probs", log_probs.shape)
+    elif formulas.uses_entropy(objective):
+        raise ValueError(
+            "An objective with `entropy_coef` or `top_entropy_quantile` needs `entropy`. Received "
+            "None. `log_probs(..., return_entropy=True)` gives it."
+        )
+    log_probs, entropy, objective = with_arrays((log_probs, entropy, objective), wide)
+    return _of_log_probs(shard, log_probs, entropy, batch, objective, reduction, denominator)
+
+
+def _of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    labels: Any,
+    rollout: Rollout,
+    objective: PolicyObjective,
+    temperature: Scalar,
+    denominator: Any,
+    return_entropy: bool,
+    chunk_size: int | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, Metrics]:
+    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+    wide, vocab_size = wide_dtype(rows.dtype), projection.vocab.size
+    objective = with_arrays(objective, wide)
+    batch = Batch.of(shard, rollout, "labels", layout.shape, wide)
+    own = shard.cut(batch, shard.rows)
+    mask = own.rollout.mask
+    counted, flat_labels = layout.flatten(mask), layout.labels(labels, mask, vocab_size)
+    flat_labels = jnp.where(counted & (flat_labels < 0), vocab_size, flat_labels)
+    choice = choose(implementation, rows.dtype)
+    has_entropy = return_entropy or formulas.uses_entropy(objective)
+    needs = Needs(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
+    spans_rows = formulas.spans_sequences(objective)
+    loss = FormulaLoss(
+        _chunk_formula, needs, chunk_size, mask.shape[-1] if spans_rows and mask.size else 1
+    )
+
+    spans_more = formulas.spans_batch(objective) or (spans_rows and shard.splits_rows)
+    if spans_more or not loss.fits_a_chunk(choice, rows, projection):
+        plan = recompute.Plan(needs, choice, chunk_size)
+        statistics = recompute.head_statistics(plan, rows, projection, flat_labels)
+        log_probs, _, entropy, _ = jax.tree.map(layout.unflatten, statistics)
+        return _of_log_probs(shard, log_probs, entropy, batch, objective, "mean", denominator)
+
+    kept = batch.rollout.mask
+    divisor, bonus_scale = _divisors(shard.rows, objective, batch, kept, "mean", denominator)
+    extras = Extras((flat_labels, own.flatten(layout)), (objective, bonus_scale))
+    inputs = one_pass.alike(Operands(rows, projection, extras), counted, counted.astype(wide))
+    total, metrics = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
+    return reductions.divide(shard.sum(total), divisor), _token_means(shard, metrics, mask)
 
 
 def _of_log_probs(
+    shard: Shard,
     log_probs: jax.Array,
     entropy: jax.Array | None,
     batch: Batch,
@@ -165,14 +228,20 @@ def _of_log_probs(
     reduction: Reduction,
     denominator: Any,
 ) -> tuple[jax.Array, Metrics]:
+    """`batch` has whole rows, and the other arrays are the shard's own."""
+    seen = Shard() if isinstance(objective.term, Own) else shard.rows
+    log_probs, entropy = shard.gather((log_probs, entropy), seen)
+    batch = shard.rows.gather(batch, seen)
     mask = batch.rollout.mask
-    is_kept = formulas.entropy_mask(objective, entropy, mask)
-    divisor, bonus_scale = _divisors(objective, batch, is_kept, reduction, denominator)
+    is_kept = formulas.entropy_mask(seen, objective, entropy, mask)
+    divisor, bonus_scale = _divisors(seen, objective, batch, is_kept, reduction, denominator)
     scale = None if reduction == "none" else bonus_scale
-    losses, metrics = _formula(log_probs, entropy, batch.only(mask), objective, is_kept, scale)
+    outcome = _formula(log_probs, entropy, batch.only(mask), objective, is_kept, scale)
     if reduction == "none":
-        return losses, {**metrics, "num_tokens": mask.sum()}
-    return reductions.divide(losses.sum(), divisor), _token_means(metrics, mask)
+        losses, metrics = shard.cut(outcome, seen)
+        return losses, {**metrics, "num_tokens": seen.sum(mask)}
+    mean = reductions.divide(seen.sum(outcome.losses), divisor)
+    return mean, _token_means(seen, outcome.report, mask)
 
 
 def _chunk_formula(
@@ -204,6 +273,7 @@ def _formula(
 
 
 def _divisors(
+    shard: Shard,
     objective: PolicyObjective,
     batch: Batch,
     is_kept: jax.Array,
@@ -211,12 +281,13 @@ def _divisors(
     denominator: Any,
 ) -> tuple[Scalar, jax.Array]:
     """Returns the divisor, and what a token's entropy bonus weighs before that division."""
-    own = formulas.counts(objective, batch.rollout, batch.lengths.dtype)
+    rollout = batch.rollout
+    own = formulas.counts(shard, objective, rollout.mask, rollout.segment_ids, batch.lengths.dtype)
     divisor, mean_weight = reductions.divisors(own, reduction, denominator)
-    return divisor, reductions.divide(mean_weight, is_kept.sum())
+    return divisor, reductions.divide(mean_weight, shard.sum(is_kept))
 
 
-def _token_means(metrics: Metrics, mask: jax.Array) -> Metrics:
-    count = mask.sum()
-    means = {name: reductions.divide(values.sum(), count) for name, values in metrics.items()}
+def _token_means(shard: Shard, metrics: Metrics, mask: jax.Array) -> Metrics:
+    count = shard.sum(mask)
+    means = {name: reductions.divide(shard.sum(values), count) for name, values in metrics.items()}
     return {**means, "num_tokens": count}

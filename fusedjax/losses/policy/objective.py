@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, sequences, tokens
+from fusedjax._core import sequences, tokens
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.reduction import Counts, Metrics
-from fusedjax.losses.policy.rollout import Batch, Rollout, mask_and_segments
+from fusedjax._core.shard import Shard
+from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout, mask_and_segments
 from fusedjax.losses.policy.terms import Own, Term
+from fusedjax.parallel._tokens import on_tokens
 
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
@@ -35,25 +38,36 @@ class PolicyObjective:
     kl_estimator: KlEstimator = dataclasses.field(metadata=_STATIC)
     bias_corrected_kl: bool = dataclasses.field(metadata=_STATIC)
 
-    def denominator(self, rollout: Rollout) -> Counts:
+    def denominator(self, rollout: Rollout, *, axes: Axes | None = None) -> Counts:
         """Returns a whole batch's counts, with which its micro-batches add up to its loss.
 
-        Give it the rollout as the loss will get it: shifted, if the loss's is.
+        Give it the rollout as the loss will get it: shifted, if the loss's is. Inside `shard_map`,
+        `axes` names what to add the counts up over.
         """
-        checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
-        return counts(self, rollout, float)
+        arrays = {"mask": check_rollout(rollout).mask, "segment_ids": rollout.segment_ids}
+        return on_tokens(_denominator, axes, arrays, objective=self)
 
 
-def counts(objective: PolicyObjective, rollout: Rollout, dtype: DTypeLike) -> Counts:
-    """Returns the objective's divisor, and the number of counted tokens."""
-    mask, segments = mask_and_segments(rollout.mask, rollout.segment_ids)
-    counted = mask.sum().astype(dtype)
+def _denominator(shard: Shard, mask: Any, segment_ids: Any, objective: PolicyObjective) -> Counts:
+    rows = shard.gather(mask_and_segments(mask, segment_ids), shard.rows)
+    return counts(shard.rows, objective, *rows, float)
+
+
+def counts(
+    shard: Shard,
+    objective: PolicyObjective,
+    mask: jax.Array,
+    segments: jax.Array | None,
+    dtype: DTypeLike,
+) -> Counts:
+    """Returns the objective's divisor and the number of counted tokens, given whole rows."""
+    counted = shard.sum(mask).astype(dtype)
     if objective.aggregation == "token_mean":
         return Counts(counted, counted)
     if segments is None:
-        divisor = jnp.asarray(math.prod(mask.shape[:-1]), dtype)
+        divisor = jnp.asarray(math.prod(mask.shape[:-1]) * shard.count, dtype)
     else:
-        divisor = (sequences.is_start(segments) & (segments != 0)).sum().astype(dtype)
+        divisor = shard.sum(sequences.is_start(segments) & (segments != 0)).astype(dtype)
     if objective.max_completion_length is not None:
         divisor *= objective.max_completion_length
     return Counts(divisor, counted)
@@ -75,16 +89,17 @@ def spans_batch(objective: PolicyObjective) -> bool:
 
 
 def entropy_mask(
-    objective: PolicyObjective, entropy: jax.Array | None, mask: jax.Array
+    shard: Shard, objective: PolicyObjective, entropy: jax.Array | None, mask: jax.Array
 ) -> jax.Array:
     """Returns the counted tokens whose entropy is at or above the objective's quantile."""
     if objective.top_entropy_quantile is None or entropy is None or mask.size == 0:
         return mask
     entropy = jax.lax.stop_gradient(entropy)
-    descending = jnp.sort(jnp.where(mask, entropy, -jnp.inf), axis=None, descending=True)
+    everyone = shard.gather(jnp.where(mask, entropy, -jnp.inf), Shard())
+    descending = jnp.sort(everyone, axis=None, descending=True)
     # A rank that is whole on paper, such as 0.7 * 10, must not be rounded down past itself.
-    rank = objective.top_entropy_quantile * (mask.sum() - 1) * (1 + 2.0**-22)
-    threshold = descending[jnp.clip(rank.astype(jnp.int32), 0, mask.size - 1)]
+    rank = objective.top_entropy_quantile * (shard.sum(mask) - 1) * (1 + 2.0**-22)
+    threshold = descending[jnp.clip(rank.astype(jnp.int32), 0, descending.size - 1)]
     # A NaN is kept, so that it shows in the loss.
     return mask & ~(entropy < threshold)
 

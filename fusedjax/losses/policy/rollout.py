@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, sequences, tokens
+from fusedjax._core import checks, sequences, tokens, varying
+from fusedjax._core.axes import Axes
+from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import TokenLayout
+from fusedjax.parallel._tokens import on_tokens
 
 _PER_ROW_OR_TOKEN = ("advantages", "sampler_ratio")
 _PER_TOKEN = ("old_log_probs", "ref_log_probs", "sampler_log_probs")
@@ -45,15 +48,19 @@ class Rollout:
     segment_ids: Any = None
     sampler_log_probs: Any = None
 
-    def shift(self) -> Self:
-        """Moves each `[B, T]` field but `segment_ids` one step left, to match `shift_labels`."""
-        mask, segments = mask_and_segments(self.mask, self.segment_ids)
-        starts = sequences.is_start(jnp.zeros(mask.shape, int) if segments is None else segments)
-        changes = {"mask": _left(mask & ~starts)}
-        for name, values in _numbers(self, mask.shape).items():
-            if values.shape[-1] == mask.shape[-1] and jnp.ndim(getattr(self, name)) == mask.ndim:
-                changes[name] = _left(values)
-        return dataclasses.replace(self, **changes)
+    def shift(self, *, axes: Axes | None = None) -> Self:
+        """Moves each `[B, T]` field but `segment_ids` one step left, to match `shift_labels`.
+
+        Args:
+            axes: Inside `shard_map`, its `sequence` carries entries across the seams.
+        """
+        return dataclasses.replace(self, **on_tokens(_shifted, axes, {"rollout": self}))
+
+
+def check_rollout(rollout: Any) -> Rollout:
+    """Checks the `rollout` argument."""
+    checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
+    return rollout
 
 
 @jax.tree_util.register_dataclass
@@ -72,9 +79,10 @@ class Batch:
     is_ratio_per_row: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, rollout: Rollout, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
-        """Checks a rollout against the `shape` of the argument `name`."""
-        checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
+    def of(
+        cls, shard: Shard, rollout: Rollout, name: str, shape: tuple[int, ...], dtype: DTypeLike
+    ) -> Self:
+        """Checks a rollout against the `shape` of the argument `name`, and gathers whole rows."""
         mask, segments = mask_and_segments(rollout.mask, rollout.segment_ids)
         if mask.shape != shape:
             raise ValueError(
@@ -86,8 +94,11 @@ class Batch:
             field: jnp.broadcast_to(jax.lax.stop_gradient(values).astype(dtype), shape)
             for field, values in numbers.items()
         }
+        mask, segments, fields = shard.gather((mask, segments, fields), shard.rows)
         lengths = jnp.maximum(sequences.totals(mask.astype(dtype), segments), 1)
-        is_per_row = "sampler_ratio" in numbers and numbers["sampler_ratio"].shape[-1] == 1
+        is_per_row = "sampler_ratio" in numbers and _is_per_row(
+            shard, numbers["sampler_ratio"], shape
+        )
         return cls(Rollout(mask, segment_ids=segments, **fields), lengths, is_per_row)
 
     def only(self, counted: jax.Array) -> Self:
@@ -158,6 +169,28 @@ def _per_row(name: str, values: jax.Array, shape: tuple[int, ...], is_packed: bo
             "over its tokens or, if the rows are not packed, leave `segment_ids` out."
         )
     return values.reshape(*rows, 1)
+
+
+def _is_per_row(shard: Shard, values: jax.Array, shape: tuple[int, ...]) -> bool:
+    # Where each device holds one token of a row, only the type tells the two apart.
+    is_split = shape[-1] == 1 and varying.axes_of(values) & set(shard.sequence)
+    return values.shape[-1] == 1 and not is_split
+
+
+def _shifted(shard: Shard, rollout: Rollout) -> dict[str, jax.Array]:
+    mask, segments = mask_and_segments(rollout.mask, rollout.segment_ids)
+    fields = {
+        name: values
+        for name, values in _numbers(rollout, mask.shape).items()
+        if values.shape == mask.shape
+        and jnp.ndim(getattr(rollout, name)) == mask.ndim
+        and not (
+            shard.sequence and name in _PER_ROW_OR_TOKEN and _is_per_row(shard, values, mask.shape)
+        )
+    }
+    mask, segments, fields = shard.gather((mask, segments, fields), shard.rows)
+    starts = sequences.is_start(jnp.zeros(mask.shape, int) if segments is None else segments)
+    return shard.cut(jax.tree.map(_left, {"mask": mask & ~starts, **fields}), shard.rows)
 
 
 def _left(values: jax.Array) -> jax.Array:

@@ -1,16 +1,21 @@
 """KTO, which learns from rows that are each good or bad, and not paired."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, check_name
 from fusedjax._core.reduction import Metrics
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses.preference.reference import per_token_reference
+from fusedjax.parallel._tokens import on_tokens
 
 
 def kto_loss(
@@ -24,6 +29,7 @@ def kto_loss(
     desirable_weight: Scalar = 1.0,
     undesirable_weight: Scalar = 1.0,
     denominator: Scalar | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns the mean over rows of Kahneman-Tversky optimisation's loss.
@@ -42,6 +48,7 @@ def kto_loss(
         desirable_weight: Multiplies the desirable rows' losses.
         undesirable_weight: Multiplies the others'.
         denominator: Replaces the number of rows, so that micro-batches add up to the whole batch.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: Either gives the same program, since nothing here spans the vocabulary.
 
     Returns:
@@ -55,7 +62,30 @@ def kto_loss(
         0.5
     """
     check_name(implementation)
-    log_probs = checks.float_array("log_probs", log_probs)
+    arrays = {"log_probs": checks.float_array("log_probs", log_probs), "mask": mask}
+    return on_tokens(
+        _kto,
+        axes,
+        arrays | {"desirable": desirable, "ref_log_probs": ref_log_probs},
+        numbers=(
+            checks.scalar("kl", kl),
+            checks.positive("beta", beta),
+            checks.scalar("desirable_weight", desirable_weight, 0.0),
+            checks.scalar("undesirable_weight", undesirable_weight, 0.0),
+        ),
+        denominator=reductions.check("mean", denominator),
+    )
+
+
+def _kto(
+    shard: Shard,
+    log_probs: jax.Array,
+    mask: Any,
+    desirable: Any,
+    ref_log_probs: Any,
+    numbers: tuple[Scalar, ...],
+    denominator: Scalar | None,
+) -> tuple[jax.Array, Metrics]:
     is_desirable = checks.as_array("desirable", desirable) > 0
     if log_probs.ndim == 0 or is_desirable.shape != log_probs.shape[:-1]:
         raise ValueError(
@@ -64,23 +94,18 @@ def kto_loss(
         )
     wide = wide_dtype(log_probs.dtype)
     counted = checks.per_token("mask", mask, log_probs.shape) != 0
-    reference = per_token_reference(ref_log_probs, counted, wide)
-    denominator = reductions.check("mean", denominator)
-    baseline = jnp.maximum(jax.lax.stop_gradient(jnp.asarray(checks.scalar("kl", kl), wide)), 0)
-    scale = jnp.asarray(checks.positive("beta", beta), wide)
-    weights = jnp.where(
-        is_desirable,
-        jnp.asarray(checks.scalar("desirable_weight", desirable_weight, 0.0), wide),
-        jnp.asarray(checks.scalar("undesirable_weight", undesirable_weight, 0.0), wide),
-    )
+    reference = per_token_reference(shard, ref_log_probs, counted, wide)
+    kl, scale, *both_weights = (jnp.asarray(number, wide) for number in numbers)
+    baseline = jnp.maximum(jax.lax.stop_gradient(kl), 0)
+    weights = jnp.where(is_desirable, both_weights[0], both_weights[1])
 
-    log_ratios = (tokens.keep(counted, log_probs.astype(wide)) - reference).sum(axis=-1)
+    log_ratios = shard.row_sums(tokens.keep(counted, log_probs.astype(wide)) - reference)
     gains = jnp.where(is_desirable, log_ratios - baseline, baseline - log_ratios)
-    has_tokens = counted.any(axis=-1)
+    has_tokens = shard.row_sums(counted) > 0
     losses = tokens.keep(has_tokens, weights * jax.nn.sigmoid(-scale * gains))
 
     def mean(values: jax.Array, rows: jax.Array) -> jax.Array:
-        return reductions.divide(tokens.keep(rows, values).sum(), rows.sum())
+        return reductions.divide(shard.rows.sum(tokens.keep(rows, values)), shard.rows.sum(rows))
 
     chosen = mean(scale * log_ratios, has_tokens & is_desirable)
     rejected = mean(scale * log_ratios, has_tokens & ~is_desirable)
@@ -90,5 +115,5 @@ def kto_loss(
         "margin": chosen - rejected,
         "accuracy": mean((gains > 0).astype(wide), has_tokens),
     }
-    loss = reductions.finish(losses.sum(), jnp.ones_like(losses), "mean", denominator)
+    loss = reductions.finish(shard.rows, losses, jnp.ones_like(losses), "mean", denominator)
     return loss, jax.lax.stop_gradient(metrics)

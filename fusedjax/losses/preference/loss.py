@@ -6,20 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, sequences, tokens, varying
+from fusedjax._core import checks, sequences, tokens
 from fusedjax._core import reduction as reductions
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, check_name, choose
 from fusedjax._core.reduction import Counts, Metrics, Reduction
+from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import Needs, Statistics, wide_dtype
 from fusedjax.losses._chunks import one_pass, recompute
 from fusedjax.losses._chunks.formula import FormulaLoss
 from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
 from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.losses.preference import objective as formulas
 from fusedjax.losses.preference.objective import Pair, PreferenceObjective
 from fusedjax.losses.preference.reference import per_token_reference
+from fusedjax.parallel._tokens import on_tokens
 
 
 def preference_loss(
@@ -30,6 +34,7 @@ def preference_loss(
     ref_log_probs: ArrayLike | None = None,
     reduction: Reduction = "mean",
     denominator: Scalar | Counts | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns a preference objective's loss, given the answers' log-probabilities.
@@ -43,6 +48,7 @@ def preference_loss(
         reduction: `"mean"` or `"sum"` over the pairs, or `"none"` for each pair's loss and metrics.
         denominator: Replaces the number of pairs. With `objective.denominator(whole_mask)`,
             micro-batches add up to the whole batch, likelihood term included.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: Either gives the same program, since nothing here spans the vocabulary.
 
     Returns:
@@ -58,13 +64,14 @@ def preference_loss(
         0.693
     """
     check_name(implementation)
-    log_probs = checks.float_array("log_probs", log_probs)
-    formulas.check_pairs("log_probs", log_probs.shape)
-    wide = wide_dtype(log_probs.dtype)
-    counted = checks.per_token("mask", mask, log_probs.shape) != 0
-    objective, reference = _checked(objective, ref_log_probs, counted, wide)
-    return _of_log_probs(
-        log_probs.astype(wide), reference, counted, objective, reduction, denominator
+    arrays = {"log_probs": checks.float_array("log_probs", log_probs), "mask": mask}
+    return on_tokens(
+        _of_given,
+        axes,
+        arrays | {"ref_log_probs": ref_log_probs},
+        objective=objective,
+        reduction=reduction,
+        denominator=denominator,
     )
 
 
@@ -78,12 +85,14 @@ def linear_preference_loss(
     ref_log_probs: ArrayLike | None = None,
     denominator: Scalar | Counts | None = None,
     chunk_size: int | None = None,
+    axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Metrics]:
     """Returns `preference_loss` of a head's logits, without ever holding them all.
 
     While a pair fits a chunk it takes cross-entropy's three matmuls, and like it keeps the kernel's
-    gradient in float32. Otherwise it takes four. A default chunk grows to hold up to 4,096 tokens.
+    gradient in float32. Otherwise, and if rows are split over devices, it takes four. A default
+    chunk grows to hold up to 4,096 tokens.
 
     Args:
         hidden: Final hidden states, `[pairs, 2, T, features]`, the chosen row first.
@@ -96,6 +105,7 @@ def linear_preference_loss(
         denominator: Replaces the number of pairs. With `objective.denominator(whole_mask)`,
             micro-batches add up to the whole batch, likelihood term included.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -108,35 +118,78 @@ def linear_preference_loss(
         >>> round(float(loss), 3)
         1.386
     """
-    layout, rows, projection = head_inputs(hidden, head)
+    return on_head(
+        _of_hidden,
+        axes,
+        hidden,
+        head,
+        {"labels": labels, "where": where, "ref_log_probs": ref_log_probs},
+        objective=objective,
+        denominator=denominator,
+        chunk_size=checks.positive_size("chunk_size", chunk_size),
+        implementation=implementation,
+    )
+
+
+def _of_given(
+    shard: Shard,
+    log_probs: jax.Array,
+    mask: Any,
+    ref_log_probs: Any,
+    objective: Any,
+    reduction: Reduction,
+    denominator: Any,
+) -> tuple[jax.Array, Metrics]:
+    formulas.check_pairs("log_probs", log_probs.shape)
+    wide = wide_dtype(log_probs.dtype)
+    counted = checks.per_token("mask", mask, log_probs.shape) != 0
+    objective, reference = _checked(shard, objective, ref_log_probs, counted, wide)
+    return _of_log_probs(
+        shard, log_probs.astype(wide), reference, counted, objective, reduction, denominator
+    )
+
+
+def _of_hidden(
+    shard: Shard,
+    hidden: jax.Array,
+    head: Head,
+    labels: Any,
+    where: Any,
+    ref_log_probs: Any,
+    objective: Any,
+    denominator: Any,
+    chunk_size: int | None,
+    implementation: Implementation,
+) -> tuple[jax.Array, Metrics]:
+    layout, rows, projection = head_inputs(hidden, head, vocab_axes=shard.vocab)
     formulas.check_pairs("hidden", layout.shape)
     wide = wide_dtype(rows.dtype)
-    flat_labels = layout.labels(labels, where, projection.vocab_size)
+    flat_labels = layout.labels(labels, where, projection.vocab.size)
     counted = flat_labels >= 0
     mask = layout.unflatten(counted)
-    objective, reference = _checked(objective, ref_log_probs, mask, wide)
-    chunk_size = checks.positive_size("chunk_size", chunk_size)
+    objective, reference = _checked(shard, objective, ref_log_probs, mask, wide)
     choice = choose(implementation, rows.dtype)
     loss = FormulaLoss(_chunk_formula, Needs(), chunk_size, 2 * mask.shape[-1] if mask.size else 1)
 
-    if not loss.fits_a_chunk(choice, rows, projection):
+    if shard.splits_rows or not loss.fits_a_chunk(choice, rows, projection):
         plan = recompute.Plan(Needs(), choice, chunk_size)
         flat = recompute.head_statistics(plan, rows, projection, flat_labels).log_prob
         return _of_log_probs(
-            layout.unflatten(flat), reference, mask, objective, "mean", denominator
+            shard, layout.unflatten(flat), reference, mask, objective, "mean", denominator
         )
 
-    divisor, nll_scale = _divisors(mask, wide, "mean", denominator)
+    divisor, nll_scale = _divisors(shard, mask, wide, "mean", denominator)
     per_token = jax.tree.map(layout.flatten, _PairTokens.of(mask, reference))
     operands = Operands(rows, projection, Extras((flat_labels, per_token), (objective, nll_scale)))
-    inputs = varying.alike((operands, counted, counted.astype(wide)))
+    inputs = one_pass.alike(operands, counted, counted.astype(wide))
     total, flat = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
-    _, metrics = _of_log_probs(layout.unflatten(flat), reference, mask, objective, "mean", None)
-    return reductions.divide(total, divisor), metrics
+    log_probs = layout.unflatten(flat)
+    _, metrics = _of_log_probs(shard, log_probs, reference, mask, objective, "mean", None)
+    return reductions.divide(shard.sum(total), divisor), metrics
 
 
 def _checked(
-    objective: Any, ref_log_probs: Any, mask: jax.Array, dtype: DTypeLike
+    shard: Shard, objective: Any, ref_log_probs: Any, mask: jax.Array, dtype: DTypeLike
 ) -> tuple[PreferenceObjective, jax.Array]:
     example = "a preference objective, such as `objectives.dpo()`"
     checks.instance("objective", objective, PreferenceObjective, example)
@@ -153,23 +206,24 @@ def _checked(
             "ORPO, SimPO and CPO have no reference model. Received `ref_log_probs`. Leave them "
             "out, or use `objectives.dpo()`."
         )
-    return with_arrays(objective, dtype), per_token_reference(ref_log_probs, mask, dtype)
+    return with_arrays(objective, dtype), per_token_reference(shard, ref_log_probs, mask, dtype)
 
 
 def _divisors(
-    mask: jax.Array, dtype: DTypeLike, reduction: Reduction, denominator: Any
+    shard: Shard, mask: jax.Array, dtype: DTypeLike, reduction: Reduction, denominator: Any
 ) -> tuple[Scalar, jax.Array]:
     """Returns the divisor, and what a chosen token's likelihood weighs before that division."""
-    own = formulas.counts(mask, dtype)
+    own = formulas.counts(shard, mask, dtype)
     divisor, mean_weight = reductions.divisors(own, reduction, denominator)
     return divisor, reductions.divide(mean_weight, own.tokens)
 
 
-def _row_sums(values: jax.Array) -> Pair:
-    return Pair(*jnp.unstack(values.sum(axis=-1), axis=-1))
+def _row_sums(shard: Shard, values: jax.Array) -> Pair:
+    return Pair(*jnp.unstack(shard.row_sums(values), axis=-1))
 
 
 def _of_log_probs(
+    shard: Shard,
     log_probs: jax.Array,
     reference: jax.Array,
     mask: jax.Array,
@@ -177,9 +231,11 @@ def _of_log_probs(
     reduction: Reduction,
     denominator: Any,
 ) -> tuple[jax.Array, Metrics]:
-    log_probs, has_tokens = tokens.keep(mask, log_probs), mask.any(axis=(-2, -1))
-    divisor, nll_scale = _divisors(mask, log_probs.dtype, reduction, denominator)
-    sums, lengths = _row_sums(log_probs - reference), _row_sums(mask.astype(log_probs.dtype))
+    log_probs, pairs = tokens.keep(mask, log_probs), shard.rows
+    divisor, nll_scale = _divisors(shard, mask, log_probs.dtype, reduction, denominator)
+    sums = _row_sums(shard, log_probs - reference)
+    lengths = _row_sums(shard, mask.astype(log_probs.dtype))
+    has_tokens = lengths.chosen + lengths.rejected > 0
     losses = tokens.keep(has_tokens, formulas.pair_losses(objective, sums, lengths))
 
     reward = formulas.rewards(objective, sums, lengths)
@@ -190,13 +246,15 @@ def _of_log_probs(
         "accuracy": (reward.margin > 0).astype(log_probs.dtype),
     }
     if reduction != "none":
-        count = has_tokens.sum()
-        metrics = {name: reductions.divide(each.sum(), count) for name, each in metrics.items()}
+        count = pairs.sum(has_tokens)
+        metrics = {
+            name: reductions.divide(pairs.sum(each), count) for name, each in metrics.items()
+        }
     if objective.nll_weight is not None:
-        nll = -_row_sums(log_probs).chosen
+        nll = -_row_sums(shard, log_probs).chosen
         losses += objective.nll_weight * nll_scale * nll
-        metrics["nll_loss"] = reductions.divide(nll.sum(), lengths.chosen.sum())
-    loss = losses if reduction == "none" else reductions.divide(losses.sum(), divisor)
+        metrics["nll_loss"] = reductions.divide(pairs.sum(nll), pairs.sum(lengths.chosen))
+    loss = losses if reduction == "none" else reductions.divide(pairs.sum(losses), divisor)
     return loss, jax.lax.stop_gradient(metrics)
 
 
@@ -214,7 +272,7 @@ class _PairTokens(NamedTuple):
         def spread(per_pair: jax.Array) -> jax.Array:
             return jnp.broadcast_to(per_pair[..., None, None], mask.shape)
 
-        lengths = _row_sums(mask.astype(reference.dtype))
+        lengths = _row_sums(Shard(), mask.astype(reference.dtype))
         pairs = jnp.arange(lengths.chosen.size, dtype=jnp.int32).reshape(lengths.chosen.shape)
         is_chosen = jax.lax.broadcasted_iota(jnp.int32, mask.shape, mask.ndim - 2) == 0
         so_far = jnp.cumsum(jax.lax.collapse(mask, -2), axis=-1).reshape(mask.shape)

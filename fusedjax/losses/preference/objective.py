@@ -1,6 +1,7 @@
 """A preference objective, and each type's loss for a pair."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ from jax.nn import log_sigmoid, sigmoid
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.reduction import Counts
+from fusedjax._core.shard import Shard
+from fusedjax.parallel._tokens import on_tokens
 
 # ORPO's odds are infinite at a mean log-probability of 0, which an empty row has.
 _MOST_LOG_PROB = -(2.0**-23)
@@ -42,15 +46,19 @@ class PreferenceObjective:
     gamma: Scalar | None = None
     discopop_tau: Scalar | None = None
 
-    def denominator(self, mask: ArrayLike) -> Counts:
+    def denominator(self, mask: ArrayLike, *, axes: Axes | None = None) -> Counts:
         """Returns a whole batch's counts, with which its micro-batches add up to its loss.
 
         Args:
             mask: `[pairs, 2, T]`: the tokens that count, such as `labels >= 0`.
+            axes: Inside `shard_map`, what to add the counts up over.
         """
-        array = checks.as_array("mask", mask)
-        check_pairs("mask", array.shape)
-        return counts(array != 0, float)
+        return on_tokens(_denominator, axes, {"mask": checks.as_array("mask", mask)})
+
+
+def _denominator(shard: Shard, mask: jax.Array) -> Counts:
+    check_pairs("mask", mask.shape)
+    return counts(shard, mask != 0, float)
 
 
 def check_pairs(name: str, shape: tuple[int, ...]) -> None:
@@ -58,13 +66,15 @@ def check_pairs(name: str, shape: tuple[int, ...]) -> None:
     if len(shape) < 3 or shape[-2] != 2:
         raise ValueError(
             f"`{name}` must hold pairs of rows, [pairs, 2, length], the chosen one first. Received "
-            f"token axes {shape}. Join the rows with `jnp.stack([chosen, rejected], axis=1)`."
+            f"token axes {shape}. Join the rows with `jnp.stack([chosen, rejected], axis=1)`, "
+            "and keep each pair on one device."
         )
 
 
-def counts(mask: jax.Array, dtype: DTypeLike) -> Counts:
+def counts(shard: Shard, mask: jax.Array, dtype: DTypeLike) -> Counts:
     """Returns the number of pairs, and of the chosen rows' counted tokens."""
-    return Counts(jnp.ones(mask.shape[:-2], dtype).sum(), mask[..., 0, :].sum().astype(dtype))
+    pairs = jnp.asarray(math.prod(mask.shape[:-2]) * shard.rows.count, dtype)
+    return Counts(pairs, shard.sum(mask[..., 0, :]).astype(dtype))
 
 
 def rewards(objective: PreferenceObjective, sums: Pair, lengths: Pair) -> Pair:

@@ -7,16 +7,19 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fusedjax._core import checks, tokens
+from fusedjax._core.shard import Shard
 
 
-def per_token_reference(ref_log_probs: Any, mask: jax.Array, dtype: DTypeLike) -> jax.Array:
+def per_token_reference(
+    shard: Shard, ref_log_probs: Any, mask: jax.Array, dtype: DTypeLike
+) -> jax.Array:
     """Returns an entry for each token, and 0 where it does not count.
 
     A row's sum is spread evenly. Subtracting before summing keeps the digits of a small change.
     """
     values = jax.lax.stop_gradient(checks.float_array("ref_log_probs", ref_log_probs)).astype(dtype)
     if values.shape == mask.shape[:-1]:
-        values = values[..., None] / jnp.maximum(mask.sum(axis=-1, keepdims=True), 1).astype(dtype)
+        values = values[..., None] / jnp.maximum(shard.row_sums(mask), 1)[..., None].astype(dtype)
     elif values.shape != mask.shape:
         raise ValueError(
             f"`ref_log_probs` must have one entry for each token, shape {mask.shape}, or each "

@@ -1,0 +1,62 @@
+"""Runs a loss on each device's part of some logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from fusedjax._core import checks, shard, varying
+from fusedjax._core.axes import Axes, among, without
+from fusedjax._core.shard import Shard
+from fusedjax.parallel._placement import Placement, typed_dims
+from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays
+
+
+def on_logits(
+    loss: Callable[..., Any],
+    axes: Axes | None,
+    logits: Arguments,
+    per_token: Arguments,
+    *,
+    needs_whole_logits: bool = False,
+    **options: Any,
+) -> Any:
+    """Returns `loss(shard, **logits, **per_token, **options)`.
+
+    Where the vocabulary is split, the other `logits` get the columns of the first.
+    """
+    logits = {name: checks.float_array(name, value) for name, value in logits.items()}
+    placement, first = Placement.of(axes, (logits, per_token)), next(iter(logits.values()))
+    if placement.mesh.empty or not all(each.ndim for each in logits.values()):
+        return loss(Shard(), **logits, **per_token, **options)
+
+    per_token = as_arrays(per_token)
+    tokens = TokenSplit.of(placement, logits | per_token, first.shape[:-1])
+    tokens = tokens.spread(placement.guess("a loss splits its logits' tokens along them all"))
+    given, typed = (
+        without(each, tokens.names) for each in (placement.role("vocab"), typed_dims(first)[-1])
+    )
+    vocab = placement.split("the vocabulary", typed, given, first)
+    if needs_whole_logits:
+        tokens, vocab = tokens.spread(vocab), among(vocab, placement.mesh.manual_axes)
+    columns = first.shape[-1]
+    placement.check_divides("The logits' vocabulary", columns, vocab, "Pad it with `-inf`.")
+    tokens.check_common(vocab, per_token)
+    dims = {name: (*tokens.dims_of(each)[:-1], vocab) for name, each in logits.items()}
+    if placement.devices(vocab) > 1:
+        logits = {
+            name: placement.resize(each, each.ndim - 1, columns, dims[name])
+            for name, each in logits.items()
+        }
+
+    def local(per_token: Arguments, options: Arguments, logits: dict[str, jax.Array]) -> Any:
+        split = {name: among(vocab, varying.axes_of(each)) for name, each in logits.items()}
+        if needs_whole_logits:
+            logits = {
+                name: shard.gather(each, split[name], each.ndim - 1)
+                for name, each in logits.items()
+            }
+        parallel = () if needs_whole_logits else split["logits"]
+        return loss(tokens.shard(logits | per_token, parallel), **logits, **per_token, **options)
+
+    return tokens.run(local, per_token, options, (logits, [dims[name] for name in sorted(dims)]))
