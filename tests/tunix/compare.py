@@ -2,7 +2,11 @@
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
+from tunix.sft.peft_trainer import PeftTrainer, TrainingConfig
+
+from tests.tunix.batches import sft_batch
 
 
 def gap(actual, expected):
@@ -48,3 +52,17 @@ def parameters(model):
 
 def change(model, before):
     return [new - old for new, old in zip(parameters(model), before, strict=True)]
+
+
+def train(model, loss_fn, **options):
+    """Returns how two steps change the parameters, and the losses that the trainer logs."""
+    before = parameters(model)
+    trainer = PeftTrainer(model, optax.sgd(0.5), TrainingConfig(eval_every_n_steps=2, **options))
+    steps = 2 * options.get("gradient_accumulation_steps", 1)
+    batches = [sft_batch(seed=seed) for seed in range(steps)]
+    trainer.with_loss_fn(loss_fn).train(batches, batches[:1])
+    assert trainer.train_steps == 2
+    history = trainer.metrics_logger.get_metric_history
+    return change(model, before), np.concatenate(
+        [history("", "loss", m) for m in ("train", "eval")]
+    )

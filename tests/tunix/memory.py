@@ -1,10 +1,11 @@
 """The memory of the trainer's compiled step. Run as a module, it prints the docs' figures."""
 
 import dataclasses
-import functools
 
+import jax.numpy as jnp
 import optax
 from flax import nnx
+from tunix.models.gemma3 import model as gemma3
 from tunix.models.qwen3 import model as qwen3
 from tunix.rl.algo_core import grpo_loss_fn
 from tunix.rl.algorithm_config import GRPOConfig
@@ -42,21 +43,22 @@ def as_the_learner_calls(policy_loss_fn, **kwargs):
 
 
 def main():
-    config = dataclasses.replace(
-        qwen3.ModelConfig.qwen3_0p6b(), remat_config=qwen3.RematConfig.DECODER
-    )
-    model = nnx.eval_shape(lambda: qwen3.Qwen3(config, rngs=nnx.Rngs(0)))
-    adapted = nnx.eval_shape(functools.partial(with_lora, rank=16), model)
+    config = dataclasses.replace(gemma3.ModelConfig.gemma3_270m(), param_dtype=jnp.float32)
+    gemma = nnx.eval_shape(lambda: gemma3.Gemma3(config, rngs=nnx.Rngs(0)))
+    qwen = nnx.eval_shape(lambda: qwen3.Qwen3(qwen3.ModelConfig.qwen3_0p6b(), rngs=nnx.Rngs(0)))
+    adapted = nnx.eval_shape(lambda model: with_lora(model, "layers/.*", rank=16), gemma)
     sft = {"Tunix": _default_loss_fn, "fusedjax": make_sft_loss()}
     grpo = {
         "Tunix": as_the_learner_calls(grpo_loss_fn),
         "Tunix in chunks": as_the_learner_calls(grpo_loss_fn, compute_logps_chunk_size=128),
         "fusedjax": as_the_learner_calls(make_grpo_loss()),
     }
+    text, sampled = sft_batch(4, 1024), {"train_example": rollouts(prompt=256, completion=768)}
     rows = [
-        ("Fine-tuning", model, sft, sft_batch(4, 1024)),
-        ("Fine-tuning with LoRA", adapted, sft, sft_batch(4, 1024)),
-        ("GRPO", model, grpo, {"train_example": rollouts(prompt=256, completion=768)}),
+        ("Gemma 3 270M, fine-tuning", gemma, sft, text),
+        ("Gemma 3 270M, LoRA", adapted, sft, text),
+        ("Gemma 3 270M, GRPO", gemma, grpo, sampled),
+        ("Qwen3 0.6B, fine-tuning", qwen, sft, text),
     ]
     for step, subject, losses, batch in rows:
         for name, loss_fn in losses.items():

@@ -92,6 +92,11 @@ def test_the_chunks_keep_within_the_trainers_size():
     assert "f32[28,202]" not in bounded
 
 
+def test_a_named_implementation_never_falls_back():
+    with pytest.raises(ImportError, match="triton is not installed"):
+        trace(make_grpo_loss(implementation="triton"))
+
+
 def test_configs_that_cannot_be_honoured_raise():
     with pytest.raises(ValueError, match="`score_centering` must be off"):
         trace(LOSS, GRPOConfig(score_centering=True))

@@ -39,8 +39,9 @@ def test_the_softcap_is_the_one_that_gemma_reads():
     assert head_of(model).softcap is None
 
 
-def test_the_check_adds_nothing_to_a_program():
-    graph, state = nnx.split(tiny())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_check_adds_nothing_to_a_program(family):
+    graph, state = nnx.split(tiny(family))
     assert not jax.make_jaxpr(lambda state: head_of(nnx.merge(graph, state)))(state).eqns
 
 

@@ -16,7 +16,8 @@ LOGITS = ROWS * LENGTH * VOCAB * 4
 STEPS = {
     "sft": (make_sft_loss(), sft_batch(ROWS, LENGTH)),
     "grpo": (
-        as_the_learner_calls(make_grpo_loss()),
+        # A size that would hold the whole batch must not enlarge the chunks.
+        as_the_learner_calls(make_grpo_loss(), compute_logps_chunk_size=LENGTH),
         {"train_example": rollouts(rows=ROWS, completion=LENGTH)},
     ),
 }

@@ -2,16 +2,14 @@
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 from tunix.models.gemma3.vision import SigLIPConfig
-from tunix.sft.peft_trainer import PeftTrainer, TrainingConfig
 from tunix.sft.peft_trainer import _default_loss_fn as stock_loss
 
-from fusedjax.integrations.tunix import make_sft_loss
+from fusedjax.integrations.tunix import make_grpo_loss, make_sft_loss
 from tests.tunix.batches import sft_batch
-from tests.tunix.compare import assert_same, change, gap, parameters
+from tests.tunix.compare import assert_same, gap, train
 from tests.tunix.models import VOCAB, randomise, tiny, with_lora
 
 LOSS = make_sft_loss(chunk_size=16)
@@ -44,20 +42,6 @@ def test_images_reach_the_model():
     assert_same(LOSS, stock_loss, tiny("gemma3", vision_config=vision), batch)
 
 
-def train(model, loss_fn, **options):
-    """Returns how two steps change the parameters, and the losses that the trainer logs."""
-    before = parameters(model)
-    trainer = PeftTrainer(model, optax.sgd(0.5), TrainingConfig(eval_every_n_steps=2, **options))
-    steps = 2 * options.get("gradient_accumulation_steps", 1)
-    batches = [sft_batch(seed=seed) for seed in range(steps)]
-    trainer.with_loss_fn(loss_fn).train(batches, batches[:1])
-    assert trainer.train_steps == 2
-    history = trainer.metrics_logger.get_metric_history
-    return change(model, before), np.concatenate(
-        [history("", "loss", m) for m in ("train", "eval")]
-    )
-
-
 def test_the_trainer_takes_the_stock_steps_over_unequal_micro_batches():
     (steps, losses), (stock_steps, stock_losses) = (
         train(tiny(), loss_fn, gradient_accumulation_steps=2) for loss_fn in (LOSS, stock_loss)
@@ -74,13 +58,22 @@ def test_the_trainer_takes_the_stock_steps_with_lora_on_quantised_layers():
     assert gap(steps, stock_steps) < 1e-5
 
 
+def test_a_named_implementation_never_falls_back():
+    loss_fn = nnx.jit(make_sft_loss(implementation="triton"))
+    with pytest.raises(ImportError, match="triton is not installed"):
+        loss_fn(tiny(), **sft_batch())
+
+
 def test_a_mask_of_another_shape_raises():
     batch = sft_batch()
     with pytest.raises(ValueError, match=r"`input_mask` must have the shape of `input_tokens`"):
         LOSS(tiny(), **batch | {"input_mask": batch["input_mask"][:1]})
 
 
-@pytest.mark.parametrize("option", [{"chunk_size": 0}, {"implementation": "cuda"}])
-def test_a_bad_option_raises_before_any_step(option):
-    with pytest.raises(ValueError, match=f"`{next(iter(option))}` must"):
-        make_sft_loss(**option)
+@pytest.mark.parametrize(
+    "option", [{"chunk_size": 0}, {"axes": "fsdp"}, {"implementation": "cuda"}]
+)
+@pytest.mark.parametrize("make", [make_sft_loss, make_grpo_loss])
+def test_a_bad_option_raises_before_any_step(make, option):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(option))}` must"):
+        make(**option)

@@ -1,7 +1,7 @@
 """The loss of Tunix's GRPO learners: its own code, with our head in place of its logits.
 
-That loss has some twenty options and thirty metrics, all formulas on each token's log-probability
-and entropy. Running it keeps every one of them, and those of a later Tunix too.
+That loss's many options and metrics are formulas on each token's log-probability and entropy.
+Running it keeps every one of them, and those of a later Tunix too.
 """
 
 import inspect
@@ -15,16 +15,22 @@ from tunix.rl import algo_core, common
 from tunix.sft.utils import LossOutput
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
+from fusedjax._core.axes import check as check_axes
 from fusedjax._core.implementation import Implementation, check_name
+from fusedjax.integrations.tunix import _axes
 from fusedjax.integrations.tunix._head import head_input, head_of
+from fusedjax.losses._chunks.schedule import chunk_rows
 from fusedjax.losses.linear_log_probs import linear_log_probs
 
-_LARGEST_CHUNK = 4096
 _OTHER_TUNIX = "Install google-tunix 0.1.8 or a newer fusedjax, or keep Tunix's own loss."
 
 
 def make_grpo_loss(
-    *, chunk_size: int | None = None, implementation: Implementation = None
+    *,
+    chunk_size: int | None = None,
+    axes: Axes | None = None,
+    implementation: Implementation = None,
 ) -> Callable[..., LossOutput]:
     """Returns Tunix's `"grpo"` loss, without the whole logits, for `register_policy_loss_fn`.
 
@@ -33,6 +39,8 @@ def make_grpo_loss(
     Args:
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
             By default it keeps within the trainer's `compute_logps_chunk_size`, if that is set.
+        axes: The mesh axes that split the tokens and the head. By default, as the model's
+            sharding config says for the current mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -40,6 +48,7 @@ def make_grpo_loss(
         `LossOutput` holds a sum and its denominator.
     """
     checks.positive_size("chunk_size", chunk_size)
+    check_axes(axes)
     check_name(implementation)
 
     def grpo_loss(
@@ -53,10 +62,11 @@ def make_grpo_loss(
     ) -> LossOutput:
         _check_config(algo_config)
         head, mask = head_of(model), train_example.completion_mask
-        # Tunix's size counts the tokens of each row.
-        bound = min(compute_logps_chunk_size * len(mask), _LARGEST_CHUNK) or None
 
         def score(hidden: jax.Array, labels: jax.Array, temperature: float) -> Any:
+            split = _axes.of_call(axes, head, labels.shape)
+            # Tunix's size counts the tokens of each row.
+            bound = compute_logps_chunk_size * _axes.rows_per_device(split, len(labels))
             return linear_log_probs(
                 head_input(model, head, hidden),
                 head,
@@ -66,13 +76,19 @@ def make_grpo_loss(
                 # Tunix samples greedily at 0, and then leaves the logits as they are.
                 temperature=temperature or 1.0,
                 return_entropy=True,
-                chunk_size=chunk_size or bound,
+                chunk_size=chunk_size or _default_within(bound, head.vocab_size),
+                axes=split,
                 implementation=implementation,
             )
 
         return _stock_loss(score, model, train_example, algo_config, pad_id, eos_id, **kwargs)
 
     return grpo_loss
+
+
+def _default_within(bound: int, vocab_size: int) -> int | None:
+    """Returns the default chunk size, lowered to `bound` unless that is 0."""
+    return min(bound, chunk_rows(bound, None, 4 * vocab_size)) if bound > 0 else None
 
 
 def _check_config(config: Any) -> None:

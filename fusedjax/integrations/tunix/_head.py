@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from fusedjax.integrations.tunix import _probe
+from fusedjax.integrations.tunix import _axes, _probe
 from fusedjax.losses.head import Head
 
 _FIX = (
@@ -19,7 +19,8 @@ def head_of(model: nnx.Module) -> Head:
     """Returns the output projection of one of Tunix's Llama, Qwen or Gemma models.
 
     It holds the model's own weights, so call this inside the function that is differentiated.
-    Its logits are those of `model.compute_final_logits`, which is checked at trace time.
+    Its logits are those of `model.compute_final_logits`, which is checked at trace time. On a
+    mesh, its `axes` are those of the model's sharding config.
 
     Args:
         model: It may have adapters and quantised weights anywhere but in its head.
@@ -34,7 +35,8 @@ def head_of(model: nnx.Module) -> Head:
     weights = _plain_weights(model, owner, name)
     # Gemma 1 and 2 read a copy of the config's cap, which their users may have changed.
     softcap = getattr(model, "final_logits_softcap", _config(model, "final_logit_softcap"))
-    head = (Head.tied if is_tied else Head)(weights, softcap=softcap)
+    axes = _axes.of_head(model, weights, is_tied)
+    head = (Head.tied if is_tied else Head)(weights, softcap=softcap, axes=axes)
     _probe.check(model, head, owner, name, _FIX)
     return head
 

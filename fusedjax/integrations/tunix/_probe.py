@@ -31,7 +31,7 @@ def check(model: Any, head: Head, owner: str, name: str, fix: str) -> None:
         hidden = jnp.asarray(2 * np.eye(_FEATURES)[None], jnp.float32)
         weights = nnx.Param(jnp.asarray(kernel.T if head.is_tied else kernel, jnp.float32))
         try:
-            found = _logits(_only_head(model, head, owner, {name: weights}, hidden), hidden)
+            found = _logits(_only_head(model, owner, {name: weights}, hidden), hidden)
         except Exception as error:
             raise ValueError(
                 f"{rule} Received a `{type(model).__name__}` whose head does not run on "
@@ -48,12 +48,13 @@ def check(model: Any, head: Head, owner: str, name: str, fix: str) -> None:
             )
 
 
-def _only_head(model: Any, head: Head, owner: str, weights: dict[str, Any], hidden: Any) -> Any:
-    """Returns a model of the same class that has no layers, and whose last state is `hidden`."""
-    embeddings = jnp.zeros((1, _FEATURES, head.kernel.shape[1 if head.is_tied else 0]))
-    parts = {"embedder": _replace(model.embedder, encode=lambda tokens: embeddings)}
+def _only_head(model: Any, owner: str, weights: dict[str, Any], hidden: jax.Array) -> Any:
+    """Returns a model of the same class, in which `hidden` goes straight to the head."""
+    # Only Gemma 4 has inputs for each layer.
+    inputs = {"encode": lambda tokens: hidden, "encode_per_layer_input": lambda *_: None}
+    parts = {"embedder": _replace(model.embedder, **inputs)}
     parts[owner] = _replace(parts.get(owner, getattr(model, owner)), **weights)
-    return _replace(model, layers=(), final_norm=lambda _: hidden, **parts)
+    return _replace(model, layers=(), final_norm=lambda states: states, **parts)
 
 
 def _logits(model: Any, hidden: jax.Array) -> dict[str, np.ndarray]:

@@ -8,19 +8,27 @@ from flax import nnx
 from tunix.sft.utils import LossOutput, WeightedMetric
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
+from fusedjax._core.axes import check as check_axes
 from fusedjax._core.implementation import Implementation, check_name
+from fusedjax.integrations.tunix import _axes
 from fusedjax.integrations.tunix._head import head_input, head_of
 from fusedjax.losses.cross_entropy import linear_cross_entropy
 from fusedjax.losses.labels import shift_labels
 
 
 def make_sft_loss(
-    *, chunk_size: int | None = None, implementation: Implementation = None
+    *,
+    chunk_size: int | None = None,
+    axes: Axes | None = None,
+    implementation: Implementation = None,
 ) -> Callable[..., LossOutput]:
     """Returns `PeftTrainer`'s default loss, without the whole logits, for its `with_loss_fn`.
 
     Args:
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
+        axes: The mesh axes that split the tokens and the head. By default, as the model's
+            sharding config says for the current mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -29,6 +37,7 @@ def make_sft_loss(
         `input_mask`, and the sum of those weights.
     """
     checks.positive_size("chunk_size", chunk_size)
+    check_axes(axes)
     check_name(implementation)
 
     # The trainer's `nnx.value_and_grad` takes no keyword-only argument, and so no `partial`.
@@ -55,6 +64,7 @@ def make_sft_loss(
             weights=jnp.roll(input_mask, -1, axis=-1),
             reduction="sum",
             chunk_size=chunk_size,
+            axes=_axes.of_call(axes, head, input_tokens.shape),
             implementation=implementation,
         )
         return LossOutput(WeightedMetric(total, input_mask[:, 1:].sum(), eps=1e-8), {})
