@@ -1,12 +1,18 @@
 """The gated MLP's checks and formula."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
 
-from fusedjax._core import checks
+from fusedjax._core import axes as named
+from fusedjax._core import checks, varying
 from fusedjax._core.implementation import check_name
+from fusedjax._flax import tiling
+from fusedjax._flax.sharding import constrain
 from fusedjax.ops.gated import geglu, swiglu
+from fusedjax.parallel._activations import ActivationSplit, Roles
+from fusedjax.parallel._placement import Placement, typed_dims
 
 Activation = Literal["silu", "gelu"]
 
@@ -20,10 +26,68 @@ def check_options(mlp: Any) -> None:
     checks.one_of("activation", mlp.activation, tuple(_GATES))
     if mlp.chunk_size is not None:
         checks.size("chunk_size", mlp.chunk_size, otherwise=", or None for no tiling")
+    named.check(mlp.axes)
     check_name(mlp.implementation)
 
 
-def feed_forward(mlp: Any, x: jax.Array) -> jax.Array:
+def feed_forward(mlp: Any, x: jax.Array, **down_options: Any) -> jax.Array:
     """Returns the MLP of all of `x` at once."""
-    gate = _GATES[mlp.activation]
-    return mlp.down_proj(gate(mlp.gate_proj(x), mlp.up_proj(x), implementation=mlp.implementation))
+
+    def kept_split(tokens: jax.Array) -> jax.Array:
+        if mlp.axes is None:
+            return tokens
+        # Or XLA may move the tokens to a split kernel, and not the kernel to the tokens.
+        split = _token_split(mlp, tokens)
+        return constrain(split.placement, tokens, split.dims)
+
+    x, gate = kept_split(x), _GATES[mlp.activation]
+    halves = _typed_by_heads(mlp, [mlp.gate_proj(x), mlp.up_proj(x)])
+    wide = gate(*halves, axes=mlp.axes, implementation=mlp.implementation)
+    if mlp.axes is not None and (names := named.among(mlp.axes.heads, varying.axes_of(wide))):
+        raise ValueError(
+            f"Inside `shard_map`, `GatedMLP` does not sum over `heads`. Received kernels that are "
+            f"split along {names}. Leave `heads` out and `psum` the result, or call the layer "
+            "outside `shard_map`."
+        )
+    return kept_split(mlp.down_proj(wide, **down_options))
+
+
+def tiled(mlp: Any, x: jax.Array, scan: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """Returns the MLP of `x`, given a `scan` of it over `[chunks, rows, features]`."""
+    split = _token_split(mlp, x)
+    placement, dims = split.placement, (*split.dims[:-1], ())
+    if not placement.opens(dims):
+        return tiling.from_chunks(scan(tiling.to_chunks(x, mlp.chunk_size)), x)
+    # Each device cuts up its own tokens, since flattening a split sequence would move them.
+    names = named.flat(dims)
+    size, chunk_dims = -(-mlp.chunk_size // placement.devices(names)), ((), names, ())
+    chunks = placement.map(
+        lambda part: tiling.to_chunks(part, size), [x], [dims], placement.spec(chunk_dims)
+    )
+    return placement.map(
+        tiling.from_chunks, [scan(chunks), x], [chunk_dims, dims], placement.spec(dims)
+    )
+
+
+def down_sharding(x: jax.Array, weights: Any) -> jax.sharding.NamedSharding | None:
+    """Returns the type of `down_proj`'s result, which JAX cannot infer from split `weights`."""
+    for weight in jax.tree.leaves(weights):
+        sharding = jax.typeof(weight).sharding
+        if any(sharding.spec):
+            return sharding.update(spec=jax.P(*jax.typeof(x).sharding.spec[:-1], None))
+    return None
+
+
+def _typed_by_heads(mlp: Any, halves: list[jax.Array]) -> list[jax.Array]:
+    """Kernels that are still whole, as in Linen's `init`, give types that contradict `heads`."""
+    placement = Placement.of(mlp.axes, halves)
+    names = named.among(placement.role("heads"), placement.mesh.explicit_axes)
+    if not names:
+        return halves
+    fix = "Split it fewer ways, or leave `heads` out of `axes`."
+    placement.check_divides("`intermediate_features`", halves[0].shape[-1], names, fix)
+    return placement.reshard(halves, [(*typed_dims(each)[:-1], names) for each in halves])
+
+
+def _token_split(mlp: Any, x: jax.Array) -> ActivationSplit:
+    return ActivationSplit.of(mlp.axes, [x], Roles(x.ndim - 1))

@@ -7,7 +7,9 @@ import jax
 from flax.linen.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
+from fusedjax._core import axes as named
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._flax.head import check_options, refuse_custom, transformed
 from fusedjax.linen._stock import call_stock
 from fusedjax.losses.head import Head
@@ -21,6 +23,7 @@ class LMHead(nn.Dense):
         use_bias: Unlike in `nn.Dense`, it is off by default.
         scale: A Python number that multiplies the logits before the cap.
         softcap: A Python number. If given, the logits become `softcap * tanh(logits / softcap)`.
+        axes: What its `head` remembers, and so gives to a loss.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -33,9 +36,11 @@ class LMHead(nn.Dense):
     use_bias: bool = False
     scale: float = dataclasses.field(default=1.0, kw_only=True)
     softcap: float | None = dataclasses.field(default=None, kw_only=True)
+    axes: Axes | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         check_options(self.scale, self.softcap)
+        named.check(self.axes)
         super().__post_init__()
 
     @nn.compact
@@ -60,4 +65,4 @@ class LMHead(nn.Dense):
         if self.use_bias:
             bias = self.param("bias", self.bias_init, shape[1:], self.param_dtype)
         scale, softcap = check_options(self.scale, self.softcap)
-        return Head(kernel, bias, scale=scale, softcap=softcap)
+        return Head(kernel, bias, scale=scale, softcap=softcap, axes=self.axes)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.nn.initializers import Initializer, lecun_normal
 from jax.typing import ArrayLike, DTypeLike
 
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation
 from fusedjax._flax import mlp, tiling
 from fusedjax._flax.inputs import check_input
@@ -31,6 +32,8 @@ class GatedMLP(nn.Module):
         kernel_init: Likewise.
         chunk_size: If given, both passes take at most this many tokens at a time, and the
             backward pass recomputes their intermediate values. It changes nothing but rounding.
+        axes: How the tokens, and with `heads` the wide axis, are split over a mesh, if the arrays'
+            types do not say. The parameters stay wherever you put them.
         implementation: The activation's: `"triton"`, `"xla"`, or `None` for the faster one.
 
     Examples:
@@ -47,6 +50,7 @@ class GatedMLP(nn.Module):
     param_dtype: DTypeLike = _option(default=jnp.float32)
     kernel_init: Initializer = _option(default=lecun_normal())
     chunk_size: int | None = _option(default=None)
+    axes: Axes | None = _option(default=None)
     implementation: Implementation = _option(default=None)
 
     def __post_init__(self) -> None:
@@ -63,21 +67,25 @@ class GatedMLP(nn.Module):
         )
         self.gate_proj = dense(self.intermediate_features)
         self.up_proj = dense(self.intermediate_features)
-        self.down_proj = dense(self.features)
+        self.down_proj = dense(self.features, dot_general=_project_down)
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Maps `[..., features]` to the same shape."""
         x = check_input(x, self.features)
         if self.chunk_size is None or x.size == 0:
             return mlp.feed_forward(self, x)
-        chunks = tiling.to_chunks(x, self.chunk_size)
-        if self.is_mutable_collection("params"):
-            # Made outside the loop, they get the keys that they would get without it.
-            mlp.feed_forward(self, chunks[0, :0])
-        return tiling.from_chunks(_scan(self, chunks), x)
+        return mlp.tiled(self, x, functools.partial(_scan, self))
+
+
+def _project_down(wide: jax.Array, kernel: jax.Array, *args: Any, **options: Any) -> jax.Array:
+    sharding = mlp.down_sharding(wide, kernel)
+    return jax.lax.dot_general(wide, kernel, *args, **options, out_sharding=sharding)
 
 
 def _scan(layer: GatedMLP, chunks: jax.Array) -> jax.Array:
+    if layer.is_mutable_collection("params"):
+        # Made outside the loop, they get the keys that they would get without it. XLA drops this.
+        mlp.feed_forward(layer, chunks[0])
     # Linen's own transforms keep each projection's path, by which interceptors add adapters.
     read_parameters = tiling.loop_weights({"params": layer.variables.get("params", {})}, chunks)
 

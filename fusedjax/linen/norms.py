@@ -8,7 +8,9 @@ import flax.linen as nn
 import jax
 from jax.typing import ArrayLike
 
+from fusedjax._core import axes as named
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation, check_name
 from fusedjax._flax import norms
 from fusedjax.linen._stock import call_stock
@@ -20,6 +22,7 @@ class RMSNorm(nn.RMSNorm):
     """`flax.linen.RMSNorm`, with the same fields and parameters, through `fusedjax.rms_norm`.
 
     Attributes:
+        axes: How the input is split over a mesh, if its type does not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run. An option
             that the op lacks, such as a `mask`, takes Flax's code, or raises with `"triton"`.
 
@@ -30,6 +33,7 @@ class RMSNorm(nn.RMSNorm):
         [0.2, 1.4]
     """
 
+    axes: Axes | None = dataclasses.field(default=None, kw_only=True)
     implementation: Implementation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
@@ -44,6 +48,7 @@ class RMSNorm(nn.RMSNorm):
 class LayerNorm(nn.LayerNorm):
     """`flax.linen.LayerNorm` through `fusedjax.layer_norm`. The fields are as for `RMSNorm`."""
 
+    axes: Axes | None = dataclasses.field(default=None, kw_only=True)
     implementation: Implementation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
@@ -58,6 +63,7 @@ class LayerNorm(nn.LayerNorm):
 class GroupNorm(nn.GroupNorm):
     """`flax.linen.GroupNorm` through `fusedjax.group_norm`. The fields are as for `RMSNorm`."""
 
+    axes: Axes | None = dataclasses.field(default=None, kw_only=True)
     implementation: Implementation = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
@@ -87,6 +93,7 @@ def _count_groups(num_groups: int | None, group_size: int | None, channels: int)
 
 
 def _needs_flax(layer: Any, x: jax.Array, mask: Any, obstacle: str | None) -> bool:
+    named.check(layer.axes)
     check_name(layer.implementation)
     if not layer.force_float32_reductions:
         obstacle = "`force_float32_reductions=False`"
@@ -110,6 +117,7 @@ def _through(
         *parameters,
         epsilon=layer.epsilon,
         dtype=norms.result_dtype(layer, x, *parameters),
+        axes=layer.axes,
         implementation=layer.implementation,
         **options,
     )

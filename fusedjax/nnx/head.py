@@ -6,6 +6,8 @@ import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
+from fusedjax._core import axes as named
+from fusedjax._core.axes import Axes
 from fusedjax._flax.head import check_options, refuse_custom, transformed
 from fusedjax.losses.head import Head
 
@@ -19,6 +21,7 @@ class LMHead(nnx.Linear):
         use_bias: Unlike in `nnx.Linear`, it is off by default.
         scale: A Python number that multiplies the logits before the cap.
         softcap: A Python number. If given, the logits become `softcap * tanh(logits / softcap)`.
+        axes: What its `head` remembers, and so gives to a loss.
         **options: Those of `nnx.Linear`, `rngs` among them.
 
     Examples:
@@ -28,6 +31,8 @@ class LMHead(nnx.Linear):
         ((2, 100), 100)
     """
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(
         self,
         in_features: int,
@@ -36,9 +41,11 @@ class LMHead(nnx.Linear):
         use_bias: bool = False,
         scale: float = 1.0,
         softcap: float | None = None,
+        axes: Axes | None = None,
         **options: Any,
     ) -> None:
         self.scale, self.softcap = check_options(scale, softcap)
+        self.axes = named.check(axes)
         super().__init__(in_features, out_features, use_bias=use_bias, **options)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
@@ -56,4 +63,4 @@ class LMHead(nnx.Linear):
             promote_dtype=self.promote_dtype is not promote_dtype,
         )
         bias = None if self.bias is None else self.bias[...]
-        return Head(self.kernel[...], bias, scale=self.scale, softcap=self.softcap)
+        return Head(self.kernel[...], bias, scale=self.scale, softcap=self.softcap, axes=self.axes)

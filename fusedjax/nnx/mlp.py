@@ -10,6 +10,7 @@ from flax import nnx
 from jax.nn.initializers import Initializer, lecun_normal
 from jax.typing import ArrayLike, DTypeLike
 
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation
 from fusedjax._flax import mlp, tiling
 from fusedjax._flax.inputs import check_input
@@ -33,6 +34,8 @@ class GatedMLP(nnx.Module):
         kernel_init: Likewise.
         chunk_size: If given, both passes take at most this many tokens at a time, and the
             backward pass recomputes their intermediate values. It changes nothing but rounding.
+        axes: How the tokens, and with `heads` the wide axis, are split over a mesh, if the arrays'
+            types do not say. The parameters stay wherever you put them.
         implementation: The activation's: `"triton"`, `"xla"`, or `None` for the faster one.
         rngs: For the parameters.
 
@@ -40,6 +43,8 @@ class GatedMLP(nnx.Module):
         >>> GatedMLP(8, 32, chunk_size=4, rngs=nnx.Rngs(0))(jnp.ones((2, 5, 8))).shape
         (2, 5, 8)
     """
+
+    axes: Axes | None = None  # For a pickle that has none.
 
     def __init__(
         self,
@@ -52,12 +57,13 @@ class GatedMLP(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
         chunk_size: int | None = None,
+        axes: Axes | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.features, self.intermediate_features = features, intermediate_features
         self.activation, self.chunk_size = activation, chunk_size
-        self.implementation = implementation
+        self.axes, self.implementation = axes, implementation
         mlp.check_options(self)
         linear = functools.partial(
             nnx.Linear,
@@ -77,8 +83,8 @@ class GatedMLP(nnx.Module):
         mlp.check_options(self)
         x = check_input(x, self.features)
         if self.chunk_size is None or x.size == 0:
-            return mlp.feed_forward(self, x)
-        return tiling.from_chunks(self._scan(tiling.to_chunks(x, self.chunk_size)), x)
+            return _feed_forward(self, x)
+        return mlp.tiled(self, x, self._scan)
 
     def _scan(self, chunks: jax.Array) -> jax.Array:
         # `nnx.scan` and `nnx.remat` write every parameter back, which fails on a frozen model that
@@ -91,7 +97,7 @@ class GatedMLP(nnx.Module):
         def step(counts: Any, chunk: jax.Array) -> tuple[Any, jax.Array]:
             before = read_constants()
             copy = nnx.merge(graph, counts, before, copy=True)
-            output = mlp.feed_forward(copy, chunk)
+            output = _feed_forward(copy, chunk)
             counts, after = nnx.state(copy, nnx.RngCount, ...)
             _refuse_updates(jax.tree.leaves(before), jax.tree.leaves(after))
             return counts, output
@@ -99,6 +105,13 @@ class GatedMLP(nnx.Module):
         counts, outputs = jax.lax.scan(step, counts, chunks)
         nnx.update(self, counts)
         return outputs
+
+
+def _feed_forward(layer: GatedMLP, x: jax.Array) -> jax.Array:
+    is_module = isinstance(layer.down_proj, nnx.Module)
+    sharding = mlp.down_sharding(x, nnx.state(layer.down_proj, nnx.Param) if is_module else None)
+    # Passed only if need be, since a projection of the user's own may not take it.
+    return mlp.feed_forward(layer, x, **({} if sharding is None else {"out_sharding": sharding}))
 
 
 def _refuse_updates(before: list[jax.Array], after: list[jax.Array]) -> None:

@@ -9,7 +9,9 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
+from fusedjax._core import axes as named
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation, check_name
 from fusedjax._flax import norms
 from fusedjax._flax.inputs import check_input
@@ -24,6 +26,7 @@ class RMSNorm(nnx.RMSNorm):
 
     Args:
         num_features: The size of the input's last axis.
+        axes: How the input is split over a mesh, if its type does not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run. An option
             that the op lacks, such as a `mask`, takes Flax's code, or raises with `"triton"`.
         **options: Those of Flax's layer, `rngs` among them.
@@ -34,12 +37,19 @@ class RMSNorm(nnx.RMSNorm):
         [0.2, 1.4]
     """
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(
-        self, num_features: int, *, implementation: Implementation = None, **options: Any
+        self,
+        num_features: int,
+        *,
+        axes: Axes | None = None,
+        implementation: Implementation = None,
+        **options: Any,
     ) -> None:
         check_name(implementation)
         super().__init__(num_features, **options)
-        self.implementation = implementation
+        self.axes, self.implementation = named.check(axes), implementation
 
     def __call__(self, x: ArrayLike, mask: jax.Array | None = None) -> jax.Array:
         """Normalises `x`, `[..., num_features]`."""
@@ -52,12 +62,19 @@ class RMSNorm(nnx.RMSNorm):
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm` through `fusedjax.layer_norm`. The arguments are as for `RMSNorm`."""
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(
-        self, num_features: int, *, implementation: Implementation = None, **options: Any
+        self,
+        num_features: int,
+        *,
+        axes: Axes | None = None,
+        implementation: Implementation = None,
+        **options: Any,
     ) -> None:
         check_name(implementation)
         super().__init__(num_features, **options)
-        self.implementation = implementation
+        self.axes, self.implementation = named.check(axes), implementation
 
     def __call__(self, x: ArrayLike, *, mask: jax.Array | None = None) -> jax.Array:
         """Normalises `x`, `[..., num_features]`."""
@@ -70,18 +87,21 @@ class LayerNorm(nnx.LayerNorm):
 class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm` through `fusedjax.group_norm`. The options are as for `RMSNorm`."""
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(
         self,
         num_features: int,
         num_groups: int | None = 32,
         group_size: int | None = None,
         *,
+        axes: Axes | None = None,
         implementation: Implementation = None,
         **options: Any,
     ) -> None:
         check_name(implementation)
         super().__init__(num_features, num_groups, group_size, **options)
-        self.implementation = implementation
+        self.axes, self.implementation = named.check(axes), implementation
 
     def __call__(self, x: ArrayLike, *, mask: jax.Array | None = None) -> jax.Array:
         """Normalises `x`, `[batch, ..., num_features]`."""
@@ -127,6 +147,7 @@ def _through(
         *jax.tree.map(rounded, [x, *parameters]),
         epsilon=layer.epsilon,
         dtype=dtype,
+        axes=layer.axes,
         implementation=layer.implementation,
         **options,
     )

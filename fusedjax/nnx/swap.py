@@ -2,7 +2,9 @@
 
 from flax import nnx
 
+from fusedjax._core import axes as named
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation, check_name
 from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
@@ -13,7 +15,9 @@ _FUSED: dict[type, type] = {
 }
 
 
-def swap_layers(model: nnx.Module, *, implementation: Implementation = None) -> None:
+def swap_layers(
+    model: nnx.Module, *, axes: Axes | None = None, implementation: Implementation = None
+) -> None:
     """Makes each of Flax's `RMSNorm`s, `LayerNorm`s and `GroupNorm`s in `model` ours, in place.
 
     Only their class changes. Modules and variables stay the same objects at the same paths, so
@@ -23,7 +27,8 @@ def swap_layers(model: nnx.Module, *, implementation: Implementation = None) -> 
 
     Args:
         model: Any NNX module, or one of those norms itself.
-        implementation: For the swapped norms. A named one is also given to those already swapped.
+        axes: For the swapped norms. If given, it also goes to those already swapped.
+        implementation: Likewise.
 
     Examples:
         >>> model = nnx.Sequential(nnx.LayerNorm(8, rngs=nnx.Rngs(0)))
@@ -34,11 +39,13 @@ def swap_layers(model: nnx.Module, *, implementation: Implementation = None) -> 
     checks.instance(
         "model", model, nnx.Module, "an `nnx.Module` (in Linen, import from `fusedjax.linen`)"
     )
+    named.check(axes)
     check_name(implementation)
     for _, node in list(nnx.iter_graph(model, graph=True)):
         if type(node) in _FUSED:
-            node.implementation = implementation
+            node.axes, node.implementation = axes, implementation
             # NNX's own `__setattr__` would record `__class__` as one of the module's attributes.
             object.__setattr__(node, "__class__", _FUSED[type(node)])
-        elif implementation is not None and type(node) in _FUSED.values():
-            node.implementation = implementation
+        elif type(node) in _FUSED.values():
+            node.axes = axes or node.axes
+            node.implementation = implementation or node.implementation

@@ -196,7 +196,7 @@ def test_data_parallel_tiles_gather_nothing(framework, style):
     apply, parameters = as_function(make(framework, chunk_size=8 if style != "shard_map" else 4), x)
     expected = reference(parameters, x)
     axis_type = AxisType.Auto if style == "Auto" else AxisType.Explicit
-    with jax.set_mesh(Mesh(jax.devices("cpu"), ("data",), axis_types=(axis_type,))):
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:4], ("data",), axis_types=(axis_type,))):
         if style == "shard_map":
             apply = jax.shard_map(apply, in_specs=(P(), P("data")), out_specs=P("data"))
         cotangent = np.random.default_rng(1).integers(-64, 64, x.shape).astype(np.float32) / 32
