@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Dims
+from fusedjax.models.sharding import ModelMesh, on_host
 
 
 class Placement(NamedTuple):
@@ -29,7 +31,8 @@ class Placement(NamedTuple):
 class Cache:
     """One sequence for each row, without its padding. `model.init_cache` makes one.
 
-    Every leaf has the batch as its first axis, so `jax.tree.map` can repeat or reorder rows.
+    Every leaf has the batch as its first axis, so `jax.tree.map` can repeat or reorder rows. One
+    with four axes has heads as its second, which a mesh can split too.
 
     Attributes:
         layers: A pytree for each layer, which that layer alone makes and reads.
@@ -44,10 +47,35 @@ class Cache:
     max_length: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, layers: tuple[Any, ...], batch: int, max_length: int) -> Self:
+    def empty(
+        cls, layers: tuple[Any, ...], batch: int, max_length: int, mesh: ModelMesh | None
+    ) -> Self:
         """Returns a cache that has seen nothing."""
         # Two arrays, since one buffer cannot be donated twice.
-        return cls(layers, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.int32), max_length)
+        lengths, positions = zeros((batch,), jnp.int32, mesh), zeros((batch,), jnp.int32, mesh)
+        return cls(layers, lengths, positions, max_length)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any, mesh: ModelMesh | None) -> jax.Array:
+    """Returns a leaf of an empty cache."""
+    if mesh is None:
+        return jnp.zeros(shape, dtype)
+    return mesh.create(jnp.zeros, shape, dtype, _dims(shape, mesh))
+
+
+def leaf_dims(cache: Cache | None, mesh: ModelMesh) -> list[Dims]:
+    """Returns the split of each leaf."""
+    return [_dims(leaf.shape, mesh) for leaf in jax.tree.leaves(cache)]
+
+
+def check_room(cache: Cache, length: int, segment_ids: np.ndarray | None) -> None:
+    """Raises what `place` would outside `jit`, for a cache that is on a mesh."""
+    added = length if segment_ids is None else (segment_ids != 0).sum(1)
+    needed = np.where(added, on_host(cache.lengths) + added, 0).max(initial=0)
+    if needed > cache.max_length:
+        raise _overflow(cache, needed)
+    if segment_ids is not None:
+        other_sequences(segment_ids)
 
 
 def place(
@@ -81,7 +109,7 @@ def advance(cache: Cache, placement: Placement, layers: tuple[Any, ...]) -> Cach
     return Cache(layers, lengths, positions, cache.max_length)
 
 
-def other_sequences(segment_ids: jax.Array) -> jax.Array:
+def other_sequences(segment_ids: Any) -> jax.Array:
     """Returns which ids are neither 0 nor 1. Outside `jit`, raises if any is."""
     is_other = (segment_ids != 0) & (segment_ids != 1)
     if not isinstance(is_other, jax.core.Tracer) and is_other.any():
@@ -110,6 +138,10 @@ def check(cache: Any, model: Any, shape: tuple[int, ...]) -> None:
             f"`cache` must hold this model's state: {_outline(wanted)}. Received "
             f"{_outline(cache)}. Make it with this model's `init_cache`."
         )
+
+
+def _dims(shape: tuple[int, ...], mesh: ModelMesh) -> Dims:
+    return mesh.dims(shape, "batch", "heads" if len(shape) == 4 else None)
 
 
 def _outline(cache: Cache) -> str:

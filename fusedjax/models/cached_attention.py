@@ -5,11 +5,10 @@ the query and key within their blocks, and `d` the feature.
 """
 
 import functools
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from fusedjax._core import varying
 from fusedjax.models.blockwise_attention import wide_dot
@@ -20,11 +19,6 @@ class KeyValues(NamedTuple):
 
     keys: jax.Array
     values: jax.Array
-
-    @classmethod
-    def empty(cls, shape: tuple[int, int, int, int], dtype: DTypeLike) -> Self:
-        """Returns zeros, which a weight of 0 cancels as it could not cancel NaN."""
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("window", "max_block"))  # One trace for all layers.

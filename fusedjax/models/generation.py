@@ -1,6 +1,6 @@
 """Batched sampling, as one compiled loop."""
 
-import functools
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks, varying
+from fusedjax._core.axes import Dims
 from fusedjax._core.checks import Scalar
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses._inputs import head_inputs
@@ -18,6 +19,7 @@ from fusedjax.models.cache import Cache
 from fusedjax.models.llama import Llama
 from fusedjax.models.prompts import Prompts
 from fusedjax.models.sampling import sample
+from fusedjax.models.sharding import keep_split
 
 
 def generate(
@@ -57,6 +59,7 @@ def generate(
         It is of the whole softmax at `temperature` (at 1, if that is 0), before `top_k` and
         `top_p`: what `linear_log_probs` gives for `shift_labels(tokens)`, one place to the right.
         To run the model on these tokens, only padding on the left needs `segment_ids`.
+        If the model has `axes`, each result is whole on every device, so any process can read it.
 
     Examples:
         >>> from fusedjax import models
@@ -76,7 +79,8 @@ def generate(
             f"{checks.describe(model)}. Call `nnx.merge` first if you split the model."
         )
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
-    prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size)
+    mesh = model._mesh(checks.integer_array("tokens", tokens))
+    prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size, mesh)
     temperature = checks.scalar("temperature", temperature, 0.0)
     settings = _Settings(
         _checked_key(key, temperature),
@@ -86,7 +90,12 @@ def generate(
         special_tokens.pad_id(pad_token_id, model.origin, vocab_size),
     )
     steps = checks.size("max_new_tokens", max_new_tokens)
-    results = _generate(model, prompts, settings, steps, checks.positive_size("top_k", top_k))
+    sizes = _Sizes(steps, checks.positive_size("top_k", top_k))
+    if mesh is None:
+        results = _generate(model, prompts, settings, sizes)
+    else:
+        whole: list[Dims] = [()] * 3
+        results = mesh.call(_generate, model, model._rules(mesh), whole, prompts, settings, sizes)
     return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
 
 
@@ -100,6 +109,15 @@ class _Settings(NamedTuple):
     pad_id: jax.Array
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    """The options that shape the program."""
+
+    steps: int
+    top_k: int | None
+
+
 class _Progress(NamedTuple):
     """The loop's state. `sampled` is the new tokens, mask and log-probabilities so far."""
 
@@ -110,10 +128,11 @@ class _Progress(NamedTuple):
     sampled: tuple[jax.Array, ...]
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "top_k"))
+@jax.jit
 def _generate(
-    model: Llama, prompts: Prompts, settings: _Settings, steps: int, top_k: int | None
+    model: Llama, prompts: Prompts, settings: _Settings, sizes: _Sizes
 ) -> tuple[jax.Array, ...]:
+    steps, top_k = sizes.steps, sizes.top_k
     model, settings = jax.lax.stop_gradient((model, settings))
     batch, length = prompts.tokens.shape
     _, rows, head = head_inputs(jnp.zeros((0, model.config.hidden_size), model.dtype), model.head)
@@ -126,6 +145,8 @@ def _generate(
             state.latest[:, None], segment_ids=running[:, None], cache=state.cache
         )
         logits = head.transform.logits(head.scores(hidden[:, 0].astype(rows.dtype)))
+        # Gathered once, since sampling passes over the vocabulary dozens of times.
+        logits = keep_split(model.axes, logits, "batch")
         key = jax.random.fold_in(settings.key, state.step)
         tokens, log_probs = sample(logits, key, settings.temperature, top_k, settings.top_p)
         new = tokens, running, log_probs

@@ -1,12 +1,78 @@
 """Checks on what a model is called with."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
+from fusedjax.models import cache as caching
+from fusedjax.models.cache import Cache
+from fusedjax.models.sharding import keep_split, on_host
+
+
+class Inputs(NamedTuple):
+    """One call's arrays, which all start `[..., length]`. It has `ids` or `embeddings`."""
+
+    ids: jax.Array | None
+    segment_ids: jax.Array | None
+    positions: jax.Array | None
+    embeddings: jax.Array | None
+
+    @classmethod
+    def checked(cls, tokens: Any, segments: Any, places: Any, embeddings: Any, width: int) -> Self:
+        """Checks the shapes and dtypes of a model's arguments."""
+        shape = token_shape(tokens, embeddings, width)
+        return cls(
+            # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
+            checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
+            None if segments is None else segment_ids(segments, shape),
+            None if places is None else positions(places, shape),
+            None if embeddings is None else checks.float_array("embeddings", embeddings),
+        )
+
+    @property
+    def per_token(self) -> jax.Array:
+        """An array of the tokens' shape, split as they are."""
+        if self.embeddings is None:
+            assert self.ids is not None
+            return self.ids
+        return self.embeddings.sum(-1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[..., length]`."""
+        return self.per_token.shape if self.embeddings is None else self.embeddings.shape[:-1]
+
+    def as_rows(self, axes: Axes | None) -> "Inputs":
+        """Returns the arrays with one batch axis. A device gets the segments of whole rows."""
+        shape = self.shape
+
+        def rows(array: jax.Array | None, *roles: str) -> jax.Array | None:
+            if array is None:
+                return None
+            array = array.reshape(math.prod(shape[:-1]), *array.shape[len(shape) - 1 :])
+            return keep_split(axes, array, *roles)
+
+        return Inputs(
+            rows(self.ids, "batch", "sequence"),
+            rows(self.segment_ids, "batch"),
+            rows(self.positions, "batch"),
+            rows(self.embeddings, "batch", "sequence"),
+        )
+
+    def check_values(self, vocab_size: int, cache: Cache | None) -> None:
+        """Raises what an eager call would, before a call on a mesh, which is always compiled."""
+        if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves((self, cache))):
+            return
+        segments = None if self.segment_ids is None else on_host(self.segment_ids)
+        if self.ids is not None:
+            known_tokens(on_host(self.ids), vocab_size, None if segments is None else segments == 0)
+        if cache is not None:
+            caching.check_room(cache, self.shape[-1], segments)
 
 
 def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ...]:
@@ -54,7 +120,7 @@ def positions(value: Any, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(array, shape)
 
 
-def known_tokens(tokens: jax.Array, vocab_size: int, is_padding: jax.Array | None) -> jax.Array:
+def known_tokens(tokens: Any, vocab_size: int, is_padding: Any) -> jax.Array:
     """Returns which ids are in the vocabulary. Outside `jit`, raises if a real token is not."""
     known = (tokens >= 0) & (tokens < vocab_size)
     unknown = ~known if is_padding is None else ~known & ~is_padding

@@ -1,28 +1,32 @@
 """The Llama family in Flax NNX. Modules have the names that they have in transformers."""
 
 import dataclasses
-import math
 from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike
 
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation
 from fusedjax.losses.head import Head
 from fusedjax.models import cache as caching
-from fusedjax.models import inputs
+from fusedjax.models import initial_values, inputs, llama_sharding
 from fusedjax.models.adapters import merged_projection
-from fusedjax.models.attention import causal_attention
 from fusedjax.models.cache import Cache
-from fusedjax.models.cached_attention import KeyValues, cached_attention
+from fusedjax.models.cached_attention import KeyValues
+from fusedjax.models.inputs import Inputs
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.origin import Origin
 from fusedjax.models.packing import sequence_starts
 from fusedjax.models.remat import rematerialised
+from fusedjax.models.sharded_attention import attend, attend_with_cache, stored_key_heads
+from fusedjax.models.sharded_embedding import embed
+from fusedjax.models.sharding import ModelMesh, Rules, keep_split
 from fusedjax.nnx import GatedMLP, RMSNorm
 from fusedjax.nnx.norms import add_and_normalize
 from fusedjax.ops.rope import rotate
@@ -30,11 +34,13 @@ from fusedjax.ops.rope import rotate
 
 @dataclasses.dataclass(frozen=True)
 class _Parts:
-    """Makes Flax layers that share a model's dtypes and initialisation."""
+    """Makes Flax layers that share a model's dtypes, axes and initialisation."""
 
     config: LlamaConfig
     dtype: np.dtype
     param_dtype: np.dtype
+    axes: Axes | None
+    initializer: Initializer
     rngs: nnx.Rngs
 
     def linear(self, in_features: int, out_features: int, use_bias: bool) -> nnx.Linear:
@@ -42,7 +48,7 @@ class _Parts:
             in_features,
             out_features,
             use_bias=use_bias,
-            kernel_init=nnx.initializers.normal(self.config.initializer_range),
+            kernel_init=self.initializer,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             rngs=self.rngs,
@@ -52,6 +58,7 @@ class _Parts:
         return RMSNorm(
             features,
             epsilon=self.config.rms_norm_eps,
+            axes=self.axes,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             rngs=self.rngs,
@@ -62,7 +69,8 @@ class _Parts:
             self.config.hidden_size,
             self.config.intermediate_size,
             use_bias=self.config.mlp_bias,
-            kernel_init=nnx.initializers.normal(self.config.initializer_range),
+            axes=self.axes,
+            kernel_init=self.initializer,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             rngs=self.rngs,
@@ -72,7 +80,7 @@ class _Parts:
         return nnx.Embed(
             self.config.vocab_size,
             self.config.hidden_size,
-            embedding_init=nnx.initializers.normal(self.config.initializer_range),
+            embedding_init=self.initializer,
             # A frequent token's gradient has thousands of terms, too many to sum in bfloat16.
             dtype=jnp.promote_types(self.dtype, jnp.float32),
             param_dtype=self.param_dtype,
@@ -91,9 +99,12 @@ class _Layout(NamedTuple):
 class Attention(nnx.Module):
     """Grouped-query self-attention with rotary positions."""
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(self, config: LlamaConfig, parts: _Parts) -> None:
         self.head_dim, self.window = config.head_dim, config.sliding_window
         self.key_heads, self.rotary = config.num_key_value_heads, config.rotary
+        self.axes = parts.axes
         self.implementation: Implementation = None
         query_size = config.num_attention_heads * config.head_dim
         key_size = config.num_key_value_heads * config.head_dim
@@ -104,9 +115,13 @@ class Attention(nnx.Module):
         self.q_norm = parts.norm(config.head_dim) if config.qk_norm else None
         self.k_norm = parts.norm(config.head_dim) if config.qk_norm else None
 
-    def init_state(self, batch: int, max_length: int, dtype: np.dtype) -> KeyValues:
+    def init_state(
+        self, batch: int, max_length: int, dtype: np.dtype, mesh: ModelMesh | None
+    ) -> KeyValues:
         """Returns this layer's part of an empty cache."""
-        return KeyValues.empty((batch, self.key_heads, max_length, self.head_dim), dtype)
+        shape = batch, stored_key_heads(mesh, self.key_heads), max_length, self.head_dim
+        # Zeros, which a weight of 0 cancels as it could not cancel NaN.
+        return KeyValues(caching.zeros(shape, dtype, mesh), caching.zeros(shape, dtype, mesh))
 
     def __call__(
         self, x: jax.Array, layout: _Layout, state: KeyValues | None
@@ -114,22 +129,25 @@ class Attention(nnx.Module):
         def heads(projected: jax.Array) -> jax.Array:
             count = projected.shape[-1] // self.head_dim
             # A float32 adapter widens its projection's output.
-            return projected.astype(x.dtype).reshape(*x.shape[:2], count, self.head_dim)
+            split = projected.astype(x.dtype).reshape(*x.shape[:2], count, self.head_dim)
+            return keep_split(self.axes, split, "batch", "sequence", "heads")
 
         query, key, value = heads(self.q_proj(x)), heads(self.k_proj(x)), heads(self.v_proj(x))
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = (
-            rotate(each, layout.positions, self.rotary, None, self.implementation)
+            rotate(each, layout.positions, self.rotary, self.axes, self.implementation)
             for each in (query, key)
         )
         if state is None:
-            output = causal_attention(query, key, value, starts=layout.starts, window=self.window)
+            output = attend(self.axes, query, key, value, starts=layout.starts, window=self.window)
         else:
-            output, state = cached_attention(
-                query, key, value, state, layout.slots, window=self.window
+            assert layout.slots is not None
+            output, state = attend_with_cache(
+                self.axes, query, key, value, state, layout.slots, window=self.window
             )
-        return self.o_proj(jax.lax.collapse(output, 2)), state
+        output = self.o_proj(jax.lax.collapse(output, 2))
+        return keep_split(self.axes, output, "batch", "sequence"), state
 
 
 class DecoderLayer(nnx.Module):
@@ -154,13 +172,25 @@ class Llama(nnx.Module):
         config: The sizes and options, under their names in config.json.
         dtype: What the model computes in, and the dtype of its hidden states.
         remat: Whether the backward pass recomputes each layer.
+        axes: Which axes of a mesh split its tokens and parameters.
     """
 
+    axes: Axes | None = None  # For a pickle that has none.
+
     def __init__(
-        self, origin: Origin, *, dtype: np.dtype, param_dtype: np.dtype, remat: bool, rngs: nnx.Rngs
+        self,
+        origin: Origin,
+        *,
+        dtype: np.dtype,
+        param_dtype: np.dtype,
+        remat: bool,
+        axes: Axes | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        config = LlamaConfig.from_settings(origin.settings)
-        parts = _Parts(config, dtype, param_dtype, rngs)
+        config, mesh = LlamaConfig.from_settings(origin.settings), ModelMesh.of(axes)
+        normal = nnx.initializers.normal if mesh is None else initial_values.deferred_normal
+        parts = _Parts(config, dtype, param_dtype, axes, normal(config.initializer_range), rngs)
+        self.axes = axes
         self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
         self.embed_tokens = parts.embed()
         self.layers = nnx.List(DecoderLayer(config, parts) for _ in range(config.num_hidden_layers))
@@ -170,6 +200,8 @@ class Llama(nnx.Module):
             if config.tie_word_embeddings
             else parts.linear(config.hidden_size, config.vocab_size, use_bias=False)
         )
+        if mesh is not None:
+            initial_values.place(self, mesh, self._rules(mesh))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Completes a pickle whose layers predate their fused ops, and so lack those options."""
@@ -189,16 +221,18 @@ class Llama(nnx.Module):
     def head(self) -> Head:
         """The output projection. Read it inside the loss function, so that it gets a gradient."""
         if self.lm_head is None:
-            return Head.tied(self.embed_tokens.embedding[...])
+            return Head.tied(self.embed_tokens.embedding[...], axes=self.axes)
         kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
-        return Head(kernel, None if bias is None else bias[...])
+        return Head(kernel, None if bias is None else bias[...], axes=self.axes)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
         batch = checks.size("batch", batch, least=0)
         max_length = checks.size("max_length", max_length)
-        states = (each.self_attn.init_state(batch, max_length, self.dtype) for each in self.layers)
-        return Cache.empty(tuple(states), batch, max_length)
+        mesh = self._mesh()
+        sizes = batch, max_length, self.dtype, mesh
+        states = tuple(each.self_attn.init_state(*sizes) for each in self.layers)
+        return Cache.empty(states, batch, max_length, mesh)
 
     @overload
     def __call__(
@@ -245,25 +279,37 @@ class Llama(nnx.Module):
                 skipped and takes no room. A token for which there is no room is an error or,
                 under `jit`, gives NaN.
         """
-        hidden_size = self.config.hidden_size
-        shape = inputs.token_shape(tokens, embeddings, hidden_size)
-        rows = (math.prod(shape[:-1]), shape[-1])
-        segments = is_padding = given = None
-        if segment_ids is not None:
-            segments = inputs.segment_ids(segment_ids, shape).reshape(rows)
-            is_padding = segments.reshape(shape) == 0
-        if positions is not None:
-            given = inputs.positions(positions, shape).reshape(rows)
-
-        x = self._look_up(tokens, is_padding) if embeddings is None else jnp.asarray(embeddings)
-        x = _zero_padding(x, is_padding).astype(self.dtype).reshape(*rows, hidden_size)
-        if cache is None:
-            x = self._whole_rows(x, segments, given)
+        given = Inputs.checked(tokens, segment_ids, positions, embeddings, self.config.hidden_size)
+        mesh = self._mesh(given.per_token)
+        if cache is not None:
+            caching.check(cache, self, given.shape)
+        if mesh is None:
+            hidden, cache = self._forward(given, cache)
         else:
-            caching.check(cache, self, shape)
-            x, cache = self._continued_rows(x, segments, given, cache)
-        hidden = _zero_padding(self.norm(x).reshape(*shape, hidden_size), is_padding)
+            given.check_values(self.config.vocab_size, cache)
+            dims = [(*mesh.token_dims(given.shape), ()), *caching.leaf_dims(cache, mesh)]
+            hidden, cache = mesh.call(Llama._forward, self, self._rules(mesh), dims, given, cache)
         return hidden if cache is None else (hidden, cache)
+
+    def _mesh(self, per_token: jax.Array | None = None) -> ModelMesh | None:
+        return ModelMesh.for_call(self, llama_sharding.RULES, per_token)
+
+    def _rules(self, mesh: ModelMesh) -> Rules:
+        return llama_sharding.rules_on(mesh, self.config)
+
+    def _forward(self, given: Inputs, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
+        ids, segments, positions, x = given.as_rows(self.axes)
+        is_padding = None if segments is None else segments == 0
+        if x is None:
+            assert ids is not None
+            x = self._look_up(ids, is_padding)
+        x = _zero_padding(x, is_padding).astype(self.dtype)
+        x = keep_split(self.axes, x, "batch", "sequence")
+        if cache is None:
+            x = self._whole_rows(x, segments, positions)
+        else:
+            x, cache = self._continued_rows(x, segments, positions, cache)
+        return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
 
     def _whole_rows(
         self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None
@@ -288,12 +334,10 @@ class Llama(nnx.Module):
             x, states[index] = layer(x, layout, states[index])
         return x, caching.advance(cache, placement, tuple(states))
 
-    def _look_up(self, tokens: ArrayLike | None, is_padding: jax.Array | None) -> jax.Array:
-        # Widened first, since a uint8 or int16 id cannot be compared with a larger vocabulary.
-        ids = checks.integer_array("tokens", tokens).astype(int)
+    def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
         # Left alone, a negative id would count from the end of the table.
-        return jnp.where(known[..., None], self.embed_tokens(ids), jnp.nan)
+        return jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
 
 
 def _zero_padding(x: jax.Array, is_padding: jax.Array | None) -> jax.Array:

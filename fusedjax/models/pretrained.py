@@ -13,12 +13,16 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from fusedjax._core import axes as named
 from fusedjax._core import checks
+from fusedjax._core.axes import Axes
 from fusedjax.models import hardware, hub, reading, weights, writing
 from fusedjax.models.extras import require
 from fusedjax.models.llama import Llama
 from fusedjax.models.llama_config import LlamaConfig
+from fusedjax.models.one_writer import write_once
 from fusedjax.models.origin import Origin
+from fusedjax.models.sharding import ModelMesh, parameters_of
 
 
 def from_config(
@@ -28,6 +32,7 @@ def from_config(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike = jnp.float32,
     remat: bool = False,
+    axes: Axes | None = None,
 ) -> Llama:
     """Returns a model with random weights.
 
@@ -37,6 +42,7 @@ def from_config(
         dtype: As in `from_pretrained`.
         param_dtype: As in `from_pretrained`.
         remat: As in `from_pretrained`.
+        axes: As in `from_pretrained`. The weights are those that one device would get.
 
     Examples:
         >>> config = {
@@ -67,7 +73,7 @@ def from_config(
         raise TypeError(
             f"`config` must hold only what JSON can. {error}. Use Python's own numbers and strings."
         ) from error
-    return Llama(origin, **_options(dtype, param_dtype, remat), rngs=rngs)
+    return Llama(origin, **_options(dtype, param_dtype, remat), axes=named.check(axes), rngs=rngs)
 
 
 def from_pretrained(
@@ -76,6 +82,7 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike = jnp.float32,
     remat: bool = False,
+    axes: Axes | None = None,
 ) -> Llama:
     """Loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint. Needs the `models` extra.
 
@@ -86,17 +93,22 @@ def from_pretrained(
             float16 on older GPUs, and float32 on a CPU.
         param_dtype: What the parameters are held in. Most small Adam steps vanish in bfloat16.
         remat: Whether to recompute each layer in the backward pass, to save memory.
+        axes: Which axes of a mesh split the tokens and the parameters. Each device reads only its
+            own part of the checkpoint. The model and its `head` remember this.
 
     Raises:
         ValueError: Naming a setting that is not implemented, or a tensor that is missing,
-            unexpected or of the wrong shape.
+            unexpected or of the wrong shape, or a size that the mesh cannot split.
         OSError: If the checkpoint cannot be found or downloaded.
     """
     options = _options(dtype, param_dtype, remat)
+    mesh = ModelMesh.of(named.check(axes))
     require("safetensors", "Loading a checkpoint")
     folder = hub.locate(folder_or_hub_id, check=_read_config)
     model = _abstract_model(reading.read_origin(folder), options)
-    weights.load_weights(model, reading.read_tensors(folder))
+    model.set_attributes(axes=axes)
+    shardings = None if mesh is None else _shardings(model, mesh.with_devices())
+    weights.load_weights(model, reading.read_tensors(folder), shardings)
     return model
 
 
@@ -106,6 +118,8 @@ def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
     LoRA adapters are merged into the saved weights, and the model is not changed. The tokenizer
     that the model was loaded with is saved too. If the save is interrupted, a checkpoint that was
     in the folder is either as it was or wholly replaced. Other files there are left alone.
+
+    If the model's mesh spans several processes, they must all call this. The first one writes.
 
     Args:
         model: A model from `from_pretrained` or `from_config`.
@@ -123,7 +137,6 @@ def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
         )
     require("safetensors", "Saving a checkpoint")
     folder = Path(folder).expanduser()
-    _check_replaceable(folder, model.config)
     template = _abstract_model(model.origin, _options(jnp.float32, jnp.float32, remat=False))
     tensors = weights.export_weights(model, template)
 
@@ -132,7 +145,20 @@ def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
     # transformers casts the weights to this as it loads them. Older versions read `torch_dtype`.
     dtype = jnp.result_type(*{tensor.dtype for tensor in tensors.values()})
     settings["dtype"] = settings["torch_dtype"] = dtype.name
-    writing.write_checkpoint(folder, settings, tensors, dict(model.origin.companions))
+
+    def write(tensors: dict[str, weights.PendingTensor]) -> None:
+        _check_replaceable(folder, model.config)
+        writing.write_checkpoint(folder, settings, tensors, dict(model.origin.companions))
+
+    write_once(model, tensors, write)
+
+
+def _shardings(model: Llama, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedSharding]:
+    rules = model._rules(mesh)
+    return {
+        path: mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
+        for path, parameter in parameters_of(model)
+    }
 
 
 def _abstract_model(origin: Origin, options: dict[str, Any]) -> Llama:

@@ -11,6 +11,7 @@ import numpy as np
 from fusedjax._core import checks
 from fusedjax.models import inputs
 from fusedjax.models.cache import other_sequences
+from fusedjax.models.sharding import ModelMesh
 
 
 class Prompts(NamedTuple):
@@ -28,7 +29,7 @@ class Prompts(NamedTuple):
 
     @classmethod
     def checked(
-        cls, tokens: Any, segment_ids: Any, vocab_size: int
+        cls, tokens: Any, segment_ids: Any, vocab_size: int, mesh: ModelMesh | None
     ) -> tuple[Self, tuple[int, ...]]:
         """Returns the prompts as rows, and the shape that they came in."""
         ids = checks.integer_array("tokens", tokens)
@@ -40,6 +41,9 @@ class Prompts(NamedTuple):
             )
         if segment_ids is not None:
             segment_ids = inputs.segment_ids(segment_ids, shape)
+        if mesh is not None:
+            # Ids are small, and every process must be able to read them to raise the same error.
+            ids, segment_ids = jax.tree.map(mesh.put, (ids, segment_ids))
         rows, is_real, is_refused = _as_rows(ids, segment_ids, vocab_size)
         if not isinstance(is_refused, jax.core.Tracer) and np.asarray(is_refused).any():
             if segment_ids is not None:

@@ -37,9 +37,12 @@ class StoredTensor:
     shape: tuple[int, ...]
     format: str
 
-    def read(self) -> np.ndarray:
+    def read(self, part: tuple[slice, ...] | None = None) -> np.ndarray:
+        """Returns the tensor, or a part of it without reading the rest."""
         with _open(self.file) as contents:
-            return contents.get_tensor(self.name)
+            if part is None:
+                return contents.get_tensor(self.name)
+            return contents.get_slice(self.name)[part]
 
 
 def read_origin(folder: Path) -> Origin:

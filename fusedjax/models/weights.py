@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import NamedSharding
 
 from fusedjax.models.adapters import merged_projection
 from fusedjax.models.reading import StoredTensor
+from fusedjax.models.sharding import on_host, parameters_of
 
 ParameterPath = tuple[Any, ...]
 
@@ -19,6 +21,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
 _DERIVED = re.compile(r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq")
 _FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+_COMPARED_ROWS = 4096
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
 
 
@@ -30,7 +33,11 @@ class PendingTensor(NamedTuple):
     fetch: Callable[[], np.ndarray]
 
 
-def load_weights(model: nnx.Module, tensors: dict[str, StoredTensor]) -> None:
+def load_weights(
+    model: nnx.Module,
+    tensors: dict[str, StoredTensor],
+    shardings: dict[ParameterPath, NamedSharding] | None = None,
+) -> None:
     """Fills an abstract model, having checked every tensor's name, shape and format."""
     parameters = _parameters(model)
     tensors = {name: tensor for name, tensor in tensors.items() if not _DERIVED.fullmatch(name)}
@@ -43,14 +50,20 @@ def load_weights(model: nnx.Module, tensors: dict[str, StoredTensor]) -> None:
         tensors.setdefault(_EMBEDDING, tensors[_HEAD])
     tied_copy = None if _HEAD in shapes else tensors.pop(_HEAD, None)
     _check_tensors(tensors, shapes)
-    if tied_copy is not None and not np.array_equal(tied_copy.read(), tensors[_EMBEDDING].read()):
+    if tied_copy is not None and not _are_equal(tied_copy, tensors[_EMBEDDING]):
         raise ValueError(
             f"With `tie_word_embeddings`, `{_HEAD}` must be absent or equal to `{_EMBEDDING}`. "
             "They differ. To keep both, set `tie_word_embeddings` to false in config.json."
         )
     for path, parameter in parameters.items():
-        array = jnp.asarray(tensors[_tensor_name(path)].read(), parameter.dtype)
-        parameter.set_value(array.T if path[-1] == "kernel" else array)
+        tensor, is_transposed = tensors[_tensor_name(path)], path[-1] == "kernel"
+        if shardings is None:
+            array = jnp.asarray(tensor.read(), parameter.dtype)
+            parameter.set_value(array.T if is_transposed else array)
+        else:
+            parameter.set_value(
+                _read_parts(tensor, is_transposed, parameter.dtype, shardings[path])
+            )
 
 
 def export_weights(model: nnx.Module, template: nnx.Module) -> dict[str, PendingTensor]:
@@ -75,6 +88,33 @@ def export_weights(model: nnx.Module, template: nnx.Module) -> dict[str, Pending
             "the model's own or remove them, or save the whole state with Orbax."
         )
     return tensors
+
+
+def _read_parts(
+    tensor: StoredTensor, is_transposed: bool, dtype: np.dtype, sharding: NamedSharding
+) -> jax.Array:
+    """Reads the parts that this process's devices hold, each once, and nothing else."""
+    order = slice(None, None, -1 if is_transposed else 1)
+    shape = tensor.shape[order]
+
+    @functools.cache
+    def read(*ranges: tuple[int, ...]) -> np.ndarray:
+        part = tensor.read(tuple(slice(start, stop) for start, stop, _ in ranges[order]))
+        return np.asarray(part.T if is_transposed else part, dtype, order="C")
+
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: read(*map(slice.indices, index or (), shape))
+    )
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """Compares two tables, without holding either."""
+    if first.shape != second.shape:
+        return False
+    rows = first.shape[0]
+    starts = range(0, rows, _COMPARED_ROWS)
+    parts = ((slice(start, min(start + _COMPARED_ROWS, rows)),) for start in starts)
+    return all(np.array_equal(first.read(part), second.read(part)) for part in parts)
 
 
 def _check_tensors(tensors: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
@@ -140,13 +180,11 @@ def _read_parameter(layer: Any, path: ParameterPath) -> tuple[Any, list[nnx.Vari
 def _fetch(layer: Any, path: ParameterPath) -> np.ndarray:
     array = _read_parameter(layer, path)[0]
     # safetensors writes an array's buffer as it lies, whatever its strides.
-    return np.ascontiguousarray(jax.device_get(array.T if path[-1] == "kernel" else array))
+    return np.ascontiguousarray(on_host(array.T if path[-1] == "kernel" else array))
 
 
 def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
-    return {
-        tuple(path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)
-    }
+    return dict(parameters_of(model))
 
 
 def _tensor_name(path: ParameterPath) -> str:

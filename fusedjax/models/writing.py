@@ -112,7 +112,7 @@ def _missing_companions(folder: Path, companions: dict[str, bytes]) -> dict[str,
     warnings.warn(
         f"Kept the tokenizer that is already in {folder}, although its {', '.join(different)} "
         "did not come with this model. To get the model's own, save to an empty folder.",
-        stacklevel=4,
+        stacklevel=6,
     )
     return {name: data for name, data in missing.items() if name == GENERATION_CONFIG}
 

@@ -82,7 +82,7 @@ def test_attention_over_many_blocks(window):
     # The second row starts late. 23 is prime, so the last block of keys overlaps another.
     slots = np.maximum(np.arange(23) - np.array([[0], [9]]), -1)
     arrays = [np.stack([x[0], np.roll(x[1], 9, axis=0)]) for x in (query, key, value)]
-    state, outputs = KeyValues.empty((2, 2, 23, 6), np.float32), []
+    state, outputs = KeyValues(*np.zeros((2, 2, 2, 23, 6), np.float32)), []
     for piece in (slice(0, 13), slice(13, 14), slice(14, 23)):
         output, state = cached_attention(
             *(x[:, piece] for x in arrays), state, slots[:, piece], window=window, max_block=4

@@ -1,0 +1,97 @@
+"""Runs attention on each device's rows and heads. XLA would split its loops badly, if at all."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core import varying
+from fusedjax._core.axes import Axes, Names
+from fusedjax.models.attention import causal_attention
+from fusedjax.models.cached_attention import KeyValues, cached_attention
+from fusedjax.models.sharding import ModelMesh
+from fusedjax.parallel import ulysses
+
+
+def stored_key_heads(mesh: ModelMesh | None, key_heads: int) -> int:
+    """Returns how many key heads there are once each device has those of its own queries."""
+    return key_heads if mesh is None else math.lcm(key_heads, mesh.devices("heads"))
+
+
+def attend(
+    axes: Axes | None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    starts: jax.Array | None,
+    window: int | None,
+) -> jax.Array:
+    """As `causal_attention`."""
+    mesh = ModelMesh.of(axes, query)
+    dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
+    if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
+        return causal_attention(query, key, value, starts=starts, window=window)
+
+    def local(query: jax.Array, key: jax.Array, value: jax.Array, *starts: jax.Array) -> jax.Array:
+        def whole_rows(*arrays: jax.Array) -> jax.Array:
+            query, key, value, *rest = varying.alike((*arrays, *starts))
+            return causal_attention(query, key, value, starts=next(iter(rest), None), window=window)
+
+        if mesh.placement.devices(dims[1]) == 1:
+            return whole_rows(query, key, value)
+        return _through_ulysses(whole_rows, dims[1], query, key, value)
+
+    key, value = (_repeat(each, stored_key_heads(mesh, each.shape[2])) for each in (key, value))
+    # Every device gets the starts of whole rows, so that no layer has to gather them.
+    packing = [] if starts is None else [starts]
+    splits = [dims] * 3 + [(dims[0], ())] * len(packing)
+    arrays = [query, key, value, *packing]
+    return mesh.placement.map(local, arrays, splits, mesh.placement.spec(dims))
+
+
+def attend_with_cache(
+    axes: Axes | None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    state: KeyValues,
+    slots: jax.Array,
+    *,
+    window: int | None,
+) -> tuple[jax.Array, KeyValues]:
+    """As `cached_attention`. A cache holds whole rows, so it gathers a sequence that is split."""
+    mesh = ModelMesh.of(axes, query)
+    dims = () if mesh is None else mesh.dims(query.shape, "batch", None, "heads")
+    if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
+        return cached_attention(query, key, value, state, slots, window=window)
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array, KeyValues]:
+        query, key, value, keys, values, slots = varying.alike(arrays)
+        return cached_attention(query, key, value, KeyValues(keys, values), slots, window=window)
+
+    key, value = (_repeat(each, state.keys.shape[1]) for each in (key, value))
+    rows, stored = (dims[0], ()), (dims[0], dims[2], (), ())
+    return mesh.placement.map(
+        local,
+        [query, key, value, *state, slots],
+        [dims, dims, dims, stored, stored, rows],
+        (mesh.placement.spec(dims), mesh.placement.spec(stored)),
+    )
+
+
+def _through_ulysses(
+    attention: Callable[..., jax.Array], names: Names, *arrays: jax.Array
+) -> jax.Array:
+    heads, devices = arrays[0].shape[2], jax.lax.axis_size(names)
+    if extra := -heads % devices:
+        # Heads of zeros make up the number. They belong to no group, so the groups are undone.
+        widths = ((0, 0), (0, 0), (0, extra), (0, 0))
+        arrays = tuple(jnp.pad(_repeat(each, heads), widths) for each in arrays)
+    return ulysses(attention, axis_name=names)(*arrays)[:, :, :heads]
+
+
+def _repeat(array: jax.Array, heads: int) -> jax.Array:
+    """Repeats each head of `[batch, length, heads, head_dim]`, next to itself."""
+    return array if array.shape[2] == heads else jnp.repeat(array, heads // array.shape[2], axis=2)
