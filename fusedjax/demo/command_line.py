@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fusedjax.demo import comparison, experiments, side_by_side
+from fusedjax import Axes
+from fusedjax.demo import comparison, experiments, mesh, processes, side_by_side
 from fusedjax.demo.errors import DemoError
 
 _EXPERIMENTS: dict[str, Callable[..., side_by_side.Experiment]] = {
@@ -19,17 +20,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Runs the demo with the options in `argv`, by default the process's own."""
     options = _parser().parse_args(argv)
     try:
-        if options.demo is None:
-            comparison.run(options.model, options.text, options.steps, options.batch_size)
-        else:
-            side_by_side.run(_experiment(options))
+        mesh.request_devices(options.mesh, options.processes or 1)
+        with (
+            processes.joined(options.coordinator, options.processes, options.process_id),
+            mesh.entered(options.mesh) as axes,
+        ):
+            if options.demo is None:
+                comparison.run(options.model, options.text, options.steps, options.batch_size, axes)
+            else:
+                side_by_side.run(_experiment(options, axes))
     except DemoError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _experiment(options: argparse.Namespace) -> side_by_side.Experiment:
+def _experiment(options: argparse.Namespace, axes: Axes | None) -> side_by_side.Experiment:
     if options.model is not None:
         raise DemoError(
             f"--model is for the cross-entropy demo, and `{options.demo}` trains a small model of "
@@ -37,7 +43,7 @@ def _experiment(options: argparse.Namespace) -> side_by_side.Experiment:
         )
     if options.demo == "grpo" and options.text is not None:
         raise DemoError("`grpo` makes its own prompts, and reads no text. Leave --text out.")
-    given = {"steps": options.steps, "rows": options.batch_size, "file": options.text}
+    given = {"steps": options.steps, "rows": options.batch_size, "file": options.text, "axes": axes}
     return _EXPERIMENTS[options.demo](**{name: each for name, each in given.items() if each})
 
 
@@ -75,6 +81,19 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="rows, prompts or pairs a step (default: to suit the device)",
     )
+    parser.add_argument(
+        "--mesh",
+        type=mesh.parse,
+        metavar="NAME=N,...",
+        help=f"split the run over devices, along any of {', '.join(mesh.NAMES)}, such as "
+        "data=2,fsdp=2,tensor=2; a CPU becomes that many virtual devices (default: one device)",
+    )
+    several = parser.add_argument_group(
+        "several processes", "Start the same command in each, with its own --process-id."
+    )
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--processes", type=_count, metavar="N", help="how many there are")
+    several.add_argument("--process-id", type=int, metavar="I", help="from 0, which alone prints")
     return parser
 
 

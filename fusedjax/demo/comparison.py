@@ -7,8 +7,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from fusedjax import Axes
 from fusedjax._core.implementation import choose
-from fusedjax.demo import plan, text, tokens, training
+from fusedjax.demo import mesh, plan, text, tokens, training
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.measurement import Measurement, measure
 from fusedjax.models.llama import Llama
@@ -24,18 +25,25 @@ _ROWS: dict[str, Callable[[Measurement], str]] = {
 }
 
 
-def run(checkpoint: str | None, file: Path | None, steps: int | None, rows: int | None) -> None:
+def run(
+    checkpoint: str | None,
+    file: Path | None,
+    steps: int | None,
+    rows: int | None,
+    axes: Axes | None = None,
+) -> None:
     """Trains twice from the same weights on the same batches, and prints the results."""
     corpus = text.builtin_text() if file is None else text.read_text(file)
-    chosen = plan.from_scratch() if checkpoint is None else plan.fine_tuning(checkpoint)
+    chosen = plan.from_scratch(axes) if checkpoint is None else plan.fine_tuning(checkpoint, axes)
     schedule = dataclasses.replace(
         chosen.schedule,
         steps=steps or chosen.schedule.steps,
-        batch_size=rows or chosen.schedule.batch_size,
+        batch_size=mesh.batch_size(rows, chosen.schedule.batch_size),
     )
+    mesh.check_length(schedule.length)
     model = chosen.make_model()
     ids = chosen.encode(model, corpus)
-    data = tokens.hold_out(ids, schedule.batch_size, schedule.length)
+    data = tokens.hold_out(ids, schedule.batch_size, schedule.length, mesh.row_devices())
     source = text.name_of(file)
     print(_introduction(chosen.model_name, model, source, ids, schedule), flush=True)
 
@@ -79,7 +87,7 @@ def _introduction(
         f"vocabulary {model.config.vocab_size:,}\n"
         f"Text:           {source}, {len(ids):,} tokens, {len(np.unique(ids)):,} distinct\n"
         f"Steps:          {schedule.steps:,} of {schedule.batch_size} x {schedule.length} tokens, "
-        f"in {model.dtype} on {jax.local_devices()[0].device_kind}\n"
+        f"in {model.dtype} on {mesh.describe()}\n"
         f"Whole logits:   {logits_bytes / 2**20:,.0f} MiB a step in float32\n"
         f"Implementation: {choice.name}, because {choice.reason}\n"
     )

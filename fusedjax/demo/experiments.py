@@ -9,8 +9,19 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from fusedjax import models
-from fusedjax.demo import distill, dpo, grpo, plan, sorting, text, tokens, training, whole_logits
+from fusedjax import Axes, models
+from fusedjax.demo import (
+    distill,
+    dpo,
+    grpo,
+    mesh,
+    plan,
+    sorting,
+    text,
+    tokens,
+    training,
+    whole_logits,
+)
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.side_by_side import Experiment
 from fusedjax.models.llama import Llama
@@ -20,13 +31,17 @@ _LENGTH = 32
 _HELD_OUT_ROWS = 64
 
 
-def sorting_with_grpo(steps: int = 200, rows: int = 32) -> Experiment:
+def sorting_with_grpo(
+    steps: int = 200, rows: int | None = None, axes: Axes | None = None
+) -> Experiment:
     """A model learns to sort digits from rewards alone. `rows` counts prompts."""
+    rows = mesh.batch_size(rows, 32, rows_each=grpo.GROUP_SIZE // grpo.MINI_BATCHES)
     config = plan.llama_config(len(sorting.SYMBOLS), hidden_size=32, layers=2, heads=4)
     # Small weights and a head of its own make the first policy nearly uniform, so it explores.
     config |= {"initializer_range": 0.05, "tie_word_embeddings": False, "eos_token_id": sorting.END}
     # As many rows as a step samples, so that both share one compiled sampler.
     held_out = next(sorting.prompts(1, rows * grpo.GROUP_SIZE, seed=1))
+    mesh.check_length(held_out[0].shape[1] + grpo.MAX_NEW_TOKENS)
 
     def evaluate(model: Llama) -> dict[str, float]:
         prompts, prompt_mask = held_out
@@ -49,7 +64,7 @@ def sorting_with_grpo(steps: int = 200, rows: int = 32) -> Experiment:
             "Steps": _steps(steps, f"{rows} prompts x {grpo.GROUP_SIZE} completions"),
         },
         steps=steps,
-        start=_starter(config, 5e-3, steps * grpo.MINI_BATCHES),
+        start=_starter(config, 5e-3, steps * grpo.MINI_BATCHES, axes),
         train=lambda model, optimizer, loss_fn: grpo.train(
             model,
             optimizer,
@@ -64,11 +79,14 @@ def sorting_with_grpo(steps: int = 200, rows: int = 32) -> Experiment:
     )
 
 
-def word_order_with_dpo(steps: int = 50, rows: int = 32, file: Path | None = None) -> Experiment:
+def word_order_with_dpo(
+    steps: int = 50, rows: int | None = None, file: Path | None = None, axes: Axes | None = None
+) -> Experiment:
     """A model learns to prefer real text to the same words shuffled. `rows` counts pairs."""
+    rows = mesh.batch_size(rows, 32)
     config = plan.llama_config(_VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
     source, train_tokens, held_out = _words(file)
-    start = _starter(config, 1e-2, steps)
+    start = _starter(config, 1e-2, steps, axes)
     reference, _ = start()
     held_out_pairs = next(tokens.shuffled_pairs([held_out], seed=1))
 
@@ -98,14 +116,18 @@ def word_order_with_dpo(steps: int = 50, rows: int = 32, file: Path | None = Non
     )
 
 
-def text_with_distillation(steps: int = 40, rows: int = 64, file: Path | None = None) -> Experiment:
+def text_with_distillation(
+    steps: int = 40, rows: int | None = None, file: Path | None = None, axes: Axes | None = None
+) -> Experiment:
     """Trains a teacher on a text, for a smaller student to learn from."""
+    rows = mesh.batch_size(rows, 64)
     config = plan.llama_config(_VOCAB_SIZE, hidden_size=32, layers=1, heads=2)
     teacher_config = plan.llama_config(_VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
     source, train_tokens, held_out = _words(file)
+    start = _starter(config, 3e-2, steps, axes)
     print("teacher: compiling...", flush=True)
     schedule = plan.Schedule(2 * steps, rows, _LENGTH, learning_rate=1e-2)
-    teacher = if_it_fits(lambda: _trained(teacher_config, schedule, train_tokens))
+    teacher = if_it_fits(lambda: _trained(teacher_config, schedule, train_tokens, axes))
     if teacher is None:
         raise DemoError("A step does not fit in the device's memory. Pass a smaller --batch-size.")
 
@@ -128,7 +150,7 @@ def text_with_distillation(steps: int = 40, rows: int = 64, file: Path | None = 
             "Steps": _steps(steps, f"{rows} x {_LENGTH} tokens"),
         },
         steps=steps,
-        start=_starter(config, 3e-2, steps),
+        start=start,
         train=lambda student, optimizer, loss_fn: distill.train(
             student, optimizer, teacher, batches(), loss_fn
         ),
@@ -142,18 +164,23 @@ def text_with_distillation(steps: int = 40, rows: int = 64, file: Path | None = 
 
 
 def _starter(
-    config: dict[str, Any], learning_rate: float, updates: int
+    config: dict[str, Any], learning_rate: float, updates: int, axes: Axes | None
 ) -> Callable[[], tuple[Llama, nnx.Optimizer]]:
-    @jax.jit  # One program compiles sooner than one for each initialiser and shape.
+    mesh.check_model(config)
+
     def start() -> tuple[Llama, nnx.Optimizer]:
-        model = models.from_config(config, rngs=nnx.Rngs(0), dtype=plan.dtype())
+        model = models.from_config(config, rngs=nnx.Rngs(0), dtype=plan.dtype(), axes=axes)
         return model, training.make_optimizer(model, learning_rate, updates)
 
-    return start
+    # One program compiles sooner than one for each initialiser and shape. But under `jit`, on an
+    # Auto mesh, the optimizer's zeros would not be split as the weights are.
+    return jax.jit(start) if axes is None else start
 
 
-def _trained(config: dict[str, Any], schedule: plan.Schedule, ids: np.ndarray) -> Any:
-    model, optimizer = _starter(config, schedule.learning_rate, schedule.steps)()
+def _trained(
+    config: dict[str, Any], schedule: plan.Schedule, ids: np.ndarray, axes: Axes | None
+) -> Any:
+    model, optimizer = _starter(config, schedule.learning_rate, schedule.steps, axes)()
     batches = tokens.batches(ids, schedule.steps, schedule.batch_size, schedule.length)
     steps = training.train(model, optimizer, batches, training.fused_loss)
     with tqdm(steps, "teacher", schedule.steps, unit="step", mininterval=0.5) as progress:
@@ -164,10 +191,11 @@ def _trained(config: dict[str, Any], schedule: plan.Schedule, ids: np.ndarray) -
 
 def _words(file: Path | None) -> tuple[str, np.ndarray, np.ndarray]:
     """Returns a line about the text, the tokens to train on, and the held-out rows."""
+    mesh.check_length(_LENGTH)
     corpus = text.builtin_text() if file is None else text.read_text(file)
     ids = tokens.encode_words(corpus, _VOCAB_SIZE)
     source = f"{text.name_of(file)}, {len(ids):,} tokens"
-    return source, *tokens.hold_out(ids, _HELD_OUT_ROWS, _LENGTH)
+    return source, *tokens.hold_out(ids, _HELD_OUT_ROWS, _LENGTH, mesh.row_devices())
 
 
 def _describe(config: dict[str, Any]) -> str:
@@ -178,4 +206,4 @@ def _describe(config: dict[str, Any]) -> str:
 
 
 def _steps(steps: int, size: str) -> str:
-    return f"{steps:,} of {size}, in {plan.dtype()} on {jax.local_devices()[0].device_kind}"
+    return f"{steps:,} of {size}, in {plan.dtype()} on {mesh.describe()}"

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax import models
-from fusedjax.demo import tokens
+from fusedjax import Axes, models
+from fusedjax.demo import mesh, tokens
 from fusedjax.demo.errors import DemoError
 from fusedjax.models.hardware import default_dtype
 from fusedjax.models.llama import Llama
@@ -50,7 +50,7 @@ def llama_config(vocab_size: int, hidden_size: int, layers: int, heads: int) -> 
     }
 
 
-def from_scratch() -> Plan:
+def from_scratch(axes: Axes | None = None) -> Plan:
     """Returns the plan for a small Llama with random weights."""
     if _on_cpu():
         config = llama_config(vocab_size=8192, hidden_size=64, layers=2, heads=2)
@@ -58,15 +58,16 @@ def from_scratch() -> Plan:
     else:
         config = llama_config(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
         schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
+    mesh.check_model(config)
     return Plan(
         "a new Llama",
-        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=dtype()),
+        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=dtype(), axes=axes),
         lambda model, text: tokens.encode_words(text, model.config.vocab_size),
         schedule,
     )
 
 
-def fine_tuning(checkpoint: str) -> Plan:
+def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
     """Returns the plan for a pretrained model."""
     if _on_cpu():
         schedule = Schedule(steps=10, batch_size=2, length=128, learning_rate=1e-4)
@@ -75,7 +76,7 @@ def fine_tuning(checkpoint: str) -> Plan:
 
     def load() -> Llama:
         try:
-            return models.from_pretrained(checkpoint, dtype=dtype(), remat=not _on_cpu())
+            return models.from_pretrained(checkpoint, dtype=dtype(), remat=not _on_cpu(), axes=axes)
         except (ImportError, OSError, ValueError) as error:
             raise DemoError(str(error)) from error
 

@@ -41,15 +41,21 @@ def encode_pretrained(text: str, tokenizer_json: bytes, vocab_size: int) -> np.n
     return tokens
 
 
-def hold_out(tokens: np.ndarray, rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the tokens to train on, and at most `rows` rows from all through the text."""
-    if len(tokens) < 2 * length:
+def hold_out(
+    tokens: np.ndarray, rows: int, length: int, multiple: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the tokens to train on, and about `rows` rows or fewer from all through the text.
+
+    Their number is a multiple of `multiple`, so that a mesh can split them.
+    """
+    if len(tokens) < (least := (1 + multiple) * length):
+        held = "a row" if multiple == 1 else f"a row for each of {multiple} devices"
         raise DemoError(
-            f"--text must have at least {2 * length} tokens, a row to train on and a row to hold "
+            f"--text must have at least {least} tokens, a row to train on and {held} to hold "
             f"out. It has {len(tokens)}. Pass a longer file."
         )
     available = len(tokens) // length
-    count = np.clip(available // 10, 1, rows)
+    count = max(min(available // 10, rows) // multiple, 1) * multiple
     starts = np.linspace(available - 1, 0, count, endpoint=False).astype(int) * length
     held_out = starts[:, None] + np.arange(length)
     return np.delete(tokens, held_out.ravel()), tokens[held_out]
