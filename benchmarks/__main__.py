@@ -87,7 +87,20 @@ def _measure_layers(machine: Results) -> Results:
     return {"layers": machine | {"cases": layers.measure(), "steps": layer_steps.measure()}}
 
 
-_PARTS = {"head": _measure_head, "post-training": _measure_post_training, "layers": _measure_layers}
+def _measure_mesh(machine: Results) -> Results:
+    from benchmarks import mesh, workloads
+
+    print("Measuring the losses on a mesh", flush=True)
+    shape = workloads.SHAPES[1]
+    return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
+
+
+_PARTS = {
+    "head": _measure_head,
+    "post-training": _measure_post_training,
+    "layers": _measure_layers,
+    "mesh": _measure_mesh,
+}
 
 if __name__ == "__main__":
     main()

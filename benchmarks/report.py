@@ -74,7 +74,20 @@ def tables(results: Results) -> str:
         post_training_table(results["post_training"]),
         "## Layers",
         layer_report.tables(results["layers"]),
+        "## On a mesh of one device",
+        mesh_table(results["mesh"]) if "mesh" in results else "This has not been measured.",
     ])  # fmt: skip
+
+
+def mesh_table(results: Results) -> str:
+    """Returns each sharded call's time over that of the plain one."""
+    rows = [
+        (loss, name, f"{each['ms']:.1f} ms", against(each["ms"] / timed["No mesh"]["ms"], 1.03))
+        for loss, timed in results["timed"].items()
+        for name, each in timed.items()
+    ]
+    header = (results["name"], "Mesh and split", "Time", "Over no mesh")
+    return f"{machine(results)}\n\n{markdown(header, rows)}"
 
 
 def post_training_table(results: Results) -> str:

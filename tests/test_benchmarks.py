@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import layer_report, measure, report
+from benchmarks import layer_report, measure, mesh, report
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
 
@@ -38,6 +38,19 @@ def test_the_stock_layers_that_flax_lacks_are_right(name, shape, quick_cpu_compi
     layers = importlib.import_module("benchmarks.layers")
     contenders = layers.contenders(layers.CASES[name]._replace(has_liger=False), shape)
     assert [each.name for each in contenders if each.figures["error"] < 6e-3] == [*layers.LIBRARIES]
+
+
+def test_a_call_on_a_mesh_is_judged_against_the_plain_one(monkeypatch, quick_cpu_compilation):
+    monkeypatch.setattr(measure, "_ROUNDS", 1)
+    monkeypatch.setattr(measure, "_SECONDS_A_TURN", 0.01)
+    timed = mesh.measure(Shape(features=16, vocab=40, tokens=8))
+    for figures, milliseconds in zip(
+        timed["`linear_log_probs`"].values(), (10, 10.2, 11), strict=True
+    ):
+        figures["ms"] = milliseconds
+    table = report.mesh_table({"device": "card", "versions": {}, "name": "small", "timed": timed})
+    assert "| Auto, FSDP | 10.2 ms | 1.02 (1.03) |" in table
+    assert "| Explicit, vocabulary | 11.0 ms | 1.10 (1.03) **missed** |" in table
 
 
 def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():

@@ -34,11 +34,6 @@ _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
 
 
 @triton.jit
-def _real_columns(limit_ptr: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    return TILING.vocab_size if limit_ptr is None else tl.load(limit_ptr)
-
-
-@triton.jit
 def _has_label(label_columns: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     return (label_columns >= 0) & (label_columns < TILING.block_columns)
 
@@ -93,7 +88,10 @@ def _head_statistics_kernel(
     logit_sum_ptr: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
-    tiles, vocab_size = TILING.tiles, _real_columns(limit_ptr, TILING)
+    vocab_size = TILING.vocab_size
+    if limit_ptr is not None:
+        vocab_size = tl.load(limit_ptr)
+    tiles = TILING.tiles
     if enabled_ptr is not None:
         tiles *= tl.load(enabled_ptr)
     for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.is_persistent):
@@ -151,7 +149,9 @@ def _head_logits_kernel(
     total_ptr: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
-    vocab_size = _real_columns(limit_ptr, TILING)
+    vocab_size = TILING.vocab_size
+    if limit_ptr is not None:
+        vocab_size = tl.load(limit_ptr)
     for tile in tl.range(
         tl.program_id(0), TILING.tiles, TILING.programs, flatten=TILING.is_persistent
     ):

@@ -50,10 +50,8 @@ def on_head(
         return loss(Shard(), hidden=hidden, **heads, **per_token, **options)
 
     per_token = as_arrays({"hidden": hidden, **per_token})
-    tokens = TokenSplit.of(placement, per_token, hidden.shape[:-1])
-    tokens = tokens.spread(
-        placement.guess("a loss splits its tokens along them all, and gathers the head")
-    )
+    unknown = placement.guess("a loss splits its tokens along them all, and gathers the head")
+    tokens = TokenSplit.of(placement, per_token, hidden.shape[:-1]).spread(unknown)
     own = _HeadSplit.of(placement, heads["head"], tokens.names)
     if needs_whole_logits:
         tokens, own = tokens.spread(own.parallel), own.whole()
@@ -106,8 +104,7 @@ class _HeadSplit(NamedTuple):
     def checked(self, placement: Placement) -> Self:
         """Puts the gathered axes last, so that each device ends up with one run of columns."""
         vocab = self.parallel + without(self.vocab, self.parallel)
-        manual = among(self.vocab, placement.mesh.manual_axes)
-        if vocab[: len(manual)] != manual:
+        if placement.mesh.manual_axes and vocab != self.vocab:
             raise ValueError(
                 "Inside `shard_map`, the axes of `vocab` that also split the tokens must come "
                 f"last. Received {self.vocab}. Split the head, and name it, as {vocab}."
@@ -137,11 +134,6 @@ class _HeadSplit(NamedTuple):
         """Returns the head with its vocabulary padded or cut."""
         if columns == _columns(head):
             return head
-        if manual := among(self.vocab, placement.mesh.manual_axes):
-            raise ValueError(
-                f"A head that `shard_map` has split along {manual} cannot be resized, so it must "
-                f"have {columns} columns. Received {_columns(head)}. Pad it, and give `vocab_size`."
-            )
         dims = self.dims(head)
         kernel = placement.resize(head.kernel, _vocab_axis(head), columns, dims[0])
         bias = None if head.bias is None else placement.resize(head.bias, 0, columns, dims[1])

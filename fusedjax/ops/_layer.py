@@ -83,8 +83,9 @@ class Plan:
                     f"device. Received {jax.typeof(activations[0])}. Reshard it, or leave "
                     "`implementation` out."
                 )
+            split.placement.check_reach('implementation="triton"', split.dims)
             split = split.guessed()
-        elif implementation is None and (split.cuts_whole_axis or split.placement.is_blind):
+        elif implementation is None and (split.needs_compiler or split.placement.is_blind):
             return cls(Choice(None, "a kernel would gather its inputs onto every device"), split)
         return cls(choose(implementation, dtype, matmul=False), split)
 
@@ -92,10 +93,10 @@ class Plan:
         """Returns the layer's outputs, split as its activations are."""
         placement, dims = self.split.placement, self.split.dims
         local = functools.partial(apply, layer, self.choice)
+        if self.split.needs_compiler:
+            return placement.through_compiler(local, dims, arrays, constants)
         if not placement.opens(dims):
             return local(arrays, constants)
-        if self.split.cuts_whole_axis:
-            return placement.through_compiler(local, dims, arrays, constants)
         leaves, structure = jax.tree.flatten((arrays, constants))
         splits = [
             dims if each.shape == self.split.shape else () for each in jax.tree.leaves(arrays)

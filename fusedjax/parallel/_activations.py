@@ -52,6 +52,11 @@ class ActivationSplit:
         """Whether an Explicit axis splits what a kernel needs whole."""
         return any(self.placement.devices(self.dims[axis]) > 1 for axis in self.roles.whole)
 
+    @property
+    def needs_compiler(self) -> bool:
+        """Whether only XLA can split the work."""
+        return self.cuts_whole_axis or bool(self.placement.out_of_reach(self.dims))
+
     def guessed(self) -> Self:
         """Splits the tokens along the axes that nothing is known of, and warns of that."""
         names = self.placement.guess("a layer's kernel splits its tokens along them all")

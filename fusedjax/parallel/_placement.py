@@ -14,6 +14,8 @@ from fusedjax._core import axes as named
 from fusedjax._core import varying
 from fusedjax._core.axes import Axes, Dims, Names, among, flat, without
 
+_WHOLE_MESH = "Make the `shard_map` span the whole mesh."
+
 
 def typed_dims(array: jax.Array) -> Dims:
     """Returns the Explicit axes that split each axis of `array`."""
@@ -111,16 +113,21 @@ class Placement:
         return tuple(self.split(f"axis {axis}", *names, arrays) for axis, names in pairs)
 
     def guess(self, consequence: str) -> Names:
-        """Returns the unknown axes, having warned of them. Inside `shard_map` there are none."""
-        if not self.unknown or self.mesh.manual_axes:
+        """Returns the unknown axes to split the tokens along, having warned of them."""
+        if not self.unknown:
             return ()
-        _warn_once(self.unknown, consequence)
+        if self.mesh.manual_axes:
+            _warn_once(
+                self.unknown, "a kernel or a loop gathers its inputs along them", _WHOLE_MESH
+            )
+            return ()
+        _warn_once(self.unknown, consequence, "Pass `axes=fusedjax.Axes(batch=..., ...)`.")
         return self.unknown
 
     def spread(self, shape: tuple[int, ...], dims: Dims, names: Names) -> Dims:
         """Also splits the first axis, or else the last, along each of `names` that divides it."""
         spread = list(dims)
-        for name in without(names, flat(dims) + tuple(self.mesh.manual_axes)):
+        for name in without(names, flat(dims)) if not self.mesh.manual_axes else ():
             for axis in (0, -1) if shape else ():
                 if shape[axis] % self.devices((*spread[axis], name)) == 0:
                     spread[axis] += (name,)
@@ -136,11 +143,28 @@ class Placement:
             )
 
     def opens(self, *dims: Dims) -> bool:
-        """Returns whether a call on arrays split like these needs a `shard_map` of ours."""
+        """Returns whether a call on arrays split like these runs in a `shard_map` of ours."""
+        if self.mesh.manual_axes:
+            return False
         # Outside a mesh's context, arrays of its type cannot mix with those that a loop makes.
-        if self.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
-            return True
-        return any(without(flat(each), self.mesh.manual_axes) for each in dims)
+        lacks_context = self.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+        return bool(lacks_context or any(map(flat, dims)))
+
+    def out_of_reach(self, *dims: Dims) -> Names:
+        """Returns the axes that split these arrays, and that a `shard_map` around us left out.
+
+        JAX 0.10 and 0.11 cannot differentiate a second `shard_map` inside it.
+        """
+        names = dict.fromkeys(name for each in dims for name in flat(each))
+        return tuple(name for name in names if self.mesh.manual_axes and self.devices((name,)) > 1)
+
+    def check_reach(self, what: str, *dims: Dims) -> None:
+        """Checks that there are no such axes."""
+        if names := self.out_of_reach(*dims):
+            raise NotImplementedError(
+                f"Inside `shard_map`, {what} needs every axis that splits its arrays to be Manual. "
+                f"Received arrays split along {names} too. {_WHOLE_MESH}"
+            )
 
     def spec(self, dims: Dims, kept: Names | None = None) -> PartitionSpec:
         """Returns `dims` for JAX, without the Manual axes or with only those that are `kept`."""
@@ -164,7 +188,6 @@ class Placement:
             mesh=self.mesh,
             in_specs=tuple(map(self.spec, dims)),
             out_specs=out_specs,
-            axis_names=set(self.mesh.axis_names) - set(self.mesh.manual_axes),
         )(*self.reshard(arrays, dims))
 
     def reshard(self, arrays: list[jax.Array], dims: list[Dims]) -> list[jax.Array]:
@@ -173,7 +196,7 @@ class Placement:
 
     def through_compiler(self, function: Callable[..., Any], dims: Dims, *arrays: Any) -> Any:
         """Returns `function(*arrays)`, split as `dims`, with XLA left to work out how."""
-        if not self.mesh.explicit_axes:
+        if not self.mesh.explicit_axes or self.mesh.manual_axes:
             return function(*arrays)
         automatic = jax.sharding.auto_axes(
             function, axes=self.mesh.explicit_axes, out_sharding=self.typed(dims)
@@ -191,10 +214,10 @@ class Placement:
 
 
 @functools.cache
-def _warn_once(names: Names, consequence: str) -> None:
+def _warn_once(names: Names, consequence: str, fix: str) -> None:
     warnings.warn(
         f"fusedjax cannot see how arrays are split along the Auto mesh axes {names}, so "
-        f"{consequence}. To tell it, pass `axes=fusedjax.Axes(batch=..., ...)`.",
+        f"{consequence}. {fix}",
         stacklevel=2,
     )
 

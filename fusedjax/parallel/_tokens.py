@@ -122,6 +122,7 @@ class TokenSplit:
         dims = [self.dims_of(each) for each in jax.tree.leaves(per_token)]
         dims += [()] * len(jax.tree.leaves(options))
         dims += [each for _, split in others for each in split]
+        self.placement.check_reach("a loss", *dims)
         if not self.placement.opens(*dims):
             return function(*arguments)
 

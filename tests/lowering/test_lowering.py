@@ -19,6 +19,7 @@ from fusedjax import objectives
 from fusedjax._core import hardware
 from tests.head.problems import picked_log_softmax
 from tests.head.transformations import TRANSFORMS, data_mesh
+from tests.parallel.meshes import LAYOUTS, Layout, program
 from tests.post_training.losses import LOSSES
 
 # The most that one block may ask for, from the CUDA programming guide.
@@ -187,6 +188,54 @@ def test_loads_for_the_tile_after_the_last_are_defined(dtype, rows, features, vo
     lower(90, differentiate, *shapes)
     assert compiled
     assert not [kernel.name for kernel in compiled if UNDEFINED_ACCESS.search(kernel.llir)]
+
+
+class AbsentDevices(Layout):
+    def mesh(self, way):
+        names, sizes = zip(*self.sizes, strict=True)
+        return jax.sharding.AbstractMesh(sizes, names, super().mesh(way).axis_types)
+
+
+@pytest.mark.parametrize(
+    ("capability", "way", "vocab_size"),
+    [(90, "explicit", 151_665), (90, "auto", None), (80, "manual", 151_665)],
+)
+def test_the_sharded_path_lowers_for_eight_gpus(capability, way, vocab_size, compiled, tmp_path):
+    def loss(axes, hidden, kernel, labels):
+        head = fusedjax.Head(kernel, vocab_size=vocab_size, axes=axes)
+        hidden = fusedjax.rms_norm(hidden, None, axes=axes)
+        rest = (fusedjax.Teacher(hidden, head), labels, objectives.jsd())
+        return (
+            fusedjax.linear_cross_entropy(hidden, head, labels)
+            + fusedjax.linear_cross_entropy(hidden, head, labels, label_smoothing=0.1)
+            + fusedjax.linear_distillation_loss(hidden, head, *rest)[0],
+            fusedjax.linear_log_probs(hidden, head, labels),
+        )
+
+    # Each case has its own number of tokens, and so its own kernels.
+    where, length = AbsentDevices(**vars(LAYOUTS["all"])), 128 * (capability + len(way))
+    letters = {"hidden": "bs.", "kernel": "fv", "labels": "bs"}
+    shapes = ((2, length, 2048), "bfloat16"), ((2048, 151_936), "float32"), ((2, length), "int32")
+    mesh = where.mesh(way)
+    hidden, kernel, labels = (
+        jax.ShapeDtypeStruct(*shape, sharding=jax.NamedSharding(mesh, where.spec(spec)))
+        for shape, spec in zip(shapes, letters.values(), strict=True)
+    )
+
+    def total(*arrays):
+        outputs = program(loss, way, where, letters, ("", "bs"))(
+            dict(zip(letters, arrays, strict=True))
+        )
+        return outputs[0] + outputs[1].sum()
+
+    with hardware.assume(hardware.Gpu(capability, 100)):
+        traced = jax.jit(jax.value_and_grad(total, (0, 1))).trace(hidden, kernel, labels)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mhlo.num_partitions = 8" in text
+    names = {"_head_statistics_kernel", "_head_logits_kernel", "_head_gradient_kernel"}
+    assert names < {kernel.name for kernel in compiled}
+    assert any("norm" in kernel.name for kernel in compiled)
+    assert_sound(compiled, capability, tmp_path)
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)

@@ -132,7 +132,8 @@ class Schedule:
 
         def zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
             array = jnp.zeros((self.chunks.positions.size, *like.shape[1:]), like.dtype)
-            return varying.along(varying.axes_of((like, self.counted)), array)
+            own = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
+            return varying.along(own | varying.axes_of(self.counted), array)
 
         def blank() -> tuple[Carry, Any]:
             return make_carry(), jax.tree.map(zeros, shapes)
