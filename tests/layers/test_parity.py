@@ -125,9 +125,8 @@ def test_the_reference_has_the_same_arguments(op):
         parameters = inspect.signature(getattr(lib, op)).parameters.values()
         return [(each.name, each.kind, each.default) for each in parameters]
 
-    assert [each for each in arguments(fusedjax) if each[0] != "implementation"] == arguments(
-        torch_ref
-    )
+    ours = [each for each in arguments(fusedjax) if each[0] not in ("axes", "implementation")]
+    assert ours == arguments(torch_ref)
     assert tuple(name for name, *_ in arguments(fusedjax)[: len(ARGUMENTS[op])]) == ARGUMENTS[op]
 
 
