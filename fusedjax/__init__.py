@@ -14,6 +14,8 @@ from fusedjax.losses.policy.loss import linear_policy_loss, policy_loss
 from fusedjax.losses.policy.rollout import Rollout
 from fusedjax.losses.preference.kto import kto_loss
 from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
+from fusedjax.ops.causal_conv import causal_conv1d
+from fusedjax.ops.delta_rule import gated_delta_rule
 from fusedjax.ops.gated import geglu, swiglu
 from fusedjax.ops.group_norm import group_norm
 from fusedjax.ops.log_probs import log_probs
@@ -27,8 +29,10 @@ __all__ = [
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",
+    "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "group_advantages",

@@ -98,7 +98,7 @@ def quick_cpu_compilation():
 
 def pytest_collection_modifyitems(items):
     names = ("head", "policy", "preference", "distillation", "post_training", "layers", "demo")
-    names += ("parallel",)
+    names += ("parallel", "delta")
     folders = {pathlib.Path(__file__).parent / name for name in names}
     for item in items:
         if item.path.parent in folders:

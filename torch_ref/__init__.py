@@ -21,6 +21,7 @@ from torch_ref.log_probs import linear_log_probs, log_probs
 from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
 from torch_ref.policy import linear_policy_loss, policy_loss
 from torch_ref.preference import kto_loss, linear_preference_loss, preference_loss
+from torch_ref.recurrent import causal_conv1d, gated_delta_rule
 from torch_ref.rollout import Rollout, group_advantages, sampler_ratio
 from torch_ref.rope import rope
 
@@ -30,8 +31,10 @@ __all__ = [
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",
+    "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
+    "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "group_advantages",

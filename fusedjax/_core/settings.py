@@ -42,6 +42,14 @@ def check_supported(settings: Settings, name: str, *supported: Any) -> None:
         )
 
 
+def check_multiple(name: str, value: int, unit_name: str, unit: int) -> None:
+    """Checks that one size divides another."""
+    if value % unit:
+        raise ValueError(
+            f"The config's `{name}` must be a multiple of {unit_name}, {unit}. Received {value}."
+        )
+
+
 def _read(settings: Settings, name: str, default: Any) -> Any:
     value = default if settings.get(name) is None else settings[name]
     if value is None:

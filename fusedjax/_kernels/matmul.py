@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
+from jax.typing import DTypeLike
 
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import matmul_precision
@@ -41,7 +42,6 @@ class Tiling:
     def of(cls, gpu: Gpu, projection: Projection, rows: jax.Array) -> Self:
         """Returns the tiling for one chunk."""
         count, features = rows.shape
-        is_exact = matmul_precision() in ("highest", "float32", "F32_F32_F32")
         return cls(
             count,
             features,
@@ -52,7 +52,7 @@ class Tiling:
             rows.dtype != jnp.float32
             and projection.bias is None
             and projection.transform.gain is None,
-            "ieee" if is_exact or rows.dtype != jnp.float32 or gpu.capability < 80 else "tf32x3",
+            dot_precision(gpu, rows.dtype),
             # A descriptor's rows must start on multiples of 16 bytes.
             gpu.has_descriptors and features % 8 == 0,
             # Triton 3.7 crashes when it flattens these loops, and other cards are untried.
@@ -101,6 +101,12 @@ class Tiling:
             self.num_warps,
             self.num_stages,
         )
+
+
+def dot_precision(gpu: Gpu, dtype: DTypeLike) -> str:
+    """Returns the `input_precision` of a `tl.dot` in `dtype`."""
+    is_exact = matmul_precision() in ("highest", "float32", "F32_F32_F32")
+    return "ieee" if is_exact or dtype != jnp.float32 or gpu.capability < 80 else "tf32x3"
 
 
 def _tile_shape(

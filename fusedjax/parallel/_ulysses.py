@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,20 @@ def ulysses(fn: Callable[..., Any], *, axis_name: str | tuple[str, ...]) -> Call
         return jax.tree.map(lambda out: _join_heads(out, names, shape), fn(*args, **kwargs))
 
     return split_sequences
+
+
+def with_dividing_heads(arrays: Sequence[jax.Array], devices: int) -> Sequence[jax.Array]:
+    """Adds heads of zeros, until the most heads that an array has are a multiple of `devices`."""
+    heads = max(each.shape[_HEADS] for each in arrays)
+    if heads % devices == 0:
+        return arrays
+
+    def padded(array: jax.Array) -> jax.Array:
+        # The new heads belong to no group, so the groups are undone.
+        array = jnp.repeat(array, heads // array.shape[_HEADS], axis=_HEADS)
+        return jnp.pad(array, [(0, -heads % devices * (at == _HEADS)) for at in range(array.ndim)])
+
+    return [*map(padded, arrays)]
 
 
 def _has_axes(value: Any) -> bool:

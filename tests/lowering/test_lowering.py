@@ -30,6 +30,7 @@ KERNELS = {
     for name in re.findall(r"^def (_\w+_kernel)\(", source.read_text(), re.MULTILINE)
 }
 LAYER_KERNELS = {name for name in KERNELS if re.search("gated|_norm_|rope", name)}
+DELTA_KERNELS = {name for name in KERNELS if re.search("delta|conv", name)}
 # LLVM writes `poison` for a value that it has proved undefined, such as a quotient by zero.
 UNDEFINED_ACCESS = re.compile(r"^.*(cp\.async|(ld|st)\.global).*\b(poison|undef)\b", re.MULTILINE)
 TRITON = {"implementation": "triton"}
@@ -121,7 +122,7 @@ def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, c
     lower(
         capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32")
     )
-    assert {kernel.name for kernel in compiled} == KERNELS - LAYER_KERNELS
+    assert {kernel.name for kernel in compiled} == KERNELS - LAYER_KERNELS - DELTA_KERNELS
     assert_sound(compiled, capability, tmp_path)
 
 
@@ -157,6 +158,50 @@ def test_every_layer_kernel_compiles_and_fits(capability, shape, dtype, compiled
     scale = ((shape[2] * shape[3],), jnp.float32)
     lower(capability, jax.value_and_grad(every_layer, (0, 1)), (shape, dtype), scale)
     assert {kernel.name for kernel in compiled} == LAYER_KERNELS
+    assert_sound(compiled, capability, tmp_path)
+
+
+def every_delta_op(key, value, gate, kernel, segment_ids):
+    """A long call, and one token that goes on from its state."""
+    total, conv_state, state = 0, None, None
+    for part in (slice(None), slice(1)):
+        options = {"segment_ids": None if kernel.shape[0] == 4 else segment_ids[:, part], **TRITON}
+        x = jax.lax.collapse(value[:, part], 2)
+        bias = None if conv_state is None else kernel[0, 0]
+        y, conv_state = fusedjax.causal_conv1d(
+            x, kernel, bias, activation="silu", state=conv_state, **options
+        )
+        arrays = (each[:, part] for each in (key, key, value, gate, gate))
+        output, state = fusedjax.gated_delta_rule(*arrays, state=state, **options)
+        # A gradient of the single token would only compile the chunked kernels again.
+        total += y.sum() + (jax.lax.stop_gradient(output) if part.stop else output).sum()
+    return total
+
+
+@pytest.mark.parametrize(
+    ("capability", "keys", "values", "width", "dtype"),
+    [
+        (90, (16, 128), (16, 128), 4, jnp.bfloat16),
+        (90, (4, 256), (8, 72), 3, jnp.float32),
+        (100, (16, 128), (32, 128), 3, jnp.bfloat16),
+        (89, (16, 128), (32, 128), 3, jnp.bfloat16),
+        (80, (3, 20), (6, 130), 2, jnp.float16),
+        (75, (16, 128), (16, 128), 3, jnp.float16),
+    ],
+)
+def test_every_delta_kernel_compiles_and_fits(
+    capability, keys, values, width, dtype, compiled, tmp_path
+):
+    """A width of 4 stands for whole rows, and any other for packed ones."""
+    tokens = (2, 8192 if width == 4 else 1000)
+    shapes = (
+        ((*tokens, *keys), dtype),
+        ((*tokens, *values), dtype),
+        ((*tokens, values[0]), "float32"),
+    )
+    shapes += ((width, 1, values[0] * values[1]), "float32"), (tokens, "int32")
+    lower(capability, jax.value_and_grad(every_delta_op, range(4)), *shapes)
+    assert {kernel.name for kernel in compiled} == DELTA_KERNELS
     assert_sound(compiled, capability, tmp_path)
 
 

@@ -1,0 +1,33 @@
+"""Where each token lies among its row's sequences, for the ops that carry a state along a row."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._core.sequences import is_start
+
+
+class Spans(NamedTuple):
+    """Two int32 arrays of `[batch, length]`.
+
+    Attributes:
+        numbers: How many of the row's sequences came before the token's own. Padding has the
+            number of the sequence before it, or 0, so that a state passes through it.
+        offsets: How many tokens of its sequence came before it, or -1 for padding.
+    """
+
+    numbers: jax.Array
+    offsets: jax.Array
+
+    @classmethod
+    def of(cls, segment_ids: jax.Array | None, shape: tuple[int, int]) -> Self:
+        """Without `segment_ids`, each row is one sequence."""
+        index = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
+        if segment_ids is None:
+            return cls(jnp.zeros_like(index), index)
+        is_real = segment_ids != 0
+        is_first = is_start(segment_ids) & is_real
+        numbers = jnp.maximum(jnp.cumsum(is_first, axis=1, dtype=jnp.int32) - 1, 0)
+        starts = jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
+        return cls(numbers, jnp.where(is_real, index - starts, -1))

@@ -1,0 +1,210 @@
+"""The delta rule's forward pass: all chunks at once, and then the state's walk through them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from fusedjax._core.delta_rule import Operands
+from fusedjax._core.hardware import Gpu
+from fusedjax._core.spans import Spans
+from fusedjax._kernels.delta_tile import (
+    FACTORS,
+    Sizes,
+    decays,
+    dot,
+    factor_places,
+    find_tokens,
+    inverse_norms,
+    load_factors,
+    load_gate,
+    load_keys,
+    square_places,
+    state_tile,
+    token_inputs,
+    value_tile,
+    walk_launch,
+)
+from fusedjax._kernels.launch import Arrays, Launch
+from fusedjax._kernels.layer_tile import like, load_wide
+
+# Up to this many tokens a row, as in decoding, the recurrence itself is less work than a chunk.
+_MOST_RECURRENT_TOKENS = 8
+
+
+@triton.jit
+def _unit_lower_inverse(lower: tl.tensor, PRECISION: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
+    """Inverts the identity plus `lower`, doubling the size of the solved diagonal blocks.
+
+    The shorter product of `1 + (-lower) ** 2 ** n` cancels ruinously when keys repeat.
+    """
+    rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
+    for level in tl.static_range(1, 6):
+        if (1 << level) < SIZE:
+            links = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
+            solved = tl.dot(links, inverse, input_precision=PRECISION)
+            inverse -= tl.dot(inverse, solved, input_precision=PRECISION)
+    return inverse
+
+
+@triton.jit
+def _delta_prepare_kernel(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    log_decay_ptr: tl.tensor,
+    beta_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,  # Turns a chunk's errors against its first state into its updates.
+    scores_ptr: tl.tensor,  # Turns its updates into outputs.
+    factors_ptr: tl.tensor,
+    SIZES: tl.constexpr,
+    INVERSE_PRECISION: tl.constexpr,
+) -> None:
+    index = tl.program_id(0)
+    chunk, head = index % SIZES.chunks, index // SIZES.chunks % SIZES.heads
+    row = index // (SIZES.chunks * SIZES.heads)
+    tokens, _, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
+    key_head = head // (SIZES.heads // SIZES.key_heads)
+    query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
+    query_scale, key_scale = inverse_norms(query, SIZES) * SIZES.scale, inverse_norms(key, SIZES)
+    beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
+    log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
+    between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
+    between *= key_scale[None, :]
+
+    scores = dot(query, tl.trans(key), key, SIZES) * between * query_scale[:, None]
+    tl.store(scores_ptr + square_places(index, SIZES), scores)
+    places = tl.arange(0, SIZES.chunk)
+    lower = dot(key, tl.trans(key), key, SIZES) * between * (beta * key_scale)[:, None]
+    lower = tl.where(places[:, None] > places[None, :], lower, 0.0)
+    inverse = _unit_lower_inverse(lower, INVERSE_PRECISION, SIZES.chunk)
+    tl.store(inverse_ptr + square_places(index, SIZES), inverse)
+
+    factors_ptr += factor_places(index, SIZES)
+    tl.store(factors_ptr, beta)
+    tl.store(factors_ptr + SIZES.chunk, from_state * query_scale)
+    tl.store(factors_ptr + 2 * SIZES.chunk, from_state * key_scale)
+    tl.store(factors_ptr + 3 * SIZES.chunk, to_state * key_scale)
+    tl.store(factors_ptr + 4 * SIZES.chunk, from_state)
+
+
+@triton.jit
+def _delta_walk_kernel(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    factors_ptr: tl.tensor,
+    result_ptr: tl.tensor,  # The output or, for the backward pass, the updates
+    states_ptr: tl.tensor,  # For the backward pass, the state before each chunk
+    last_state_ptr: tl.tensor,
+    SIZES: tl.constexpr,
+) -> None:
+    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
+    row, head = row_head // SIZES.heads, row_head % SIZES.heads
+    key_head = head // (SIZES.heads // SIZES.key_heads)
+    state_places, state_mask = state_tile(row_head, block, SIZES)
+    state = load_wide(state_ptr + state_places, state_mask)
+    for chunk in range(SIZES.chunks):
+        index = row_head * SIZES.chunks + chunk
+        tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
+        query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
+        beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)
+        places, mask = value_tile(tokens, exists, head, block, SIZES)
+        value = load_wide(value_ptr + places, mask & is_real[:, None])
+        errors = beta * (value - key_read * dot(key, state, key, SIZES))
+        updates = dot(tl.load(inverse_ptr + square_places(index, SIZES)), errors, key, SIZES)
+        if states_ptr is None:
+            scores = tl.load(scores_ptr + square_places(index, SIZES))
+            output = query_read * dot(query, state, key, SIZES) + dot(scores, updates, key, SIZES)
+            tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
+        else:
+            tl.store(result_ptr + places, updates, mask=mask)
+            tl.store(states_ptr + state_tile(index, block, SIZES)[0], state, mask=state_mask)
+        state = kept * state + dot(tl.trans(key), write * updates, key, SIZES)
+    tl.store(last_state_ptr + state_places, state, mask=state_mask)
+
+
+@triton.jit
+def _delta_recurrent_kernel(
+    query_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    log_decay_ptr: tl.tensor,
+    beta_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    last_state_ptr: tl.tensor,
+    SIZES: tl.constexpr,  # With chunks of one token
+) -> None:
+    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
+    row, head = row_head // SIZES.heads, row_head % SIZES.heads
+    key_head = head // (SIZES.heads // SIZES.key_heads)
+    state_places, state_mask = state_tile(row_head, block, SIZES)
+    state = load_wide(state_ptr + state_places, state_mask)
+    for place in range(SIZES.length):
+        token, exists, is_real = find_tokens(offsets_ptr, row, place, SIZES)
+        query, key = load_keys(query_ptr, key_ptr, token, is_real, key_head, SIZES)
+        query = tl.trans(query.to(tl.float32) * inverse_norms(query, SIZES)[:, None])
+        key = tl.trans(key.to(tl.float32) * inverse_norms(key, SIZES)[:, None])
+        state *= tl.exp(load_gate(log_decay_ptr, token, is_real, head, SIZES))[:, None]
+        if offsets_ptr is not None:
+            is_new = (tl.load(offsets_ptr + token) == 0) & (tl.load(numbers_ptr + token) > 0)
+            state = tl.where(is_new[:, None], 0.0, state)
+        places, mask = value_tile(token, exists, head, block, SIZES)
+        value = load_wide(value_ptr + places, mask & is_real[:, None])
+        beta = load_gate(beta_ptr, token, is_real, head, SIZES)[:, None]
+        state += key * (beta * (value - tl.sum(key * state, 0)[None, :]))
+        output = SIZES.scale * tl.sum(query * state, 0)[None, :]
+        tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
+    tl.store(last_state_ptr + state_places, state, mask=state_mask)
+
+
+def forward(
+    gpu: Gpu, operands: Operands, spans: Spans | None, scale: float, normalize: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output and the last state."""
+    sizes = Sizes.of(gpu, operands, scale, normalize)
+    if sizes.length > _MOST_RECURRENT_TOKENS:
+        results = walk(gpu, sizes, operands, spans, prepare(gpu, sizes, operands, spans), None)
+    else:
+        sizes = sizes._replace(chunk=1, chunks=sizes.length)
+        results = walk_launch(_delta_recurrent_kernel, gpu, sizes, operands.key.dtype)(
+            token_inputs(operands, spans, *Operands._fields, "numbers"),
+            {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)},
+        )
+    return results["result_ptr"], results["last_state_ptr"]
+
+
+def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> Arrays:
+    """Returns all that the walks need of each chunk and that no state enters."""
+    dtype = operands.key.dtype
+    # The inverse is stored in `dtype`, which TF32 is at least as fine as.
+    is_narrow = dtype != jnp.float32 and gpu.capability >= 80
+    constants = {"SIZES": sizes, "INVERSE_PRECISION": "tf32" if is_narrow else sizes.precision}
+    square = sizes.per_chunk(sizes.chunk, sizes.chunk, dtype=dtype)
+    factors = sizes.per_chunk(FACTORS.value, sizes.chunk, dtype=jnp.float32)
+    return Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
+        token_inputs(operands, spans, "query", "key", "log_decay", "beta", "numbers"),
+        {"inverse_ptr": square, "scores_ptr": square, "factors_ptr": factors},
+    )
+
+
+def walk(
+    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None, prepared: Arrays, states: Any
+) -> Arrays:
+    """Takes the state along each row. Given a shape for the `states`, it keeps them all."""
+    outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}
+    return walk_launch(_delta_walk_kernel, gpu, sizes, operands.key.dtype)(
+        token_inputs(operands, spans, "query", "key", "value", "state") | prepared,
+        outputs | {"states_ptr": states},
+    )
