@@ -30,17 +30,17 @@ def check_options(mlp: Any) -> None:
     check_name(mlp.implementation)
 
 
+def keep_tokens_split(layer: Any, x: jax.Array) -> jax.Array:
+    """Keeps XLA from moving the tokens to a split kernel, and not the kernel to the tokens."""
+    if layer.axes is None:
+        return x
+    split = _token_split(layer, x)
+    return constrain(split.placement, x, split.dims)
+
+
 def feed_forward(mlp: Any, x: jax.Array, **down_options: Any) -> jax.Array:
     """Returns the MLP of all of `x` at once."""
-
-    def kept_split(tokens: jax.Array) -> jax.Array:
-        if mlp.axes is None:
-            return tokens
-        # Or XLA may move the tokens to a split kernel, and not the kernel to the tokens.
-        split = _token_split(mlp, tokens)
-        return constrain(split.placement, tokens, split.dims)
-
-    x, gate = kept_split(x), _GATES[mlp.activation]
+    x, gate = keep_tokens_split(mlp, x), _GATES[mlp.activation]
     halves = _typed_by_heads(mlp, [mlp.gate_proj(x), mlp.up_proj(x)])
     wide = gate(*halves, axes=mlp.axes, implementation=mlp.implementation)
     if mlp.axes is not None and (names := named.among(mlp.axes.heads, varying.axes_of(wide))):
@@ -49,7 +49,7 @@ def feed_forward(mlp: Any, x: jax.Array, **down_options: Any) -> jax.Array:
             f"split along {names}. Leave `heads` out and `psum` the result, or call the layer "
             "outside `shard_map`."
         )
-    return kept_split(mlp.down_proj(wide, **down_options))
+    return keep_tokens_split(mlp, mlp.down_proj(wide, **down_options))
 
 
 def tiled(mlp: Any, x: jax.Array, scan: Callable[[jax.Array], jax.Array]) -> jax.Array:

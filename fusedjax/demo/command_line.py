@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusedjax import Axes
-from fusedjax.demo import comparison, experiments, mesh, processes, side_by_side
+from fusedjax.demo import comparison, experiments, mesh, plan, processes, side_by_side
 from fusedjax.demo.errors import DemoError
 
 _EXPERIMENTS: dict[str, Callable[..., side_by_side.Experiment]] = {
@@ -26,7 +26,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             mesh.entered(options.mesh) as axes,
         ):
             if options.demo is None:
-                comparison.run(options.model, options.text, options.steps, options.batch_size, axes)
+                comparison.run(
+                    options.architecture,
+                    options.model,
+                    options.text,
+                    options.steps,
+                    options.batch_size,
+                    axes,
+                )
             else:
                 side_by_side.run(_experiment(options, axes))
     except DemoError as error:
@@ -44,7 +51,9 @@ def _experiment(options: argparse.Namespace, axes: Axes | None) -> side_by_side.
     if options.demo == "grpo" and options.text is not None:
         raise DemoError("`grpo` makes its own prompts, and reads no text. Leave --text out.")
     given = {"steps": options.steps, "rows": options.batch_size, "file": options.text, "axes": axes}
-    return _EXPERIMENTS[options.demo](**{name: each for name, each in given.items() if each})
+    return _EXPERIMENTS[options.demo](
+        options.architecture, **{name: each for name, each in given.items() if each}
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,11 +69,18 @@ def _parser() -> argparse.ArgumentParser:
         help="instead of cross-entropy, run this post-training loop, with fusedjax's loss and "
         "with whole logits",
     )
-    parser.add_argument(
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument(
+        "--architecture",
+        choices=list(plan.ARCHITECTURES),
+        default="llama",
+        help="that of the small model with random weights (default: llama)",
+    )
+    model.add_argument(
         "--model",
         metavar="FOLDER_OR_HUB_ID",
         help="a checkpoint to fine-tune, such as HuggingFaceTB/SmolLM2-135M-Instruct "
-        "(default: a small Llama with random weights)",
+        "(default: a small model with random weights)",
     )
     parser.add_argument(
         "--text",

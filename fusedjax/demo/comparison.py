@@ -12,7 +12,7 @@ from fusedjax._core.implementation import choose
 from fusedjax.demo import mesh, plan, text, tokens, training
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.measurement import Measurement, measure
-from fusedjax.models.llama import Llama
+from fusedjax.models.decoder import Decoder
 
 _ROWS: dict[str, Callable[[Measurement], str]] = {
     "Training loss, first step": lambda run: f"{run.losses[0]:.4f}",
@@ -26,6 +26,7 @@ _ROWS: dict[str, Callable[[Measurement], str]] = {
 
 
 def run(
+    architecture: str,
     checkpoint: str | None,
     file: Path | None,
     steps: int | None,
@@ -34,7 +35,11 @@ def run(
 ) -> None:
     """Trains twice from the same weights on the same batches, and prints the results."""
     corpus = text.builtin_text() if file is None else text.read_text(file)
-    chosen = plan.from_scratch(axes) if checkpoint is None else plan.fine_tuning(checkpoint, axes)
+    chosen = (
+        plan.from_scratch(architecture, axes)
+        if checkpoint is None
+        else plan.fine_tuning(checkpoint, axes)
+    )
     schedule = dataclasses.replace(
         chosen.schedule,
         steps=steps or chosen.schedule.steps,
@@ -77,7 +82,7 @@ def report(fused: Measurement, plain: Measurement | None) -> str:
 
 
 def _introduction(
-    name: str, model: Llama, source: str, ids: np.ndarray, schedule: plan.Schedule
+    name: str, model: Decoder, source: str, ids: np.ndarray, schedule: plan.Schedule
 ) -> str:
     parameters = sum(leaf.size for leaf in jax.tree.leaves(model))
     choice = choose(None, model.dtype)

@@ -24,7 +24,7 @@ from fusedjax.demo import (
 )
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.side_by_side import Experiment
-from fusedjax.models.llama import Llama
+from fusedjax.models.decoder import Decoder
 
 _VOCAB_SIZE = 4096
 _LENGTH = 32
@@ -32,18 +32,20 @@ _HELD_OUT_ROWS = 64
 
 
 def sorting_with_grpo(
-    steps: int = 200, rows: int | None = None, axes: Axes | None = None
+    architecture: str, steps: int = 200, rows: int | None = None, axes: Axes | None = None
 ) -> Experiment:
     """A model learns to sort digits from rewards alone. `rows` counts prompts."""
     rows = mesh.batch_size(rows, 32, rows_each=grpo.GROUP_SIZE // grpo.MINI_BATCHES)
-    config = plan.llama_config(len(sorting.SYMBOLS), hidden_size=32, layers=2, heads=4)
+    config = plan.model_config(
+        architecture, len(sorting.SYMBOLS), hidden_size=32, layers=2, heads=4
+    )
     # Small weights and a head of its own make the first policy nearly uniform, so it explores.
     config |= {"initializer_range": 0.05, "tie_word_embeddings": False, "eos_token_id": sorting.END}
     # As many rows as a step samples, so that both share one compiled sampler.
     held_out = next(sorting.prompts(1, rows * grpo.GROUP_SIZE, seed=1))
     mesh.check_length(held_out[0].shape[1] + grpo.MAX_NEW_TOKENS)
 
-    def evaluate(model: Llama) -> dict[str, float]:
+    def evaluate(model: Decoder) -> dict[str, float]:
         prompts, prompt_mask = held_out
         answers, mask, _ = models.generate(
             model,
@@ -58,7 +60,7 @@ def sorting_with_grpo(
 
     return Experiment(
         description={
-            "Model": _describe(config),
+            "Model": _describe(architecture, config),
             "Task": f"sort {sorting.FEWEST_DIGITS} to {sorting.MOST_DIGITS} digits and stop; "
             "the reward is the share of places that are right",
             "Steps": _steps(steps, f"{rows} prompts x {grpo.GROUP_SIZE} completions"),
@@ -80,11 +82,15 @@ def sorting_with_grpo(
 
 
 def word_order_with_dpo(
-    steps: int = 50, rows: int | None = None, file: Path | None = None, axes: Axes | None = None
+    architecture: str,
+    steps: int = 50,
+    rows: int | None = None,
+    file: Path | None = None,
+    axes: Axes | None = None,
 ) -> Experiment:
     """A model learns to prefer real text to the same words shuffled. `rows` counts pairs."""
     rows = mesh.batch_size(rows, 32)
-    config = plan.llama_config(_VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
+    config = plan.model_config(architecture, _VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
     source, train_tokens, held_out = _words(file)
     start = _starter(config, 1e-2, steps, axes)
     reference, _ = start()
@@ -93,13 +99,13 @@ def word_order_with_dpo(
     def batches() -> Any:
         return tokens.shuffled_pairs(tokens.batches(train_tokens, steps, rows, _LENGTH))
 
-    def evaluate(model: Llama) -> dict[str, float]:
+    def evaluate(model: Decoder) -> dict[str, float]:
         _, metrics = jax.jit(dpo.fused_loss)(model, reference, held_out_pairs)
         return {f"Held-out {name}": float(metrics[name]) for name in ("margin", "accuracy")}
 
     return Experiment(
         description={
-            "Model": _describe(config),
+            "Model": _describe(architecture, config),
             "Task": "prefer a text's real continuation to the same words shuffled",
             "Text": source,
             "Steps": _steps(steps, f"{rows} pairs x {_LENGTH} tokens"),
@@ -117,12 +123,16 @@ def word_order_with_dpo(
 
 
 def text_with_distillation(
-    steps: int = 40, rows: int | None = None, file: Path | None = None, axes: Axes | None = None
+    architecture: str,
+    steps: int = 40,
+    rows: int | None = None,
+    file: Path | None = None,
+    axes: Axes | None = None,
 ) -> Experiment:
     """Trains a teacher on a text, for a smaller student to learn from."""
     rows = mesh.batch_size(rows, 64)
-    config = plan.llama_config(_VOCAB_SIZE, hidden_size=32, layers=1, heads=2)
-    teacher_config = plan.llama_config(_VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
+    config = plan.model_config(architecture, _VOCAB_SIZE, hidden_size=32, layers=1, heads=2)
+    teacher_config = plan.model_config(architecture, _VOCAB_SIZE, hidden_size=64, layers=2, heads=2)
     source, train_tokens, held_out = _words(file)
     start = _starter(config, 3e-2, steps, axes)
     print("teacher: compiling...", flush=True)
@@ -134,7 +144,7 @@ def text_with_distillation(
     def batches() -> Any:
         return tokens.batches(train_tokens, steps, rows, _LENGTH)
 
-    def evaluate(student: Llama) -> dict[str, float]:
+    def evaluate(student: Decoder) -> dict[str, float]:
         _, metrics = jax.jit(distill.fused_loss)(student, teacher, held_out)
         return {
             "Held-out KL from the teacher": float(metrics["soft_loss"]),
@@ -144,8 +154,9 @@ def text_with_distillation(
     teacher_loss = float(jax.jit(training.fused_loss)(teacher, held_out))
     return Experiment(
         description={
-            "Teacher": f"{_describe(teacher_config)}, held-out cross-entropy {teacher_loss:.4f}",
-            "Student": _describe(config),
+            "Teacher": f"{_describe(architecture, teacher_config)}, "
+            f"held-out cross-entropy {teacher_loss:.4f}",
+            "Student": _describe(architecture, config),
             "Text": source,
             "Steps": _steps(steps, f"{rows} x {_LENGTH} tokens"),
         },
@@ -165,10 +176,10 @@ def text_with_distillation(
 
 def _starter(
     config: dict[str, Any], learning_rate: float, updates: int, axes: Axes | None
-) -> Callable[[], tuple[Llama, nnx.Optimizer]]:
+) -> Callable[[], tuple[Decoder, nnx.Optimizer]]:
     mesh.check_model(config)
 
-    def start() -> tuple[Llama, nnx.Optimizer]:
+    def start() -> tuple[Decoder, nnx.Optimizer]:
         model = models.from_config(config, rngs=nnx.Rngs(0), dtype=plan.dtype(), axes=axes)
         return model, training.make_optimizer(model, learning_rate, updates)
 
@@ -198,10 +209,10 @@ def _words(file: Path | None) -> tuple[str, np.ndarray, np.ndarray]:
     return source, *tokens.hold_out(ids, _HELD_OUT_ROWS, _LENGTH, mesh.row_devices())
 
 
-def _describe(config: dict[str, Any]) -> str:
+def _describe(architecture: str, config: dict[str, Any]) -> str:
     return (
-        f"a Llama of depth {config['num_hidden_layers']} and width {config['hidden_size']}, "
-        f"vocabulary {config['vocab_size']:,}"
+        f"a {plan.ARCHITECTURES[architecture]} of depth {config['num_hidden_layers']} and width "
+        f"{config['hidden_size']}, vocabulary {config['vocab_size']:,}"
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,11 @@ from flax import nnx
 from fusedjax import Axes, models
 from fusedjax.demo import mesh, tokens
 from fusedjax.demo.errors import DemoError
+from fusedjax.models.decoder import Decoder
 from fusedjax.models.hardware import default_dtype
-from fusedjax.models.llama import Llama
+
+# The values of --architecture, and what the report calls each.
+ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,14 +34,16 @@ class Plan:
     """One training run. `make_model` gives the same weights on every call."""
 
     model_name: str
-    make_model: Callable[[], Llama]
-    encode: Callable[[Llama, str], np.ndarray]
+    make_model: Callable[[], Decoder]
+    encode: Callable[[Decoder, str], np.ndarray]
     schedule: Schedule
 
 
-def llama_config(vocab_size: int, hidden_size: int, layers: int, heads: int) -> dict[str, object]:
-    """Returns the config of a small Llama."""
-    return {
+def model_config(
+    architecture: str, vocab_size: int, hidden_size: int, layers: int, heads: int
+) -> dict[str, Any]:
+    """Returns the config of a small model. In a Qwen3.5, the two kinds of layer take turns."""
+    config = {
         "model_type": "llama",
         "vocab_size": vocab_size,
         "hidden_size": hidden_size,
@@ -48,19 +54,31 @@ def llama_config(vocab_size: int, hidden_size: int, layers: int, heads: int) -> 
         # From smaller weights training is chaotic, and rounding alone drives two runs apart.
         "initializer_range": hidden_size**-0.5,
     }
+    if architecture == "llama":
+        return config
+    return config | {
+        "model_type": "qwen3_5_text",
+        "full_attention_interval": 2,
+        **dict.fromkeys(
+            ("num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads"), heads
+        ),
+        **dict.fromkeys(
+            ("head_dim", "linear_key_head_dim", "linear_value_head_dim"), hidden_size // heads
+        ),
+    }
 
 
-def from_scratch(axes: Axes | None = None) -> Plan:
-    """Returns the plan for a small Llama with random weights."""
+def from_scratch(architecture: str, axes: Axes | None = None) -> Plan:
+    """Returns the plan for a small model with random weights."""
     if _on_cpu():
-        config = llama_config(vocab_size=8192, hidden_size=64, layers=2, heads=2)
+        config = model_config(architecture, vocab_size=8192, hidden_size=64, layers=2, heads=2)
         schedule = Schedule(steps=50, batch_size=64, length=64, learning_rate=1e-2)
     else:
-        config = llama_config(vocab_size=49_152, hidden_size=512, layers=4, heads=8)
+        config = model_config(architecture, vocab_size=49_152, hidden_size=512, layers=4, heads=8)
         schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
     mesh.check_model(config)
     return Plan(
-        "a new Llama",
+        f"a new {ARCHITECTURES[architecture]}",
         lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=dtype(), axes=axes),
         lambda model, text: tokens.encode_words(text, model.config.vocab_size),
         schedule,
@@ -74,13 +92,13 @@ def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
     else:
         schedule = Schedule(steps=30, batch_size=16, length=512, learning_rate=1e-4)
 
-    def load() -> Llama:
+    def load() -> Decoder:
         try:
             return models.from_pretrained(checkpoint, dtype=dtype(), remat=not _on_cpu(), axes=axes)
         except (ImportError, OSError, ValueError) as error:
             raise DemoError(str(error)) from error
 
-    def encode(model: Llama, text: str) -> np.ndarray:
+    def encode(model: Decoder, text: str) -> np.ndarray:
         tokenizer_json = dict(model.origin.companions).get("tokenizer.json")
         if tokenizer_json is None:
             raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from fusedjax._core.implementation import choose
 from fusedjax.demo import plan
 from fusedjax.demo.errors import DemoError, if_it_fits
-from fusedjax.models.llama import Llama
+from fusedjax.models.decoder import Decoder
 
 _STRETCHES = 10
 # Curves follow each other if no two means differ by more than this share of their whole range.
@@ -40,12 +40,12 @@ class Experiment:
 
     description: dict[str, str]
     steps: int
-    start: Callable[[], tuple[Llama, nnx.Optimizer]]
-    train: Callable[[Llama, nnx.Optimizer, Any], Iterator[tuple[Llama, dict[str, Any]]]]
+    start: Callable[[], tuple[Decoder, nnx.Optimizer]]
+    train: Callable[[Decoder, nnx.Optimizer, Any], Iterator[tuple[Decoder, dict[str, Any]]]]
     losses: tuple[Any, Any]
     curve: tuple[str, str]
-    evaluate: Callable[[Llama], dict[str, float]]
-    lower: Callable[[Llama, nnx.Optimizer, Any], jax.stages.Lowered] | None = None
+    evaluate: Callable[[Decoder], dict[str, float]]
+    lower: Callable[[Decoder, nnx.Optimizer, Any], jax.stages.Lowered] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,5 +5,6 @@ A model returns hidden states and never logits. Pass them to a loss, with `model
 
 from fusedjax.models.generation import generate
 from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
+from fusedjax.models.vision_preparation import prepare_vision
 
-__all__ = ["from_config", "from_pretrained", "generate", "save_pretrained"]
+__all__ = ["from_config", "from_pretrained", "generate", "prepare_vision", "save_pretrained"]

@@ -13,6 +13,7 @@ def causal_attention(
     value: jax.Array,
     *,
     starts: jax.Array | None = None,
+    ends: jax.Array | None = None,
     window: int | None = None,
 ) -> jax.Array:
     """Attends from each token to itself and the earlier tokens of its sequence.
@@ -23,6 +24,7 @@ def causal_attention(
         value: Like `key`.
         starts: The index at which each token's sequence begins, `[batch, length]`. `None` means
             that each row is one sequence.
+        ends: The index of that sequence's last token, to attend to later tokens too.
         window: The most tokens to attend to, the token itself included.
     """
     if query.size == 0:
@@ -30,7 +32,7 @@ def causal_attention(
     batch, length = query.shape[:2]
     window = min(window or length, length)
     # JAX's public cuDNN call could express packing only as a [length, length] mask.
-    if starts is None and window == length and _suits_cudnn(query):
+    if starts is None and ends is None and window == length and _suits_cudnn(query):
         # Its backward pass needs an even length, and no token attends to a later one.
         widths = ((0, 0), (0, length % 2), (0, 0), (0, 0))
         query, key, value = (jnp.pad(each, widths) for each in (query, key, value))
@@ -41,16 +43,16 @@ def causal_attention(
     if starts is None:
         starts = jnp.zeros((batch, length), jnp.int32)
     first_key = jnp.maximum(starts, jnp.arange(length, dtype=jnp.int32) - window + 1)
-    return blockwise_attention(query, key, value, first_key)
+    return blockwise_attention(query, key, value, first_key, ends)
 
 
 def _suits_cudnn(query: jax.Array) -> bool:
     _, length, _, head_dim = query.shape
-    # Wider heads need Hopper, and rows this short gain nothing from cuDNN.
+    # Rows this short gain nothing from cuDNN.
     return (
         query.dtype in (jnp.bfloat16, jnp.float16)
         and head_dim % 8 == 0
-        and head_dim <= 128
+        and head_dim <= (256 if hardware.is_hopper() else 128)
         and length >= 64
         and hardware.is_ampere_or_newer()
     )

@@ -17,7 +17,7 @@ class Placement(NamedTuple):
 
     Attributes:
         slots: How many tokens of its row came before each token, or -1 for padding.
-        positions: Each token's position for RoPE.
+        positions: Each token's position for RoPE, with a last axis of 3 if it is multimodal.
         is_refused: The tokens that would have raised outside `jit`, and must give NaN.
     """
 
@@ -104,7 +104,9 @@ def advance(cache: Cache, placement: Placement, layers: tuple[Any, ...]) -> Cach
     is_real = placement.slots >= 0
     lengths = cache.lengths + is_real.sum(1, dtype=jnp.int32)
     is_last = is_real & (placement.slots == lengths[:, None] - 1)
-    following = jnp.where(is_last, placement.positions + 1, 0).sum(1, dtype=jnp.int32)
+    # An image's last token lies in its last row and column, and text goes on from the larger.
+    latest = placement.positions if placement.positions.ndim == 2 else placement.positions.max(2)
+    following = jnp.where(is_last, latest + 1, 0).sum(1, dtype=jnp.int32)
     positions = jnp.where(is_real.any(1), following, cache.positions)
     return Cache(layers, lengths, positions, cache.max_length)
 

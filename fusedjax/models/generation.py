@@ -16,19 +16,23 @@ from fusedjax._core.softmax import wide_dtype
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.models import special_tokens
 from fusedjax.models.cache import Cache
-from fusedjax.models.llama import Llama
+from fusedjax.models.decoder import Decoder
+from fusedjax.models.inputs import Inputs
 from fusedjax.models.prompts import Prompts
 from fusedjax.models.sampling import sample
 from fusedjax.models.sharding import keep_split
+from fusedjax.models.vision_inputs import Vision
+from fusedjax.parallel._rows import as_rows
 
 
 def generate(
-    model: Llama,
+    model: Decoder,
     tokens: ArrayLike,
     key: jax.Array | None,
     *,
     max_new_tokens: int,
     segment_ids: ArrayLike | None = None,
+    vision: Vision | None = None,
     temperature: Scalar = 1.0,
     top_k: int | None = None,
     top_p: Scalar | None = None,
@@ -44,6 +48,8 @@ def generate(
         max_new_tokens: The most tokens to sample for a row, its end token included.
         segment_ids: A tokenizer's attention mask, `[..., length]`: 1 on a row's prompt, and 0 on
             any padding to its left or right.
+        vision: From `prepare_vision`, for the placeholders in the prompts. It serves the returned
+            tokens too.
         temperature: Divides the logits. 0 takes the likeliest token.
         top_k: Sample from only this many of the likeliest tokens.
         top_p: Then from only the fewest that hold this share of the probability.
@@ -73,7 +79,7 @@ def generate(
         >>> mask.astype(int).tolist()
         [[0, 0, 0, 1, 1], [0, 1, 1, 0, 0]]
     """
-    if not isinstance(model, Llama):
+    if not isinstance(model, Decoder):
         raise TypeError(
             "`model` must come from `from_pretrained` or `from_config`. Received "
             f"{checks.describe(model)}. Call `nnx.merge` first if you split the model."
@@ -81,6 +87,11 @@ def generate(
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
     mesh = model._mesh(checks.integer_array("tokens", tokens))
     prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size, mesh)
+    if vision is not None:
+        # The loop feeds each prompt's last token as text, so that one can be no placeholder.
+        earlier = (each.reshape(*shape[:-1], shape[-1] - 1) for each in prompts.split_last()[:2])
+        vision = model._checked_vision(vision, Inputs._make((*earlier, None, None, None)))
+        vision = jax.tree.map(lambda each: as_rows(each, len(shape) - 1), vision)
     temperature = checks.scalar("temperature", temperature, 0.0)
     settings = _Settings(
         _checked_key(key, temperature),
@@ -91,11 +102,12 @@ def generate(
     )
     steps = checks.size("max_new_tokens", max_new_tokens)
     sizes = _Sizes(steps, checks.positive_size("top_k", top_k))
+    arguments = prompts, vision, settings, sizes
     if mesh is None:
-        results = _generate(model, prompts, settings, sizes)
+        results = _generate(model, *arguments)
     else:
         whole: list[Dims] = [()] * 3
-        results = mesh.call(_generate, model, model._rules(mesh), whole, prompts, settings, sizes)
+        results = mesh.call(_generate, model, model._rules(mesh), whole, *arguments)
     return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
 
 
@@ -130,10 +142,10 @@ class _Progress(NamedTuple):
 
 @jax.jit
 def _generate(
-    model: Llama, prompts: Prompts, settings: _Settings, sizes: _Sizes
+    model: Decoder, prompts: Prompts, vision: Vision | None, settings: _Settings, sizes: _Sizes
 ) -> tuple[jax.Array, ...]:
     steps, top_k = sizes.steps, sizes.top_k
-    model, settings = jax.lax.stop_gradient((model, settings))
+    model, vision, settings = jax.lax.stop_gradient((model, vision, settings))
     batch, length = prompts.tokens.shape
     _, rows, head = head_inputs(jnp.zeros((0, model.config.hidden_size), model.dtype), model.head)
     head = head.prepared(rows.dtype, alignment=1)
@@ -160,7 +172,10 @@ def _generate(
     # A prompt's last token is left to the loop, whose every step then feeds one and samples one.
     earlier, is_earlier, last = prompts.split_last()
     _, cache = model(
-        earlier, segment_ids=is_earlier, cache=model.init_cache(batch, length - 1 + steps)
+        earlier,
+        segment_ids=is_earlier,
+        vision=vision,
+        cache=model.init_cache(batch, length - 1 + steps),
     )
     dtypes = jnp.int32, jnp.bool, wide_dtype(rows.dtype)
     nothing = tuple(jnp.zeros((batch, steps), dtype) for dtype in dtypes)
@@ -173,7 +188,7 @@ def _generate(
     return prompts.completed(*end.sampled, pad_id=settings.pad_id)
 
 
-def _for_decoding(model: Llama) -> Llama:
+def _for_decoding(model: Decoder) -> Decoder:
     """Returns a copy without dropout, whose kernels are cast once and not at every step."""
     model = nnx.clone(model)
     model.eval()

@@ -23,6 +23,12 @@ def is_ampere_or_newer() -> bool:
     return _default_device().platform == "gpu" and gpu is not None and gpu.capability >= 80
 
 
+def is_hopper() -> bool:
+    """Returns whether the GPU is an H100 or H200, where cuDNN takes wider heads."""
+    gpu = find_gpu()
+    return gpu is not None and gpu.capability == 90
+
+
 def _default_device() -> Any:
     # `jax.default_device` takes a device or the name of a platform.
     chosen = jax.default_device.value

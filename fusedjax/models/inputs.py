@@ -12,25 +12,33 @@ from fusedjax._core.axes import Axes
 from fusedjax.models import cache as caching
 from fusedjax.models.cache import Cache
 from fusedjax.models.sharding import keep_split, on_host
+from fusedjax.models.vision_inputs import Vision
+from fusedjax.ops._stateful import check_segments
 
 
 class Inputs(NamedTuple):
-    """One call's arrays, which all start `[..., length]`. It has `ids` or `embeddings`."""
+    """One call's arrays, which all start `[..., length]`. It has `ids` or `embeddings`.
+
+    Multimodal `positions` have a last axis of 3, and `vision` has patches in place of a length.
+    """
 
     ids: jax.Array | None
     segment_ids: jax.Array | None
     positions: jax.Array | None
     embeddings: jax.Array | None
+    vision: Vision | None = None
 
     @classmethod
-    def checked(cls, tokens: Any, segments: Any, places: Any, embeddings: Any, width: int) -> Self:
-        """Checks the shapes and dtypes of a model's arguments."""
+    def checked(
+        cls, tokens: Any, segments: Any, places: Any, embeddings: Any, width: int, kinds: int
+    ) -> Self:
+        """Checks the shapes and dtypes of the arguments of a model with `kinds` of positions."""
         shape = token_shape(tokens, embeddings, width)
         return cls(
             # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
             checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
-            None if segments is None else segment_ids(segments, shape),
-            None if places is None else positions(places, shape),
+            check_segments(segments, shape),
+            None if places is None else positions(places, shape, kinds),
             None if embeddings is None else checks.float_array("embeddings", embeddings),
         )
 
@@ -62,6 +70,7 @@ class Inputs(NamedTuple):
             rows(self.segment_ids, "batch"),
             rows(self.positions, "batch"),
             rows(self.embeddings, "batch", "sequence"),
+            jax.tree.map(lambda each: rows(each, "batch"), self.vision),
         )
 
     def check_values(self, vocab_size: int, cache: Cache | None) -> None:
@@ -98,23 +107,16 @@ def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ..
     return shape
 
 
-def segment_ids(value: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Returns one id for each token. A boolean attention mask counts as ids 0 and 1."""
-    ids = checks.segment_array(value)
-    if ids.shape != shape:
-        raise ValueError(
-            f"`segment_ids` must have the tokens' shape, {shape}. Received shape {ids.shape}. "
-            "Give each token the id of its sequence, and padding 0."
-        )
-    return ids
-
-
-def positions(value: Any, shape: tuple[int, ...]) -> jax.Array:
-    """Returns one position for each token. Rows may share theirs."""
+def positions(value: Any, shape: tuple[int, ...], kinds: int) -> jax.Array:
+    """Returns one position for each token, or one of each kind. Rows may share theirs."""
     array = checks.integer_array("positions", value)
+    if kinds > 1 and array.shape == (kinds, *shape):
+        return jnp.moveaxis(array, 0, -1)
     if array.shape not in (shape, shape[-1:], (1,) * (len(shape) - 1) + shape[-1:]):
+        multimodal = f"Multimodal ones are {(kinds, *shape)}. " if kinds > 1 else ""
         raise ValueError(
             f"`positions` must have the tokens' shape, {shape}, or {shape[-1:]} for all rows. "
+            f"{multimodal}"
             f"Received shape {array.shape}. Leave it out to count from 0 in each sequence."
         )
     return jnp.broadcast_to(array, shape)

@@ -1,6 +1,7 @@
 """The part of a config.json that decides what a Llama-family model computes."""
 
 import dataclasses
+import re
 from typing import Any, Self
 
 from fusedjax._core import settings as read
@@ -17,8 +18,10 @@ class _Family:
     defaults: dict[str, Any]
 
 
+# Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
+_DERIVED = re.compile(r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq")
 _OPTIONS = ("attention_bias", "mlp_bias", "sliding_window")
-_FAMILIES = {
+FAMILIES = {
     "llama": _Family("LlamaForCausalLM", ("attention_bias", "mlp_bias"), {}),
     "mistral": _Family(
         "MistralForCausalLM",
@@ -54,16 +57,20 @@ class LlamaConfig:
     rotary: Rotary
     initializer_range: float = dataclasses.field(compare=False)
 
+    @property
+    def decoder_prefix(self) -> str:
+        """What the names of the decoder's tensors start with."""
+        return "model"
+
+    def own_tensors(self, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Returns those of a checkpoint's tensors that must be the model's parameters."""
+        return {name: each for name, each in tensors.items() if not _DERIVED.fullmatch(name)}
+
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         """Reads a config.json's dictionary, and rejects what the model does not implement."""
-        model_type = settings.get("model_type")
-        if not isinstance(model_type, str) or model_type not in _FAMILIES:
-            raise ValueError(
-                f"The config's `model_type` must be one of {', '.join(map(repr, _FAMILIES))}. "
-                f"Received {model_type!r}. The losses work with any model of your own."
-            )
-        family = _FAMILIES[model_type]
+        model_type = settings["model_type"]
+        family = FAMILIES[model_type]
         settings = {**family.defaults, **settings}
         if model_type in ("qwen2", "qwen3"):
             # Their configs give a window even when `use_sliding_window` turns it off.
@@ -73,11 +80,11 @@ class LlamaConfig:
         hidden_size = read.size(settings, "hidden_size")
         heads = read.size(settings, "num_attention_heads")
         key_heads = read.size(settings, "num_key_value_heads", heads)
-        _check_multiple("num_attention_heads", heads, "`num_key_value_heads`", key_heads)
+        read.check_multiple("num_attention_heads", heads, "`num_key_value_heads`", key_heads)
         if model_type == "llama" or settings.get("head_dim") is None:
-            _check_multiple("hidden_size", hidden_size, "`num_attention_heads`", heads)
+            read.check_multiple("hidden_size", hidden_size, "`num_attention_heads`", heads)
         head_dim = read.size(settings, "head_dim", hidden_size // heads)
-        _check_multiple("head_dim", head_dim, "the features that RoPE pairs", 2)
+        read.check_multiple("head_dim", head_dim, "the features that RoPE pairs", 2)
         has_window = settings.get("sliding_window") not in (None, False)
         return cls(
             architecture=family.architecture,
@@ -114,10 +121,3 @@ def _check_implemented(settings: Settings, family: _Family) -> None:
     attention = "sliding_attention" if settings.get("sliding_window") else "full_attention"
     for layer_type in settings.get("layer_types") or ():
         read.check_supported({"layer_types": layer_type}, "layer_types", attention)
-
-
-def _check_multiple(name: str, value: int, unit_name: str, unit: int) -> None:
-    if value % unit:
-        raise ValueError(
-            f"The config's `{name}` must be a multiple of {unit_name}, {unit}. Received {value}."
-        )

@@ -1,17 +1,22 @@
-"""Which role splits each axis of the Llama family's parameters."""
+"""Which role splits each axis of a model's parameters."""
 
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.sharding import ModelMesh, Rules
 
-_WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+_WIDENING = (
+    *("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "linear_fc1"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"),
+)
+_NARROWING = ("o_proj", "down_proj", "out_proj", "linear_fc2")
 
 RULES: Rules = {
     "embed_tokens.embedding": ("vocab", "features"),
     "lm_head.kernel": ("features", "vocab"),
     **{f"{name}.kernel": ("features", "heads") for name in _WIDENING},
     **{f"{name}.bias": ("heads",) for name in _WIDENING},
-    "o_proj.kernel": ("heads", "features"),
-    "down_proj.kernel": ("heads", "features"),
+    **{f"{name}.kernel": ("heads", "features") for name in _NARROWING},
+    "conv1d.kernel": (None, None, "heads"),
+    "qkv.kernel": ("features", None),
 }
 
 

@@ -1,4 +1,4 @@
-"""Where the sequences in a packed row begin."""
+"""Where the sequences in a packed row begin and end."""
 
 import jax
 import jax.numpy as jnp
@@ -15,3 +15,8 @@ def sequence_starts(segment_ids: jax.Array) -> jax.Array:
     index = jnp.arange(segment_ids.shape[1], dtype=jnp.int32)
     is_first = sequences.is_start(segment_ids) | (segment_ids == 0)
     return jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
+
+
+def sequence_ends(segment_ids: jax.Array) -> jax.Array:
+    """As `sequence_starts`, for the last token."""
+    return segment_ids.shape[1] - 1 - sequence_starts(segment_ids[:, ::-1])[:, ::-1]

@@ -16,9 +16,9 @@ from jax.typing import DTypeLike
 from fusedjax._core import axes as named
 from fusedjax._core import checks
 from fusedjax._core.axes import Axes
-from fusedjax.models import hardware, hub, reading, weights, writing
+from fusedjax.models import families, hardware, hub, reading, weights, writing
+from fusedjax.models.decoder import Decoder
 from fusedjax.models.extras import require
-from fusedjax.models.llama import Llama
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.one_writer import write_once
 from fusedjax.models.origin import Origin
@@ -33,7 +33,7 @@ def from_config(
     param_dtype: DTypeLike = jnp.float32,
     remat: bool = False,
     axes: Axes | None = None,
-) -> Llama:
+) -> Decoder:
     """Returns a model with random weights.
 
     Args:
@@ -73,7 +73,9 @@ def from_config(
         raise TypeError(
             f"`config` must hold only what JSON can. {error}. Use Python's own numbers and strings."
         ) from error
-    return Llama(origin, **_options(dtype, param_dtype, remat), axes=named.check(axes), rngs=rngs)
+    return families.build(
+        origin, **_options(dtype, param_dtype, remat), axes=named.check(axes), rngs=rngs
+    )
 
 
 def from_pretrained(
@@ -83,8 +85,8 @@ def from_pretrained(
     param_dtype: DTypeLike = jnp.float32,
     remat: bool = False,
     axes: Axes | None = None,
-) -> Llama:
-    """Loads a Llama, Mistral, Qwen2 or Qwen3 checkpoint. Needs the `models` extra.
+) -> Decoder:
+    """Loads a Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 checkpoint. Needs the `models` extra.
 
     Args:
         folder_or_hub_id: A folder with config.json and safetensors weights, or an id on the
@@ -112,7 +114,7 @@ def from_pretrained(
     return model
 
 
-def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
+def save_pretrained(model: Decoder, folder: str | os.PathLike[str]) -> None:
     """Writes a checkpoint that `from_pretrained` and transformers load. Needs the `models` extra.
 
     LoRA adapters are merged into the saved weights, and the model is not changed. The tokenizer
@@ -129,7 +131,7 @@ def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
         ValueError: If the model has layers or parameters that the checkpoint cannot hold.
         FileExistsError: If the folder has a config.json that describes another architecture.
     """
-    if not isinstance(model, Llama):
+    if not isinstance(model, Decoder):
         raise TypeError(
             "`model` must come from `from_pretrained` or `from_config`. Received "
             f"{checks.describe(model)}. Call `save_pretrained(model, folder)`, after `nnx.merge` "
@@ -153,7 +155,7 @@ def save_pretrained(model: Llama, folder: str | os.PathLike[str]) -> None:
     write_once(model, tensors, write)
 
 
-def _shardings(model: Llama, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedSharding]:
+def _shardings(model: Decoder, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedSharding]:
     rules = model._rules(mesh)
     return {
         path: mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
@@ -161,12 +163,12 @@ def _shardings(model: Llama, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedSha
     }
 
 
-def _abstract_model(origin: Origin, options: dict[str, Any]) -> Llama:
-    return nnx.eval_shape(lambda: Llama(origin, **options, rngs=nnx.Rngs(0)))
+def _abstract_model(origin: Origin, options: dict[str, Any]) -> Decoder:
+    return nnx.eval_shape(lambda: families.build(origin, **options, rngs=nnx.Rngs(0)))
 
 
 def _read_config(folder: Path) -> LlamaConfig:
-    return LlamaConfig.from_settings(reading.read_origin(folder).settings)
+    return families.read_config(reading.read_origin(folder).settings)
 
 
 def _check_replaceable(folder: Path, config: LlamaConfig) -> None:
@@ -183,7 +185,7 @@ def _check_replaceable(folder: Path, config: LlamaConfig) -> None:
         if old == config:
             return
         names = [field.name for field in dataclasses.fields(config) if field.compare]
-        changed = [name for name in names if getattr(old, name) != getattr(config, name)]
+        changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]
         difference = f"differs in {', '.join(changed)}"
     raise FileExistsError(
         f"A save replaces only a checkpoint of the same architecture. {folder / reading.CONFIG} "

@@ -12,6 +12,7 @@ from fusedjax._core import checks
 from fusedjax.models import inputs
 from fusedjax.models.cache import other_sequences
 from fusedjax.models.sharding import ModelMesh
+from fusedjax.ops._stateful import check_segments
 
 
 class Prompts(NamedTuple):
@@ -39,8 +40,7 @@ class Prompts(NamedTuple):
                 f"`tokens` must be [..., length], with a length of at least 1. Received shape "
                 f"{shape}. To sample with no prompt, pass the tokenizer's start token."
             )
-        if segment_ids is not None:
-            segment_ids = inputs.segment_ids(segment_ids, shape)
+        segment_ids = check_segments(segment_ids, shape)
         if mesh is not None:
             # Ids are small, and every process must be able to read them to raise the same error.
             ids, segment_ids = jax.tree.map(mesh.put, (ids, segment_ids))

@@ -11,7 +11,7 @@ from fusedjax._core.axes import Axes, Names
 from fusedjax.models.attention import causal_attention
 from fusedjax.models.cached_attention import KeyValues, cached_attention
 from fusedjax.models.sharding import ModelMesh
-from fusedjax.parallel import ulysses
+from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
 
 
 def stored_key_heads(mesh: ModelMesh | None, key_heads: int) -> int:
@@ -26,18 +26,23 @@ def attend(
     value: jax.Array,
     *,
     starts: jax.Array | None,
-    window: int | None,
+    ends: jax.Array | None = None,
+    window: int | None = None,
 ) -> jax.Array:
     """As `causal_attention`."""
     mesh = ModelMesh.of(axes, query)
     dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
-        return causal_attention(query, key, value, starts=starts, window=window)
+        return causal_attention(query, key, value, starts=starts, ends=ends, window=window)
+    packing = {
+        name: each for name, each in (("starts", starts), ("ends", ends)) if each is not None
+    }
 
-    def local(query: jax.Array, key: jax.Array, value: jax.Array, *starts: jax.Array) -> jax.Array:
+    def local(query: jax.Array, key: jax.Array, value: jax.Array, *bounds: jax.Array) -> jax.Array:
         def whole_rows(*arrays: jax.Array) -> jax.Array:
-            query, key, value, *rest = varying.alike((*arrays, *starts))
-            return causal_attention(query, key, value, starts=next(iter(rest), None), window=window)
+            query, key, value, *rest = varying.alike((*arrays, *bounds))
+            given = dict(zip(packing, rest, strict=True))
+            return causal_attention(query, key, value, **given, window=window)
 
         if mesh.placement.devices(dims[1]) == 1:
             return whole_rows(query, key, value)
@@ -45,9 +50,8 @@ def attend(
 
     key, value = (_repeat(each, stored_key_heads(mesh, each.shape[2])) for each in (key, value))
     # Every device gets the starts of whole rows, so that no layer has to gather them.
-    packing = [] if starts is None else [starts]
     splits = [dims] * 3 + [(dims[0], ())] * len(packing)
-    arrays = [query, key, value, *packing]
+    arrays = [query, key, value, *packing.values()]
     return mesh.placement.map(local, arrays, splits, mesh.placement.spec(dims))
 
 
@@ -84,12 +88,8 @@ def attend_with_cache(
 def _through_ulysses(
     attention: Callable[..., jax.Array], names: Names, *arrays: jax.Array
 ) -> jax.Array:
-    heads, devices = arrays[0].shape[2], jax.lax.axis_size(names)
-    if extra := -heads % devices:
-        # Heads of zeros make up the number. They belong to no group, so the groups are undone.
-        widths = ((0, 0), (0, 0), (0, extra), (0, 0))
-        arrays = tuple(jnp.pad(_repeat(each, heads), widths) for each in arrays)
-    return ulysses(attention, axis_name=names)(*arrays)[:, :, :heads]
+    padded = with_dividing_heads(arrays, jax.lax.axis_size(names))
+    return ulysses(attention, axis_name=names)(*padded)[:, :, : arrays[0].shape[2]]
 
 
 def _repeat(array: jax.Array, heads: int) -> jax.Array:

@@ -56,6 +56,7 @@ def _stored(origin: Origin, name: str, vocab_size: int) -> list[int]:
             f"The checkpoint's {GENERATION_CONFIG} must hold a JSON object. Reading it gave: "
             f"{error}. Repair it, or pass `eos_token_id` and `pad_token_id`."
         ) from error
-    value = origin.settings.get(name) if generation.get(name) is None else generation[name]
+    sources = generation, origin.settings, origin.settings.get("text_config") or {}
+    value = next((each[name] for each in sources if each.get(name) is not None), None)
     ids = value if isinstance(value, list) else [value]
     return [each for each in ids if isinstance(each, int) and 0 <= each < vocab_size]

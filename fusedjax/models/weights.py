@@ -1,7 +1,6 @@
 """Translates between a model's parameters and the tensors of a Hugging Face checkpoint."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,14 +11,13 @@ from flax import nnx
 from jax.sharding import NamedSharding
 
 from fusedjax.models.adapters import merged_projection
+from fusedjax.models.decoder import Decoder
 from fusedjax.models.reading import StoredTensor
 from fusedjax.models.sharding import on_host, parameters_of
 
 ParameterPath = tuple[Any, ...]
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-# Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
-_DERIVED = re.compile(r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq")
+_HEAD = "lm_head.weight"
 _FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
 _COMPARED_ROWS = 4096
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
@@ -34,29 +32,30 @@ class PendingTensor(NamedTuple):
 
 
 def load_weights(
-    model: nnx.Module,
+    model: Decoder,
     tensors: dict[str, StoredTensor],
     shardings: dict[ParameterPath, NamedSharding] | None = None,
 ) -> None:
     """Fills an abstract model, having checked every tensor's name, shape and format."""
     parameters = _parameters(model)
-    tensors = {name: tensor for name, tensor in tensors.items() if not _DERIVED.fullmatch(name)}
+    tensors, name_of = model.config.own_tensors(tensors), functools.partial(_tensor_name, model)
+    embedding = name_of(("embed_tokens", "embedding"))
     shapes = {
-        _tensor_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        name_of(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
         for path, parameter in parameters.items()
     }
     if _HEAD not in shapes and _HEAD in tensors:
         # `safetensors.torch.save_model` keeps a tied table under the head's name alone.
-        tensors.setdefault(_EMBEDDING, tensors[_HEAD])
+        tensors.setdefault(embedding, tensors[_HEAD])
     tied_copy = None if _HEAD in shapes else tensors.pop(_HEAD, None)
     _check_tensors(tensors, shapes)
-    if tied_copy is not None and not _are_equal(tied_copy, tensors[_EMBEDDING]):
+    if tied_copy is not None and not _are_equal(tied_copy, tensors[embedding]):
         raise ValueError(
-            f"With `tie_word_embeddings`, `{_HEAD}` must be absent or equal to `{_EMBEDDING}`. "
+            f"With `tie_word_embeddings`, `{_HEAD}` must be absent or equal to `{embedding}`. "
             "They differ. To keep both, set `tie_word_embeddings` to false in config.json."
         )
     for path, parameter in parameters.items():
-        tensor, is_transposed = tensors[_tensor_name(path)], path[-1] == "kernel"
+        tensor, is_transposed = tensors[name_of(path)], path[-1] == "kernel"
         if shardings is None:
             array = jnp.asarray(tensor.read(), parameter.dtype)
             parameter.set_value(array.T if is_transposed else array)
@@ -66,21 +65,22 @@ def load_weights(
             )
 
 
-def export_weights(model: nnx.Module, template: nnx.Module) -> dict[str, PendingTensor]:
+def export_weights(model: Decoder, template: Decoder) -> dict[str, PendingTensor]:
     """Returns `model`'s tensors with adapters merged, if they fit the abstract `template`."""
     tensors: dict[str, PendingTensor] = {}
     saved: set[int] = set()
     for path, expected in _parameters(template).items():
         layer = _layer_at(model, template, path[:-1])
-        array, variables = _read_parameter(layer, path)
+        is_projection = isinstance(functools.reduce(_child, path[:-1], template), nnx.Linear)
+        array, variables = _read_parameter(layer, path, is_projection)
         if array is None or array.shape != expected.shape:
             raise ValueError(
                 f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
                 f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
             )
         saved.update(map(id, variables))
-        fetch = functools.partial(_fetch, layer, path)
-        tensors[_tensor_name(path)] = PendingTensor(array.nbytes, array.dtype, fetch)
+        fetch = functools.partial(_fetch, layer, path, is_projection)
+        tensors[_tensor_name(template, path)] = PendingTensor(array.nbytes, array.dtype, fetch)
     extra = [_dotted(path) for path, value in _parameters(model).items() if id(value) not in saved]
     if extra:
         raise ValueError(
@@ -147,8 +147,9 @@ def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> A
     for depth, step in enumerate(path, 1):
         layer, expected = _child(layer, step), _child(expected, step)
         may_be_adapted = isinstance(expected, nnx.Linear) and layer is not None
-        # Flax's own norm computes the same as ours.
-        kind = nnx.RMSNorm if isinstance(expected, nnx.RMSNorm) else type(expected)
+        # Flax's own norms compute the same as ours.
+        stock = (each for each in (nnx.RMSNorm, nnx.LayerNorm) if isinstance(expected, each))
+        kind = next(stock, type(expected))
         if not may_be_adapted and not isinstance(layer, kind):
             raise ValueError(
                 f"`{_dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
@@ -166,9 +167,11 @@ def _child(parent: Any, step: str | int) -> Any:
     return parent[step] if isinstance(step, int) else getattr(parent, step, None)
 
 
-def _read_parameter(layer: Any, path: ParameterPath) -> tuple[Any, list[nnx.Variable]]:
+def _read_parameter(
+    layer: Any, path: ParameterPath, is_projection: bool
+) -> tuple[Any, list[nnx.Variable]]:
     """Returns a parameter's value, and the variables that it accounts for."""
-    if path[-1] not in ("kernel", "bias"):
+    if not is_projection:
         variable = getattr(layer, path[-1])
         return (None, []) if variable is None else (variable[...], [variable])
     projection = merged_projection(layer, _dotted(path[:-1]))
@@ -177,8 +180,8 @@ def _read_parameter(layer: Any, path: ParameterPath) -> tuple[Any, list[nnx.Vari
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
 
 
-def _fetch(layer: Any, path: ParameterPath) -> np.ndarray:
-    array = _read_parameter(layer, path)[0]
+def _fetch(layer: Any, path: ParameterPath, is_projection: bool) -> np.ndarray:
+    array = _read_parameter(layer, path, is_projection)[0]
     # safetensors writes an array's buffer as it lies, whatever its strides.
     return np.ascontiguousarray(on_host(array.T if path[-1] == "kernel" else array))
 
@@ -187,9 +190,10 @@ def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
     return dict(parameters_of(model))
 
 
-def _tensor_name(path: ParameterPath) -> str:
-    prefix = () if path[0] == "lm_head" else ("model",)
-    return _dotted((*prefix, *path[:-1], "bias" if path[-1] == "bias" else "weight"))
+def _tensor_name(model: Decoder, path: ParameterPath) -> str:
+    prefix = {"lm_head": (), "visual": ("model",)}.get(path[0], (model.config.decoder_prefix,))
+    name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
+    return _dotted((*prefix, *path[:-1], name))
 
 
 def _dotted(path: ParameterPath) -> str:

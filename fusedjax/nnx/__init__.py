@@ -1,8 +1,17 @@
 """Layers for Flax NNX. The norms replace Flax's by a change of import, or by `swap_layers`."""
 
+from fusedjax.nnx.delta_net import GatedDeltaNet
 from fusedjax.nnx.head import LMHead
 from fusedjax.nnx.mlp import GatedMLP
 from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 from fusedjax.nnx.swap import swap_layers
 
-__all__ = ["GatedMLP", "GroupNorm", "LMHead", "LayerNorm", "RMSNorm", "swap_layers"]
+__all__ = [
+    "GatedDeltaNet",
+    "GatedMLP",
+    "GroupNorm",
+    "LMHead",
+    "LayerNorm",
+    "RMSNorm",
+    "swap_layers",
+]

@@ -85,12 +85,22 @@ def rotate(
     x: jax.Array,
     positions: jax.Array,
     rotary: Rotary,
+    sections: tuple[int, ...] | None,
     axes: Axes | None,
     implementation: Implementation,
 ) -> jax.Array:
-    """As `rope`, for a model that has checked its `[batch, length]` positions and its config."""
+    """As `rope`, for a model that has checked its `[batch, length]` positions and its config.
+
+    Multimodal positions have a last axis, with an entry for each of the interleaved `sections`.
+    """
     frequencies, amplitude = rotary.frequencies, rotary.amplitude
-    return _rotate(x, positions[None], frequencies, amplitude, None, axes, implementation)
+    if positions.ndim == 2:
+        return _rotate(x, positions[None], frequencies, amplitude, None, axes, implementation)
+    kinds, positions = (
+        _kinds_of_pairs(sections, True, len(frequencies)),
+        jnp.moveaxis(positions, 2, 0),
+    )
+    return _rotate(x, positions, frequencies, amplitude, kinds, axes, implementation)
 
 
 def _rotate(

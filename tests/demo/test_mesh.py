@@ -27,8 +27,8 @@ from fusedjax import models
 from fusedjax.demo import mesh, plan
 from fusedjax.demo.command_line import main
 
-config = plan.llama_config
-plan.llama_config = lambda **sizes: config(**sizes | {"layers": 1})
+config = plan.model_config
+plan.model_config = lambda *args, **sizes: config(*args, **sizes | {"layers": 1})
 folder = pathlib.Path(sys.argv[1])
 main(sys.argv[2:])
 print("The demo has ended.", flush=True)

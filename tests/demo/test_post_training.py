@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from fusedjax.demo import experiments, plan, side_by_side, sorting, tokens
+from fusedjax.demo import experiments, plan, side_by_side, sorting, tokens, training
 from fusedjax.demo.command_line import main
 from fusedjax.demo.side_by_side import Run
 from tests.demo.test_command_line import error_of
@@ -15,11 +15,11 @@ from tests.models.conftest import _compile_quickly  # noqa: F401
 
 @pytest.fixture(autouse=True)
 def _small_models(monkeypatch):
-    config = plan.llama_config
+    config = plan.model_config
     monkeypatch.setattr(experiments, "_VOCAB_SIZE", 300)
     monkeypatch.setattr(experiments, "_HELD_OUT_ROWS", 4)
     monkeypatch.setattr(
-        plan, "llama_config", lambda *args, **sizes: config(*args, **sizes | {"layers": 1})
+        plan, "model_config", lambda *args, **sizes: config(*args, **sizes | {"layers": 1})
     )
 
 
@@ -106,3 +106,20 @@ def test_mistakes_give_one_line(text, tmp_path, monkeypatch):
     monkeypatch.setattr(experiments, "_trained", exhausted)
     assert "smaller --batch-size" in error_of("grpo")
     assert "smaller --batch-size" in error_of("distill", "--text", text)
+
+
+@pytest.mark.parametrize("demo", ["cross-entropy", "grpo"])
+def test_a_small_qwen3_5_learns(demo):
+    """Only fusedjax's half, since each takes seconds to compile."""
+    if demo == "grpo":
+        experiment = experiments.sorting_with_grpo("qwen3.5", steps=45, rows=16)
+        steps = [*experiment.train(*experiment.start(), experiment.losses[0])]
+        curve = [-metrics["reward"] for _, metrics in steps]
+    else:
+        model = jax.jit(plan.from_scratch("qwen3.5").make_model)()
+        optimizer = training.make_optimizer(model, 1e-2, 10)
+        batches = tokens.batches(np.arange(700) % 7, 10, 2, 16)
+        steps = [*training.train(model, optimizer, batches, training.fused_loss)]
+        curve = [loss for _, loss in steps]
+    assert steps[-1][0].layers[0].is_linear
+    assert np.mean(curve[-3:]) < np.mean(curve[:3]) - 0.1

@@ -8,7 +8,7 @@ import pytest
 from fusedjax.models import hardware
 from fusedjax.models.attention import causal_attention
 from fusedjax.models.blockwise_attention import blockwise_attention
-from fusedjax.models.packing import sequence_starts
+from fusedjax.models.packing import sequence_ends, sequence_starts
 from tests.models.helpers import assert_close
 
 # Sequences that cross blocks, an id that comes back, and padding at both ends.
@@ -68,6 +68,14 @@ def test_packed_blocks_match_float64(dtype, max_block, tolerance):
     assert_matches_float64(attend, visible(SEGMENTS), dtype, tolerance)
 
 
+def test_both_ways_within_each_frame():
+    bounds = {"first_key": sequence_starts(SEGMENTS), "last_key": sequence_ends(SEGMENTS)}
+    mask = visible(SEGMENTS) | visible(SEGMENTS).mT
+    assert_matches_float64(
+        partial(blockwise_attention, **bounds, max_block=8), mask, jnp.float32, 1e-5
+    )
+
+
 def test_scores_too_large_to_exponentiate():
     attend = partial(blockwise_attention, first_key=sequence_starts(SEGMENTS), max_block=8)
     assert_matches_float64(attend, visible(SEGMENTS), jnp.float32, 1e-4, query_scale=60)
@@ -99,13 +107,16 @@ def test_vmap_over_rows_with_different_packings():
         (jnp.bfloat16, (1, 128, 2, 64), {"starts": np.zeros((1, 128), np.int32)}, False),
         (jnp.float32, (1, 128, 2, 64), {}, False),
         (jnp.bfloat16, (1, 128, 2, 60), {}, False),
-        (jnp.bfloat16, (1, 128, 2, 256), {}, False),
+        (jnp.bfloat16, (1, 128, 2, 256), {}, True),
+        (jnp.bfloat16, (1, 128, 2, 264), {}, False),
+        (jnp.bfloat16, (1, 128, 2, 64), {"ends": np.full((1, 128), 127)}, False),
         (jnp.bfloat16, (1, 1, 2, 64), {}, False),
     ],
 )
 def test_cudnn_gets_only_what_it_computes(monkeypatch, dtype, shape, options, expected):
     calls = []
     monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: True)
+    monkeypatch.setattr(hardware, "is_hopper", lambda: True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, **k: calls.append(k) or a[0])
     x = jax.ShapeDtypeStruct(shape, dtype)
     jax.eval_shape(partial(causal_attention, **options), x, x, x)
@@ -115,11 +126,18 @@ def test_cudnn_gets_only_what_it_computes(monkeypatch, dtype, shape, options, ex
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "length", "head_dim", "tolerance"),
-    [(jnp.bfloat16, 512, 64, 1e-2), (jnp.bfloat16, 67, 128, 1e-2), (jnp.float16, 333, 24, 2e-3)],
+    [
+        (jnp.bfloat16, 512, 64, 1e-2),
+        (jnp.bfloat16, 512, 256, 1e-2),
+        (jnp.bfloat16, 67, 128, 1e-2),
+        (jnp.float16, 333, 24, 2e-3),
+    ],
 )
 def test_cudnn_matches_float64(dtype, length, head_dim, tolerance):
     if not hardware.is_ampere_or_newer():
         pytest.skip("cuDNN's flash attention needs Ampere or newer")
+    if head_dim > 128 and not hardware.is_hopper():
+        pytest.skip("heads this wide need Hopper")
     x = jax.ShapeDtypeStruct((2, length, 2, head_dim), dtype)
     assert "cudnn$fmha" in jax.jit(causal_attention).lower(x, x, x).compile().as_text()
     mask = np.broadcast_to(np.tri(length, dtype=bool), (2, length, length))

@@ -68,11 +68,11 @@ def test_a_new_model_has_the_weights_that_one_device_would_draw():
     jax.config.update("jax_disable_most_optimizations", False)
     mesh = make_mesh("Explicit", fsdp=2, tensor=4)
     axes = Axes(features="fsdp", heads="tensor", vocab="tensor", mesh=mesh)
-    # Each shape is compiled, so there is only one.
+    # Each shape is compiled, so there is only one. No other test has left it compiled without them.
     sizes = ("vocab_size", "hidden_size", "intermediate_size")
-    config = TINY | dict.fromkeys(sizes, 24) | {"num_key_value_heads": 4}
+    config = TINY | dict.fromkeys(sizes, 104) | {"num_key_value_heads": 4}
     model = models.from_config(config, rngs=nnx.Rngs(3), axes=axes)
-    assert [parts(model)[f"{name}_proj.kernel"] for name in ("up", "down")] == [(12, 6), (6, 12)]
+    assert [parts(model)[f"{name}_proj.kernel"] for name in ("up", "down")] == [(52, 26), (26, 52)]
     assert same_weights(model, models.from_config(config, rngs=nnx.Rngs(3)))
 
 
