@@ -2,7 +2,7 @@
 
 Token `i` writes `outer(k[i], u[i])` to the state, where `u[i]` is `beta[i]` times what the state
 fails to predict of `v[i]`. Within a chunk, that prediction is linear in the earlier `u`, so one
-triangular solve gives them all. Only the state passes from one chunk to the next.
+triangular inverse gives them all. Only the state passes from one chunk to the next.
 
 In einsums, `c` is the chunk, `b` the batch, `n` the key head, `g` the value head within its group,
 `i` and `j` tokens of a chunk, and `k` and `v` the features of a key and a value.
@@ -47,7 +47,7 @@ def chunked(
     *per_token, state = operands
     batch, length, key_heads, _ = operands.key.shape
     numbers, offsets = spans or Spans.of(None, (batch, length))
-    chunk = min(_CHUNK, length)
+    chunk = min(_CHUNK, 2 ** (length - 1).bit_length())
     steps = -(-length // (chunk * _CHUNKS_A_STEP))
     chunks = -(-length // (chunk * steps))
     padded = steps * chunks * chunk
@@ -122,10 +122,18 @@ def _unit(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + NORM_EPSILON)
 
 
+# `triangular_solve` can hang on a CPU: each call waits for the thread pool that it is running in.
+@jax.custom_jvp
 def _unit_lower_inverse(matrices: jax.Array) -> jax.Array:
-    """Inverts the identity plus what lies below the diagonal."""
-    identity = jnp.zeros_like(matrices) + jnp.eye(matrices.shape[-1], dtype=matrices.dtype)
+    """Inverts the identity plus what lies below the diagonal. The size is a power of two."""
     if matrices.shape[-1] == 1:
-        return identity
-    options = {"left_side": True, "lower": True, "unit_diagonal": True}
-    return jax.lax.linalg.triangular_solve(matrices, identity, **options)
+        return jnp.ones_like(matrices)
+    (first, _), (link, second) = (jnp.split(each, 2, -1) for each in jnp.split(matrices, 2, -2))
+    first, second = _unit_lower_inverse(jnp.stack([first, second]))
+    return jnp.block([[first, jnp.zeros_like(link)], [-second @ link @ first, second]])
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse

@@ -141,7 +141,9 @@ def test_xla_s_memory_grows_only_with_the_tokens_own_arrays():
     def temporary_bytes(length):
         inputs = delta_problem((1, length), dims=(16, 16), has_state=False)
         loss = jax.grad(lambda inputs: jnp.square(delta_rule(Api("xla"), **inputs)[0]).sum())
-        extra = jax.jit(loss).lower(inputs).compile().memory_analysis().temp_size_in_bytes
+        compiled = jax.jit(loss).lower(inputs).compile()
+        assert "lapack" not in compiled.as_text()  # Two such calls at once hang two cores.
+        extra = compiled.memory_analysis().temp_size_in_bytes
         return np.array([extra, sum(each.nbytes for each in inputs.values())])
 
     extra, inputs = temporary_bytes(8192) - temporary_bytes(2048)
