@@ -87,6 +87,14 @@ def _measure_layers(machine: Results) -> Results:
     return {"layers": machine | {"cases": layers.measure(), "steps": layer_steps.measure()}}
 
 
+def _measure_delta(machine: Results) -> Results:
+    from benchmarks import delta
+
+    print("Measuring the gated delta rule. FLA tunes itself for minutes.", flush=True)
+    versions = machine["versions"] | {"fla-core": importlib.metadata.version("fla-core")}
+    return {"delta": machine | {"versions": versions} | delta.measure()}
+
+
 def _measure_mesh(machine: Results) -> Results:
     from benchmarks import mesh, workloads
 
@@ -99,6 +107,7 @@ _PARTS = {
     "head": _measure_head,
     "post-training": _measure_post_training,
     "layers": _measure_layers,
+    "delta": _measure_delta,
     "mesh": _measure_mesh,
 }
 

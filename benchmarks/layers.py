@@ -146,7 +146,7 @@ def describe(case: Case, shape: Shape) -> dict[str, Any]:
 def contenders(case: Case, shape: Shape) -> list[Contender]:
     """Returns every library's forward and backward pass, each checked against float32."""
     inputs, cotangents = make_inputs(case, shape)
-    expected = _torch_passes(case, torch_ref, inputs, cotangents, torch.float32)()
+    expected = torch_passes(case, torch_ref, inputs, cotangents, torch.float32)()
 
     def compile_one(name: str) -> Contender:
         return jax_contender(name, both_passes(case, LIBRARIES[name]), inputs, cotangents)
@@ -154,7 +154,7 @@ def contenders(case: Case, shape: Shape) -> list[Contender]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         found = list(pool.map(compile_one, LIBRARIES))
     if case.has_liger:
-        run = _torch_passes(case, liger_layers, inputs, cotangents, torch.bfloat16)
+        run = torch_passes(case, liger_layers, inputs, cotangents, torch.bfloat16)
         found.append(Contender("Liger", run, {}))
     for each in found:
         limit = MOST_ERROR if each.name in ("triton", "xla") else MOST_PEER_ERROR
@@ -166,7 +166,7 @@ def contenders(case: Case, shape: Shape) -> list[Contender]:
 
 def make_inputs(case: Case, shape: Shape) -> tuple[list[jax.Array], list[jax.Array]]:
     """Returns normal bfloat16 inputs and cotangents."""
-    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 5))
+    keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 6))
     inputs = [workloads.normal(next(keys), each, 1.0) for each in case.inputs(shape)]
     outputs = jax.tree.leaves(jax.eval_shape(functools.partial(case.call, stock_layers), *inputs))
     return inputs, [workloads.normal(next(keys), each.shape, 1.0) for each in outputs]
@@ -191,9 +191,10 @@ def _distinct(case: Case, gradients: Sequence[Any]) -> Sequence[Any]:
     return gradients[1:] if case is CASES["add_rms_norm"] else gradients
 
 
-def _torch_passes(
+def torch_passes(
     case: Case, lib: Any, inputs: list[jax.Array], cotangents: list[jax.Array], dtype: torch.dtype
 ) -> Callable[[], list[torch.Tensor]]:
+    """As `both_passes`, in PyTorch and on copies of these arrays."""
     leaves, given = (
         [torch.from_dlpack(each).to(dtype, copy=True) for each in arrays]
         for arrays in (inputs, cotangents)

@@ -31,10 +31,11 @@ def torch_contender(
         return results
 
     run()
-    return Contender(name, run, {"gib": _scratch_bytes(run) / GIB if is_cuda else math.nan})
+    return Contender(name, run, {"gib": scratch_bytes(run) / GIB if is_cuda else math.nan})
 
 
-def _scratch_bytes(run: Callable[[], Results]) -> int:
+def scratch_bytes(run: Callable[[], Results]) -> int:
+    """Returns PyTorch's peak memory in a run, beyond its inputs and results."""
     torch.cuda.reset_peak_memory_stats()
     results = run()
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

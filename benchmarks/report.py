@@ -7,7 +7,7 @@ from collections.abc import Callable
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from benchmarks import layer_report
+from benchmarks import delta_report, layer_report
 from benchmarks.markdown import MISSED, Results, against, machine, markdown
 
 Cell = Callable[[Results], str]
@@ -20,6 +20,7 @@ _POST_TRAINING = {
     **{f"{name}, long rows": ("floor", 1.50) for name in ("GSPO", "VESPO", "DPO")},
     **dict.fromkeys(("JSD", "JSD with a hard term"), ("distillation floor", 1.25)),
 }
+_UNMEASURED = "This has not been measured."
 _LAYOUTS = ("", "tied ")
 _LABELS = {
     "cross-entropy": "fusedjax",
@@ -74,8 +75,10 @@ def tables(results: Results) -> str:
         post_training_table(results["post_training"]),
         "## Layers",
         layer_report.tables(results["layers"]),
+        "## The gated delta rule",
+        delta_report.tables(results["delta"]) if "delta" in results else _UNMEASURED,
         "## On a mesh of one device",
-        mesh_table(results["mesh"]) if "mesh" in results else "This has not been measured.",
+        mesh_table(results["mesh"]) if "mesh" in results else _UNMEASURED,
     ])  # fmt: skip
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import layer_report, measure, mesh, report
+from benchmarks import delta_report, layer_report, measure, mesh, report
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
 
@@ -51,6 +51,26 @@ def test_a_call_on_a_mesh_is_judged_against_the_plain_one(monkeypatch, quick_cpu
     table = report.mesh_table({"device": "card", "versions": {}, "name": "small", "timed": timed})
     assert "| Auto, FSDP | 10.2 ms | 1.02 (1.03) |" in table
     assert "| Explicit, vocabulary | 11.0 ms | 1.10 (1.03) **missed** |" in table
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation):
+    delta = importlib.import_module("benchmarks.delta")
+    rule, conv = (
+        {each.name: each.figures | {"ms": 2.0, "first_call_s": 31} for each in contenders}
+        for contenders in (
+            delta.rule_contenders((1, 16, 2, 8), 3, False),
+            delta.conv_contenders((1, 9, 4)),
+        )
+    )
+    assert all(0 < each["error"] < 2e-2 for each in (*rule.values(), *conv.values()))
+    rule["FLA"], conv["swiglu"] = rule["triton"] | {"ms": 1.0}, conv["xla"] | {"ms": 1.0}
+    table = delta_report.tables(
+        {"device": "card", "versions": {}, "rule": {"Packed": rule}, "conv": conv}
+    )
+    assert "| Packed | triton | 2.00 ms **missed** | 0.00 GiB |" in table
+    assert "| 31.00 (30.00) **missed** |" in table
+    assert "| triton | 2.00 ms | 50% **missed** |" in table
 
 
 def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():

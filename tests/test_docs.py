@@ -11,6 +11,7 @@ from benchmarks import report
 ROOT = pathlib.Path(__file__).parent.parent
 GUIDES = [f"docs/{name}.md" for name in ("losses", "policy", "preference", "distillation")]
 GUIDES += ["docs/layers.md", "docs/flax.md", "docs/parallel.md"]
+GUIDES += ["docs/delta_rule.md", "docs/qwen3_5.md"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *GUIDES])

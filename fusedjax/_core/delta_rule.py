@@ -134,6 +134,8 @@ def _unit_lower_inverse(matrices: jax.Array) -> jax.Array:
 
 
 @_unit_lower_inverse.defjvp
-def _inverse_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _inverse_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     inverse = _unit_lower_inverse(*primals)
     return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse

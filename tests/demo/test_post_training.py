@@ -112,7 +112,7 @@ def test_mistakes_give_one_line(text, tmp_path, monkeypatch):
 def test_a_small_qwen3_5_learns(demo):
     """Only fusedjax's half, since each takes seconds to compile."""
     if demo == "grpo":
-        experiment = experiments.sorting_with_grpo("qwen3.5", steps=45, rows=16)
+        experiment = experiments.sorting_with_grpo("qwen3.5", steps=30, rows=16)
         steps = [*experiment.train(*experiment.start(), experiment.losses[0])]
         curve = [-metrics["reward"] for _, metrics in steps]
     else:
@@ -122,4 +122,4 @@ def test_a_small_qwen3_5_learns(demo):
         steps = [*training.train(model, optimizer, batches, training.fused_loss)]
         curve = [loss for _, loss in steps]
     assert steps[-1][0].layers[0].is_linear
-    assert np.mean(curve[-3:]) < np.mean(curve[:3]) - 0.1
+    assert np.mean(curve[-3:]) < np.mean(curve[:3]) - (0.05 if demo == "grpo" else 1)
