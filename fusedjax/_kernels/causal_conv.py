@@ -78,7 +78,8 @@ def _causal_conv_kernel(
         offsets = tl.load(offsets_ptr + tokens, mask=tokens < SIZES.tokens, other=-1)
         moved: tl.tuple = (_load_tokens(x_ptr, tokens, channels, SIZES),)
         for lag in tl.static_range(1, WIDTH):
-            moved += (window[lag - 1],)
+            # Triton pipelines no loop that hands a value on untouched.
+            moved += (window[lag - 1] + 0.0,)
         window = moved
         total = zeros + bias
         for lag in tl.static_range(WIDTH):

@@ -202,6 +202,9 @@ def test_every_delta_kernel_compiles_and_fits(
     shapes += ((width, 1, values[0] * values[1]), "float32"), (tokens, "int32")
     lower(capability, jax.value_and_grad(every_delta_op, range(4)), *shapes)
     assert {kernel.name for kernel in compiled} == DELTA_KERNELS
+    if width == 4:
+        pipelined = [each for each in compiled if "walk" in each.name] + compiled[:1]
+        assert all("cp.async" in each.binary for each in pipelined)
     assert_sound(compiled, capability, tmp_path)
 
 
