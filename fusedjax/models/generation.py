@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -87,6 +88,7 @@ def generate(
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
     mesh = model._mesh(checks.integer_array("tokens", tokens))
     prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size, mesh)
+    _check_placeholders(model, prompts, vision)
     if vision is not None:
         # The loop feeds each prompt's last token as text, so that one can be no placeholder.
         earlier = (each.reshape(*shape[:-1], shape[-1] - 1) for each in prompts.split_last()[:2])
@@ -196,6 +198,20 @@ def _for_decoding(model: Decoder) -> Decoder:
         if type(layer) in (nnx.Linear, nnx.LoRALinear) and layer.dtype == model.dtype:
             layer.kernel.set_value(layer.kernel[...].astype(model.dtype))
     return model
+
+
+def _check_placeholders(model: Decoder, prompts: Prompts, vision: Any) -> None:
+    """Outside `jit`, refuses a prompt whose images were left out."""
+    tower, places = getattr(model, "visual", None), getattr(vision, "places", np.zeros(0))
+    if tower is None or any(isinstance(each, jax.core.Tracer) for each in (*prompts, places)):
+        return
+    ids = tower.patch_format.image_token_id, tower.patch_format.video_token_id
+    wanted = np.isin(np.asarray(prompts.tokens)[np.asarray(prompts.is_real)], ids).sum()
+    if wanted > (given := int((places >= 0).sum())):
+        raise ValueError(
+            f"`vision` must fill the prompts' {wanted} placeholders. Received patches for {given}. "
+            "Pass `vision=models.prepare_vision(processor_output, patch_budget=...)`."
+        )
 
 
 def _checked_key(key: Any, temperature: Scalar) -> jax.Array:

@@ -173,8 +173,12 @@ def _partial_rotary(text: Settings, head_dim: int) -> tuple[Rotary, tuple[int, .
         )
     read.check_supported(rope, "mrope_interleaved", True)
     sections = rope.get("mrope_section") or [11, 11, 10]
-    if not isinstance(sections, list) or [type(each) for each in sections] != 3 * [int]:
-        raise ValueError(f"The config's `mrope_section` must be 3 integers. Received {sections!r}.")
+    if (
+        not isinstance(sections, list)
+        or [type(each) for each in sections] != 3 * [int]
+        or min(sections) < 0
+    ):
+        raise ValueError(f"The config's `mrope_section` must be 3 counts. Received {sections!r}.")
     # The kinds take turns, and time has whichever pairs the other two do not reach.
     height, width = (len(range(kind, min(3 * sections[kind], pairs), 3)) for kind in (1, 2))
     rope |= dict.fromkeys(("mrope_section", "mrope_interleaved", "partial_rotary_factor"))

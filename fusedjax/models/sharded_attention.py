@@ -48,7 +48,8 @@ def attend(
             return whole_rows(query, key, value)
         return _through_ulysses(whole_rows, dims[1], query, key, value)
 
-    key, value = (_repeat(each, stored_key_heads(mesh, each.shape[2])) for each in (key, value))
+    key_heads = math.lcm(key.shape[2], mesh.placement.devices(dims[2]))
+    key, value = _repeat(key, key_heads), _repeat(value, key_heads)
     # Every device gets the starts of whole rows, so that no layer has to gather them.
     splits = [dims] * 3 + [(dims[0], ())] * len(packing)
     arrays = [query, key, value, *packing.values()]

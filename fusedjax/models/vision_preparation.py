@@ -131,7 +131,7 @@ def _pixels_and_grids(
 ) -> tuple[np.ndarray, np.ndarray]:
     width, merge = patch_format.width, patch_format.spatial_merge_size
     pixels, grids = (
-        np.zeros((0, columns), int) if output.get(name) is None else np.asarray(output[name])
+        np.zeros((0, columns), int) if output.get(name) is None else _on_host(output[name])
         for name, columns in ((kind.pixels, width), (kind.grids, 3))
     )
     if pixels.shape[1:] != (width,):
@@ -155,6 +155,13 @@ def _pixels_and_grids(
             f"describes. Received {len(pixels)}. Pass both as the processor returned them."
         )
     return pixels, grids
+
+
+def _on_host(array: Any) -> np.ndarray:
+    # PyTorch gives NumPy no bfloat16.
+    return np.asarray(
+        array.float() if str(getattr(array, "dtype", "")) == "torch.bfloat16" else array
+    )
 
 
 def _laid_out(frames: list[_Frame], rows: int, squares: int, patch_format: PatchFormat) -> Vision:

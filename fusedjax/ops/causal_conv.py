@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, shard, tokens
+from fusedjax._core import checks, shard, tokens, varying
 from fusedjax._core.axes import Axes, Names
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice, Implementation
@@ -149,14 +149,16 @@ def _lead(state: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _earlier_tokens(rows: jax.Array, sequence: Names, count: int) -> jax.Array:
-    """Returns at least `count` tokens from the devices before this one, if the rows are split."""
-    devices, tail = jax.lax.axis_size(sequence), rows[:, max(rows.shape[1] - count, 0) :]
-    hops = min(devices - 1, -(-count // rows.shape[1]))
-    parts = [
-        jax.lax.ppermute(tail, sequence, [(at, at + hop) for at in range(devices - hop)])
-        for hop in range(hops, 0, -1)
-    ]
-    return jnp.concatenate([rows[:, :0], *parts], axis=1)
+    """Returns the `count` tokens before this device's first, if the rows are split."""
+    if jax.lax.axis_size(sequence) == 1 or not count:
+        return rows[:, :0]
+    # `ppermute` would number the devices in the mesh's order of axes, and not in this one.
+    tail = varying.along(frozenset(sequence), rows[:, -count:])
+    tails = jax.lax.all_gather(tail, sequence, axis=1, tiled=True)
+    tails = jnp.pad(tails, ((0, 0), (count, 0), (0, 0)))
+    return jax.lax.dynamic_slice_in_dim(
+        tails, jax.lax.axis_index(sequence) * tail.shape[1], count, 1
+    )
 
 
 def _last_inputs(

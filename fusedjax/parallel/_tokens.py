@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fusedjax._core import checks, varying
-from fusedjax._core.axes import Axes, Dims, Names, among, flat
+from fusedjax._core.axes import Axes, Dims, Names, among, flat, without
 from fusedjax._core.shard import Shard
 from fusedjax.parallel._placement import Placement
 
@@ -32,6 +32,22 @@ def on_tokens(
         return loss(split.shard(per_token), **per_token, **options)
 
     return split.run(local, per_token, options)
+
+
+def check_varies(what: str, axes: Axes | None, arrays: Any, *roles: str) -> None:
+    """For a call that prepares a loss's arguments, and cannot see whether its tokens are split.
+
+    A mask that was made inside `shard_map` is the same on each shard, and would pass for a whole.
+    """
+    placement = Placement.of(axes, arrays)
+    named = among(placement.role(*roles), placement.mesh.manual_axes)
+    names = tuple(name for name in named if placement.mesh.shape[name] > 1)
+    if names and (names := without(names, varying.axes_of(arrays))):
+        raise ValueError(
+            f"Inside `shard_map`, the mask given to {what} must vary along the axes that split the "
+            f"tokens. Received one that does not along {names}. Pass `jax.lax.pcast(mask, {names}, "
+            'to="varying")`, or leave those out of `axes` if they split nothing.'
+        )
 
 
 def as_arrays(per_token: Arguments) -> Arguments:

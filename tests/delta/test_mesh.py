@@ -8,6 +8,7 @@ import pytest
 
 from fusedjax import Axes
 from tests.delta.problems import DELTA_RULE, conv, conv_problem, delta_problem, delta_rule, ragged
+from tests.models.meshes import moved
 from tests.parallel.meshes import LAYOUTS, layout, needs_eight_devices, place, program, run
 from tests.parity import Api, assert_close
 
@@ -57,6 +58,7 @@ def test_the_delta_rule(name_implementation, implementation, way, where, heads, 
         ("triton", "explicit", LAYOUTS["all"], True),
         ("xla", "manual", LAYOUTS["all"], False),
         ("xla", "auto", SEQUENCE[8], True),  # A token sees past its neighbour's two.
+        ("xla", "explicit", layout(Axes(sequence=("y", "x")), x=2, y=2), True),
     ],
 )
 def test_the_convolution(name_implementation, implementation, way, where, is_packed):
@@ -66,15 +68,15 @@ def test_the_convolution(name_implementation, implementation, way, where, is_pac
 
 @needs_eight_devices
 @pytest.mark.parametrize(
-    ("call", "problem", "exchange"),
-    [(conv, conv_problem, "collective-permute"), (delta_rule, delta_problem, "all-to-all")],
+    ("call", "problem", "gathered"),
+    [(conv, conv_problem, [(1, 6, 11)]), (delta_rule, delta_problem, [])],
 )
-def test_no_device_gets_all_of_a_split_row(call, problem, exchange):
+def test_no_device_gets_all_of_a_split_row(call, problem, gathered):
     def output(axes, **arrays):
         return call(Api("xla"), axes=axes, **arrays)[0]
 
     inputs = place(problem((1, 16), has_state=False), "auto", SEQUENCE[2], LETTERS)
     function = jax.jit(program(output, "auto", SEQUENCE[2], LETTERS, "bsh"))
-    text = function.lower(inputs).compile().as_text()
-    assert exchange in text
-    assert "all-gather" not in text
+    compiled = function.lower(inputs).compile()
+    assert moved(compiled, "all-gather") == gathered
+    assert gathered or moved(compiled, "all-to-all")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 from flax import nnx
 
 from fusedjax import linear_cross_entropy, models, shift_labels
@@ -88,6 +89,19 @@ def test_a_mesh_gives_one_device_s_loss_and_gradients(model, kind, sizes, tmp_pa
     assert_all_close(by_name(got[1]), by_name(want[1]), 2e-5)
 
 
+@needs_eight_devices
+def test_a_tower_whose_heads_do_not_divide_the_mesh(model):
+    vision = arguments(model, processed(ROWS["mixed"]))["vision"]
+    tower, run = (
+        nnx.clone(model.visual),
+        jax.jit(lambda tower: tower(jax.tree.map(jnp.asarray, vision))),
+    )
+    want = run(tower)
+    tower.set_attributes(axes=AXES)
+    with jax.set_mesh(make_mesh("Auto", data=2, tensor=4)):
+        assert_close(run(tower), want)
+
+
 def test_bfloat16_follows_float32(model):
     inputs = arguments(model, processed(ROWS["mixed"]))
     hidden = call(small_qwen(dtype=jnp.bfloat16), inputs)
@@ -97,7 +111,8 @@ def test_bfloat16_follows_float32(model):
 
 def test_the_published_sizes_need_no_model():
     ids = np.array([[5, 248_056, 248_056, 6], [7, 8, 9, 10]])
-    output = {"input_ids": ids, "pixel_values": np.ones((8, 1536)), "image_grid_thw": [[1, 2, 4]]}
+    pixels = torch.ones(8, 1536, dtype=torch.bfloat16)
+    output = {"input_ids": ids, "pixel_values": pixels, "image_grid_thw": [[1, 2, 4]]}
     assert models.prepare_vision(output, patch_budget=9).places.tolist() == [[1, 2, -1], [-1] * 3]
 
 
@@ -132,6 +147,8 @@ def test_vision_that_is_not_of_these_tokens(model):
         models.generate(
             model, **arguments(model, processed([[1, (2, 2)]])), key=None, max_new_tokens=1
         )
+    with pytest.raises(ValueError, match=r"10 placeholders\. Received patches for 0"):
+        models.generate(model, inputs["tokens"], None, max_new_tokens=1)
     with pytest.raises(ValueError, match=r"the tokens' rows, \(1,\). Received \(2,\)"):
         model(inputs["tokens"][:1], vision=inputs["vision"])
     with pytest.raises(ValueError, match=r"patches of 24 numbers.*Pass `model=`"):
@@ -150,6 +167,7 @@ def test_vision_that_is_not_of_these_tokens(model):
         ("text_config.hidden_act", "gelu"),
         ("text_config.rope_parameters.mrope_interleaved", False),
         ("text_config.rope_parameters.partial_rotary_factor", 0.2),
+        ("text_config.rope_parameters.mrope_section", [7, -1, 0]),
         ("vision_config.deepstack_visual_indexes", [0]),
         ("vision_config.out_hidden_size", 25),
         ("vision_config.num_position_embeddings", 24),

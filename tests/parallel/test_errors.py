@@ -183,3 +183,24 @@ def test_layers():
         fusedjax.rms_norm(x, None, implementation="triton")
     with pytest.raises(ValueError, match="only `batch` may split"):
         fusedjax.group_norm(x, None, None, num_groups=2, axes=Axes(sequence="y"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda mask, axes: objectives.grpo().denominator(fusedjax.Rollout(mask[0], 1.0), axes=axes),
+        lambda mask, axes: objectives.simpo().denominator(mask, axes=axes),
+        lambda mask, axes: fusedjax.Rollout(mask[0], jnp.ones(2)).shift(axes=axes),
+    ],
+)
+def test_a_mask_made_inside_shard_map_is_not_taken_for_the_whole(call):
+    def per_shard(to_vary):
+        call(jax.lax.pcast(jnp.ones((1, 2, 3), bool), to_vary, to="varying"), Axes(sequence="y"))
+
+    def trace(to_vary):
+        specs = {"in_specs": (), "out_specs": None}
+        jax.eval_shape(jax.shard_map(lambda: per_shard(to_vary), mesh=MESH("manual"), **specs))
+
+    trace("y")
+    with pytest.raises(ValueError, match=r"does not along \('y',\).*pcast"):
+        trace("x")

@@ -15,7 +15,7 @@ from fusedjax._core.reduction import Counts, Metrics
 from fusedjax._core.shard import Shard
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout, mask_and_segments
 from fusedjax.losses.policy.terms import Own, Term
-from fusedjax.parallel._tokens import on_tokens
+from fusedjax.parallel._tokens import check_varies, on_tokens
 
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
@@ -45,6 +45,7 @@ class PolicyObjective:
         `axes` names what to add the counts up over.
         """
         arrays = {"mask": check_rollout(rollout).mask, "segment_ids": rollout.segment_ids}
+        check_varies("`denominator`", axes, arrays, "batch", "sequence")
         return on_tokens(_denominator, axes, arrays, objective=self)
 
 

@@ -11,7 +11,7 @@ from fusedjax._core import checks, sequences, tokens, varying
 from fusedjax._core.axes import Axes
 from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import TokenLayout
-from fusedjax.parallel._tokens import on_tokens
+from fusedjax.parallel._tokens import check_varies, on_tokens
 
 _PER_ROW_OR_TOKEN = ("advantages", "sampler_ratio")
 _PER_TOKEN = ("old_log_probs", "ref_log_probs", "sampler_log_probs")
@@ -54,6 +54,7 @@ class Rollout:
         Args:
             axes: Inside `shard_map`, its `sequence` carries entries across the seams.
         """
+        check_varies("`shift`", axes, self, "sequence")
         return dataclasses.replace(self, **on_tokens(_shifted, axes, {"rollout": self}))
 
 

@@ -15,7 +15,7 @@ from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.reduction import Counts
 from fusedjax._core.shard import Shard
-from fusedjax.parallel._tokens import on_tokens
+from fusedjax.parallel._tokens import check_varies, on_tokens
 
 # ORPO's odds are infinite at a mean log-probability of 0, which an empty row has.
 _MOST_LOG_PROB = -(2.0**-23)
@@ -53,7 +53,9 @@ class PreferenceObjective:
             mask: `[pairs, 2, T]`: the tokens that count, such as `labels >= 0`.
             axes: Inside `shard_map`, what to add the counts up over.
         """
-        return on_tokens(_denominator, axes, {"mask": checks.as_array("mask", mask)})
+        arrays = {"mask": checks.as_array("mask", mask)}
+        check_varies("`denominator`", axes, arrays, "batch", "sequence")
+        return on_tokens(_denominator, axes, arrays)
 
 
 def _denominator(shard: Shard, mask: jax.Array) -> Counts:
