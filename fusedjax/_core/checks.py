@@ -104,6 +104,32 @@ def segment_array(value: Any) -> jax.Array:
     return integer_array("segment_ids", value)
 
 
+def segment_ids(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    """Returns one id for each token, if there are any."""
+    if value is None:
+        return None
+    ids = segment_array(value)
+    if ids.shape != shape:
+        raise ValueError(
+            f"`segment_ids` must have the tokens' shape, {shape}. Received shape {ids.shape}. "
+            "Give each token the id of its sequence, and padding 0."
+        )
+    return ids
+
+
+def state(value: Any, form: str, shape: tuple[int, ...]) -> jax.Array | None:
+    """Returns the state, if there is one. `form` names its axes."""
+    if value is None:
+        return None
+    array = float_array("state", value)
+    if array.shape != shape:
+        raise ValueError(
+            f"`state` must be {form}, which is {shape} here. Received shape {array.shape}. Pass "
+            "the second result of an earlier call, or leave it out to start from zeros."
+        )
+    return array
+
+
 def per_token(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """Returns `value` with one entry for each token. Only axes of size 1 and scalars broadcast."""
     array = as_array(name, value)

@@ -95,8 +95,12 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
     return Choice(gpu, f"an NVIDIA GPU (sm_{gpu.capability}) and jax-triton are present")
 
 
-def choose_for_scores(implementation: Implementation, dtype: DTypeLike) -> Choice:
-    """As `choose`, for a matmul with nothing fused into it, where Triton's is no faster."""
+def choose_triton_if_named(implementation: Implementation, dtype: DTypeLike) -> Choice:
+    """As `choose`, but `None` takes XLA.
+
+    That suits a matmul with nothing fused into it, where Triton's is no faster, and kernels that
+    have not run on a GPU.
+    """
     return choose("xla" if implementation is None else implementation, dtype)
 
 

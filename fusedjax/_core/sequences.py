@@ -1,4 +1,4 @@
-"""Sums over the sequences of a batch. A sequence is a run of one id along the last axis."""
+"""The bounds and sums of a batch's sequences, each a run of one id along the last axis."""
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,21 @@ MOST_COMPARISONS = 2**25
 def is_start(ids: jax.Array) -> jax.Array:
     """Returns whether each token is the first of its run."""
     return (ids != jnp.roll(ids, 1, axis=-1)) | (_positions(ids) == 0)
+
+
+def sequence_starts(segment_ids: jax.Array) -> jax.Array:
+    """Returns the index of the first token of each token's sequence, `[batch, length]`.
+
+    A sequence is a run of one id, so an id that comes back later starts a new one. Each padding
+    token is a sequence by itself.
+    """
+    is_first = is_start(segment_ids) | (segment_ids == 0)
+    return jax.lax.cummax(jnp.where(is_first, _positions(segment_ids), 0), axis=1)
+
+
+def sequence_ends(segment_ids: jax.Array) -> jax.Array:
+    """As `sequence_starts`, for the last token."""
+    return segment_ids.shape[1] - 1 - sequence_starts(segment_ids[:, ::-1])[:, ::-1]
 
 
 def totals(values: jax.Array, ids: jax.Array | None) -> jax.Array:

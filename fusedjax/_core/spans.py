@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core.sequences import is_start
+from fusedjax._core.sequences import sequence_starts
 
 
 class Spans(NamedTuple):
@@ -26,8 +26,5 @@ class Spans(NamedTuple):
         index = jax.lax.broadcasted_iota(jnp.int32, shape, 1)
         if segment_ids is None:
             return cls(jnp.zeros_like(index), index)
-        is_real = segment_ids != 0
-        is_first = is_start(segment_ids) & is_real
-        numbers = jnp.maximum(jnp.cumsum(is_first, axis=1, dtype=jnp.int32) - 1, 0)
-        starts = jax.lax.cummax(jnp.where(is_first, index, 0), axis=1)
-        return cls(numbers, jnp.where(is_real, index - starts, -1))
+        offsets = jnp.where(segment_ids != 0, index - sequence_starts(segment_ids), -1)
+        return cls(jnp.maximum(jnp.cumsum(offsets == 0, axis=1, dtype=jnp.int32) - 1, 0), offsets)

@@ -25,6 +25,11 @@ def keep(counted: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.where(counted, values, jnp.zeros((), values.dtype))
 
 
+def as_rows(array: jax.Array, batch_axes: int) -> jax.Array:
+    """Returns `array` with one batch axis."""
+    return array.reshape(math.prod(array.shape[:batch_axes]), *array.shape[batch_axes:])
+
+
 @dataclasses.dataclass(frozen=True)
 class TokenLayout:
     """Maps leading axes to one axis of rows and back.

@@ -14,6 +14,7 @@ from fusedjax._kernels.delta_tile import (
     decays,
     dot,
     find_tokens,
+    find_walk,
     inverse_norms,
     key_tile,
     load_factors,
@@ -44,9 +45,7 @@ def _delta_walk_back_kernel(
     d_state_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
-    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
-    row, head = row_head // SIZES.heads, row_head % SIZES.heads
-    key_head = head // (SIZES.heads // SIZES.key_heads)
+    block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     d_state = load_wide(d_last_state_ptr + state_places, state_mask)
     for back in range(SIZES.chunks):

@@ -17,6 +17,7 @@ from fusedjax._kernels.delta_tile import (
     dot,
     factor_places,
     find_tokens,
+    find_walk,
     inverse_norms,
     load_factors,
     load_gate,
@@ -107,9 +108,7 @@ def _delta_walk_kernel(
     last_state_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
-    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
-    row, head = row_head // SIZES.heads, row_head % SIZES.heads
-    key_head = head // (SIZES.heads // SIZES.key_heads)
+    block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
     for chunk in range(SIZES.chunks):
@@ -146,9 +145,7 @@ def _delta_recurrent_kernel(
     last_state_ptr: tl.tensor,
     SIZES: tl.constexpr,  # With chunks of one token
 ) -> None:
-    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
-    row, head = row_head // SIZES.heads, row_head % SIZES.heads
-    key_head = head // (SIZES.heads // SIZES.key_heads)
+    block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
     for place in range(SIZES.length):

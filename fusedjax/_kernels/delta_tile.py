@@ -92,6 +92,15 @@ def dot(left: tl.tensor, right: tl.tensor, like: tl.tensor, SIZES: tl.constexpr)
 
 
 @triton.jit
+def find_walk(SIZES: tl.constexpr) -> Any:
+    """Returns a `walk_launch` program's block, flat state index, row, value head and key head."""
+    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
+    row, head = row_head // SIZES.heads, row_head % SIZES.heads
+    key_head = head // (SIZES.heads // SIZES.key_heads)
+    return block, row_head, row, head, key_head
+
+
+@triton.jit
 def find_tokens(
     offsets_ptr: tl.tensor, row: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr
 ) -> Any:

@@ -10,7 +10,7 @@ from fusedjax._core import checks, tokens
 from fusedjax._core import reduction as reductions
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, choose_for_scores
+from fusedjax._core.implementation import Implementation, choose_triton_if_named
 from fusedjax._core.reduction import Reduction
 from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import TokenLayout
@@ -85,7 +85,7 @@ def linear_loss(
         shard: Shard, hidden: jax.Array, head: Head, where: Any, denominator: Any, **given: Any
     ) -> jax.Array:
         layout, rows, projection = head_inputs(hidden, head)
-        choice = choose_for_scores(implementation, rows.dtype)
+        choice = choose_triton_if_named(implementation, rows.dtype)
         counted = layout.flatten(tokens.mask(where, layout.shape))
         arrays = tuple(_as_rows(layout, name, given[name]) for name in named)
         operands = Operands(rows, projection, Extras(arrays, ()))

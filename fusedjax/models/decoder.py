@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from fusedjax._core import checks
 from fusedjax._core.axes import Axes
+from fusedjax._core.sequences import sequence_starts
 from fusedjax.losses.head import Head
 from fusedjax.models import cache as caching
 from fusedjax.models import initial_values, inputs, llama_sharding
@@ -18,7 +19,6 @@ from fusedjax.models.cache import Cache
 from fusedjax.models.inputs import Inputs
 from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.origin import Origin
-from fusedjax.models.packing import sequence_starts
 from fusedjax.models.parts import Layout, Parts
 from fusedjax.models.remat import rematerialised
 from fusedjax.models.sharded_embedding import embed

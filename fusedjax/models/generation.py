@@ -14,6 +14,7 @@ from fusedjax._core import checks, varying
 from fusedjax._core.axes import Dims
 from fusedjax._core.checks import Scalar
 from fusedjax._core.softmax import wide_dtype
+from fusedjax._core.tokens import as_rows
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.models import special_tokens
 from fusedjax.models.cache import Cache
@@ -23,7 +24,6 @@ from fusedjax.models.prompts import Prompts
 from fusedjax.models.sampling import sample
 from fusedjax.models.sharding import keep_split
 from fusedjax.models.vision_inputs import Vision
-from fusedjax.parallel._rows import as_rows
 
 
 def generate(

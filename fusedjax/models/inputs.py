@@ -1,6 +1,5 @@
 """Checks on what a model is called with."""
 
-import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,11 +8,11 @@ import numpy as np
 
 from fusedjax._core import checks
 from fusedjax._core.axes import Axes
+from fusedjax._core.tokens import as_rows
 from fusedjax.models import cache as caching
 from fusedjax.models.cache import Cache
 from fusedjax.models.sharding import keep_split, on_host
 from fusedjax.models.vision_inputs import Vision
-from fusedjax.ops._stateful import check_segments
 
 
 class Inputs(NamedTuple):
@@ -37,7 +36,7 @@ class Inputs(NamedTuple):
         return cls(
             # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
             checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
-            check_segments(segments, shape),
+            checks.segment_ids(segments, shape),
             None if places is None else positions(places, shape, kinds),
             None if embeddings is None else checks.float_array("embeddings", embeddings),
         )
@@ -62,8 +61,7 @@ class Inputs(NamedTuple):
         def rows(array: jax.Array | None, *roles: str) -> jax.Array | None:
             if array is None:
                 return None
-            array = array.reshape(math.prod(shape[:-1]), *array.shape[len(shape) - 1 :])
-            return keep_split(axes, array, *roles)
+            return keep_split(axes, as_rows(array, len(shape) - 1), *roles)
 
         return Inputs(
             rows(self.ids, "batch", "sequence"),

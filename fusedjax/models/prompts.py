@@ -1,7 +1,6 @@
 """Where the prompts lie in their padded rows, and where their completions go."""
 
 import functools
-import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusedjax._core import checks
+from fusedjax._core.tokens import as_rows
 from fusedjax.models import inputs
 from fusedjax.models.cache import other_sequences
 from fusedjax.models.sharding import ModelMesh
-from fusedjax.ops._stateful import check_segments
 
 
 class Prompts(NamedTuple):
@@ -40,7 +39,7 @@ class Prompts(NamedTuple):
                 f"`tokens` must be [..., length], with a length of at least 1. Received shape "
                 f"{shape}. To sample with no prompt, pass the tokenizer's start token."
             )
-        segment_ids = check_segments(segment_ids, shape)
+        segment_ids = checks.segment_ids(segment_ids, shape)
         if mesh is not None:
             # Ids are small, and every process must be able to read them to raise the same error.
             ids, segment_ids = jax.tree.map(mesh.put, (ids, segment_ids))
@@ -91,7 +90,7 @@ def _as_rows(
     tokens: jax.Array, segment_ids: jax.Array | None, vocab_size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the fields of `Prompts`."""
-    tokens = tokens.astype(int).reshape(math.prod(tokens.shape[:-1]), tokens.shape[-1])
+    tokens = as_rows(tokens.astype(int), tokens.ndim - 1)
     segments = jnp.ones_like(tokens) if segment_ids is None else segment_ids.reshape(tokens.shape)
     is_real = segments != 0
     is_wrong = other_sequences(segments) | ~inputs.known_tokens(tokens, vocab_size, ~is_real)

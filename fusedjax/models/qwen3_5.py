@@ -62,7 +62,7 @@ class HybridLayer(nnx.Module):
 
     def __init__(self, config: Qwen35Config, parts: Parts, is_linear: bool) -> None:
         self.is_linear = is_linear
-        self.input_layernorm = ZeroCenteredRMSNorm(config.hidden_size, parts)
+        self.input_layernorm = parts.norm(config.hidden_size)
         if is_linear:
             self.linear_attn = GatedDeltaNet(
                 config.hidden_size,
@@ -78,7 +78,7 @@ class HybridLayer(nnx.Module):
             )
         else:
             self.self_attn = GatedAttention(config, parts)
-        self.post_attention_layernorm = ZeroCenteredRMSNorm(config.hidden_size, parts)
+        self.post_attention_layernorm: Any = parts.norm(config.hidden_size)
         self.mlp = parts.mlp()
 
     def init_state(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fusedjax._core.sequences import sequence_ends, sequence_starts
 from fusedjax._core.softmax import wide_dtype
-from fusedjax.models.packing import sequence_ends, sequence_starts
 from fusedjax.models.parts import Parts
 from fusedjax.models.qwen3_5_config import VisionConfig
 from fusedjax.models.remat import rematerialised

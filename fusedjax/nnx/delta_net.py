@@ -18,7 +18,6 @@ from fusedjax._core.implementation import Implementation, check_name
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._flax import mlp
 from fusedjax._flax.inputs import check_input
-from fusedjax.ops._stateful import check_segments
 from fusedjax.ops.causal_conv import causal_conv1d
 from fusedjax.ops.delta_rule import gated_delta_rule
 from fusedjax.ops.row_norm import gated_rms_norm
@@ -145,7 +144,7 @@ class GatedDeltaNet(nnx.Module):
             state: From `init_state` or an earlier call. Each row's first sequence continues it.
         """
         x = mlp.keep_tokens_split(self, check_input(x, self.features))
-        segment_ids = check_segments(segment_ids, x.shape[:-1])
+        segment_ids = checks.segment_ids(segment_ids, x.shape[:-1])
         if segment_ids is not None:
             # The ops never read padding, but the projections' gradients would.
             x = tokens.keep(segment_ids != 0, x)

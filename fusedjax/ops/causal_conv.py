@@ -11,12 +11,12 @@ from jax.typing import ArrayLike
 from fusedjax._core import checks, shard, tokens, varying
 from fusedjax._core.axes import Axes, Names
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation
+from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.spans import Spans
+from fusedjax._core.tokens import as_rows
 from fusedjax.ops._layer import Layer, apply
-from fusedjax.ops._stateful import check_segments, check_state, choose_untried
-from fusedjax.parallel._rows import RowSplit, as_rows, whole_spans
+from fusedjax.parallel._rows import RowSplit, whole_spans
 
 
 def causal_conv1d(
@@ -56,11 +56,12 @@ def causal_conv1d(
     """
     x, kernel, bias = _check_weights(x, kernel, bias)
     checks.one_of("activation", activation, (None, "silu"))
-    segment_ids = check_segments(segment_ids, x.shape[:-1])
+    segment_ids = checks.segment_ids(segment_ids, x.shape[:-1])
     state_shape = (*x.shape[:-2], len(kernel) - 1, x.shape[-1])
-    state = check_state(state, "[..., width - 1, channels]", state_shape)
+    state = checks.state(state, "[..., width - 1, channels]", state_shape)
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias, state)))
-    choice = choose_untried(implementation, dtype)
+    # The kernels have not run on a GPU.
+    choice = choose_triton_if_named(implementation, dtype)
     split = RowSplit.of("`causal_conv1d`", axes, implementation, [x], x.ndim - 1)
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, (), split.heads)
     arguments = [(x, per_token), (kernel, ((), (), split.heads)), (bias, (split.heads,))]

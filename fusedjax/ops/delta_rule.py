@@ -12,12 +12,12 @@ from fusedjax._core import checks, delta_rule, shard
 from fusedjax._core.axes import Axes, Names
 from fusedjax._core.delta_rule import Operands
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation
+from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.spans import Spans
+from fusedjax._core.tokens import as_rows
 from fusedjax.ops._layer import Layer, apply
-from fusedjax.ops._stateful import check_segments, check_state, choose_untried
-from fusedjax.parallel._rows import RowSplit, as_rows, whole_spans
+from fusedjax.parallel._rows import RowSplit, whole_spans
 from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
 
 _WIDEST_KERNEL_KEY = 256
@@ -73,10 +73,13 @@ def gated_delta_rule(
     key_dim = key.shape[-1]
     checks.flag("normalize_qk", normalize_qk)
     scale = key_dim**-0.5 if scale is None else checks.static_number("scale", scale)
-    segment_ids = check_segments(segment_ids, (*batch, length))
+    segment_ids = checks.segment_ids(segment_ids, (*batch, length))
     state_shape = (*batch, value_heads, key_dim, value_dim)
-    state = check_state(state, "[..., value_heads, key_dim, value_dim]", state_shape)
-    choice = choose_untried(implementation, jnp.result_type(*jax.tree.leaves((arrays, state))))
+    state = checks.state(state, "[..., value_heads, key_dim, value_dim]", state_shape)
+    # The kernels have not run on a GPU.
+    choice = choose_triton_if_named(
+        implementation, jnp.result_type(*jax.tree.leaves((arrays, state)))
+    )
     if choice.gpu is not None and key_dim > _WIDEST_KERNEL_KEY:
         raise ValueError(
             f'implementation="triton" takes keys of at most {_WIDEST_KERNEL_KEY} features. '

@@ -1,7 +1,6 @@
 """Runs an op that carries a state along each row on each device's part of its arrays."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ from fusedjax._core import shard, varying
 from fusedjax._core.axes import Axes, Dims, Names, among
 from fusedjax._core.implementation import Implementation
 from fusedjax._core.spans import Spans
+from fusedjax._core.tokens import as_rows
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement
 
@@ -68,11 +68,6 @@ class RowSplit:
         if not (is_typed or self.placement.opens(*dims)):
             return local(*arrays)
         return self.placement.map(local, arrays, dims, tuple(map(self.placement.spec, results)))
-
-
-def as_rows(array: jax.Array, batch_axes: int) -> jax.Array:
-    """Returns `array` with one batch axis."""
-    return array.reshape(math.prod(array.shape[:batch_axes]), *array.shape[batch_axes:])
 
 
 def whole_spans(segment_ids: jax.Array, sequence: Names) -> Spans:

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fusedjax._core.sequences import sequence_ends, sequence_starts
 from fusedjax.models import hardware
 from fusedjax.models.attention import causal_attention
 from fusedjax.models.blockwise_attention import blockwise_attention
-from fusedjax.models.packing import sequence_ends, sequence_starts
 from tests.models.helpers import assert_close
 
 # Sequences that cross blocks, an id that comes back, and padding at both ends.

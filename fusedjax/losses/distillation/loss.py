@@ -13,7 +13,7 @@ from fusedjax._core import reduction as reductions
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Divergence
-from fusedjax._core.implementation import Implementation, choose, choose_for_scores
+from fusedjax._core.implementation import Implementation, choose, choose_triton_if_named
 from fusedjax._core.reduction import Metrics
 from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
@@ -253,7 +253,7 @@ def _of_hidden(
     if isinstance(divergence, Divergence):
         choice = choose(implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
     else:
-        choice = choose_for_scores(implementation, rows.dtype)
+        choice = choose_triton_if_named(implementation, rows.dtype)
     if target is not None:
         _check_same_split(vocab, target.weight, target.vocab.width)
         target = target.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)

@@ -15,7 +15,7 @@ from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.divergence import Normalizer
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose_for_scores
+from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
 from fusedjax._core.projection import Projection
 from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
@@ -131,7 +131,7 @@ def _of_hidden(
             f"`k` must be from 1 to the vocabulary's {vocab.size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
-    choice = choose_for_scores(implementation, rows.dtype)
+    choice = choose_triton_if_named(implementation, rows.dtype)
     own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
     return tuple(map(layout.unflatten, _top_k(choice, int(k), chunk_size, *own, counted)))
 
