@@ -19,14 +19,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--results", type=pathlib.Path, default=_RESULTS)
     parser.add_argument("--docs", type=pathlib.Path, default=_ROOT / "docs")
-    parser.add_argument("--only", choices=_PARTS, help="keep the other parts' figures")
+    parser.add_argument("--only", choices=_PARTS, nargs="+", help="keep the other parts' figures")
     parser.add_argument("--report-only", action="store_true", help="reuse the results file")
     arguments = parser.parse_args()
     path = arguments.results
     results = json.loads((path if path.exists() else _RESULTS).read_text())
     if not arguments.report_only:
         machine = _set_up()
-        for part in [arguments.only] if arguments.only else _PARTS:
+        for part in arguments.only or _PARTS:
             results |= _PARTS[part](machine)
             path.write_text(json.dumps(results, indent=1) + "\n")
     print(report.write(results, arguments.docs))
@@ -91,8 +91,20 @@ def _measure_delta(machine: Results) -> Results:
     from benchmarks import delta
 
     print("Measuring the gated delta rule. FLA tunes itself for minutes.", flush=True)
-    versions = machine["versions"] | {"fla-core": importlib.metadata.version("fla-core")}
-    return {"delta": machine | {"versions": versions} | delta.measure()}
+    return {"delta": _with_versions(machine, "fla-core") | delta.measure()}
+
+
+def _measure_step(machine: Results) -> Results:
+    from benchmarks import model_step
+
+    print("Measuring Qwen3.5's training step. FLA tunes itself for minutes.", flush=True)
+    timed = model_step.measure(model_step.QWEN3_5, model_step.TOKENS)
+    return {"step": _with_versions(machine, "fla-core", "transformers") | {"timed": timed}}
+
+
+def _with_versions(machine: Results, *packages: str) -> Results:
+    added = {name: importlib.metadata.version(name) for name in packages}
+    return machine | {"versions": machine["versions"] | added}
 
 
 def _measure_mesh(machine: Results) -> Results:
@@ -108,6 +120,7 @@ _PARTS = {
     "post-training": _measure_post_training,
     "layers": _measure_layers,
     "delta": _measure_delta,
+    "step": _measure_step,
     "mesh": _measure_mesh,
 }
 

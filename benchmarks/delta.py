@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -62,10 +61,9 @@ def rule_contenders(shape: Shape, documents: int, has_fla: bool) -> list[Contend
         edges = [*np.flatnonzero(is_start).tolist(), is_start.size]
         bounds = torch.tensor(edges, device="cuda") if documents > 1 else None
         run = layers.torch_passes(case, "FLA", inputs, cotangents, torch.bfloat16)
-        start = time.perf_counter()
-        run()
-        figures = {"first_call_s": time.perf_counter() - start, "gib": scratch_bytes(run) / GIB}
-        found.append(judge(Contender("FLA", run, figures), MOST_PEER_ERROR))
+        run()  # This is not timed, since FLA keeps its tuning on disk.
+        peer = Contender("FLA", run, {"gib": scratch_bytes(run) / GIB})
+        found.append(judge(peer, MOST_PEER_ERROR))
     return found
 
 

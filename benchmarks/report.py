@@ -77,6 +77,8 @@ def tables(results: Results) -> str:
         layer_report.tables(results["layers"]),
         "## The gated delta rule",
         delta_report.tables(results["delta"]) if "delta" in results else _UNMEASURED,
+        "## Qwen3.5's training step",
+        delta_report.step_table(results["step"]) if "step" in results else _UNMEASURED,
         "## On a mesh of one device",
         mesh_table(results["mesh"]) if "mesh" in results else _UNMEASURED,
     ])  # fmt: skip

@@ -10,6 +10,7 @@ import torch
 from benchmarks import delta_report, layer_report, measure, mesh, report
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
+from tests.models import qwen3_5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
@@ -71,6 +72,18 @@ def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation)
     assert "| Packed | triton | 2.00 ms **missed** | 0.00 GiB |" in table
     assert "| 31.00 (30.00) **missed** |" in table
     assert "| triton | 2.00 ms | 50% **missed** |" in table
+
+
+def test_a_training_step_is_checked_and_judged_against_transformers(quick_cpu_compilation):
+    from benchmarks import model_step
+
+    settings = model_step.QWEN3_5 | qwen3_5.TEXT
+    timed = {each.name: each.figures for each in model_step.contenders(settings, (2, 12))}
+    assert 0 < timed["fusedjax"]["gradient_gap"] < 0.05
+    timed["fusedjax"] |= {"ms": 100, "gib": 2}
+    timed["transformers"] |= {"ms": 140, "gib": 3}
+    table = delta_report.step_table({"device": "card", "versions": {}, "timed": timed})
+    assert "| fusedjax | 100 ms | 1.40 (1.50) **missed** | 2.0 GiB |" in table
 
 
 def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():
