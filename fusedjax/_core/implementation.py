@@ -64,6 +64,11 @@ class Choice:
         return sequential_vmap(functools.partial(self.run, function))(*args)
 
 
+def would_gather() -> Choice:
+    """Returns the default for arrays that may be split in a way that a kernel is not told of."""
+    return Choice(None, "a kernel would gather its inputs onto every device")
+
+
 def check_name(implementation: Implementation) -> None:
     """Checks the `implementation` argument."""
     checks.one_of("implementation", implementation, (None, "xla", "triton"))
@@ -98,8 +103,7 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
 def choose_triton_if_named(implementation: Implementation, dtype: DTypeLike) -> Choice:
     """As `choose`, but `None` takes XLA.
 
-    That suits a matmul with nothing fused into it, where Triton's is no faster, and kernels that
-    have not run on a GPU.
+    That suits a matmul with nothing fused into it, where Triton's is no faster.
     """
     return choose("xla" if implementation is None else implementation, dtype)
 

@@ -1,7 +1,8 @@
 """The causal convolution. Each row of a tile walks a run of tokens, with its window in registers.
 
 So every element is loaded once, and the backward pass works out each activation once. A batch's
-rows lie end to end: a token's offset says how far back it may look.
+rows lie end to end: a token's offset says how far back it may look, which is at most one further
+than the token before it.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,18 @@ import triton.language as tl
 
 from fusedjax._core.hardware import Gpu
 from fusedjax._kernels.launch import Arrays, Launch, interpreter_block
-from fusedjax._kernels.layer_tile import floats, like, load_wide, silu_and_slope, zero_tile
+from fusedjax._kernels.layer_tile import (
+    floats,
+    like,
+    load_wide,
+    parameter_gradient,
+    silu_and_slope,
+    zero_tile,
+)
+
+# The most tokens that a run walks, and how many of them it loads at once
+_LONGEST_WALK, _TOKENS_A_STEP = 64, 8
+_RUNS_A_TILE, _BLOCK_CHANNELS = 4, 128
 
 
 class _Sizes(NamedTuple):
@@ -21,17 +33,25 @@ class _Sizes(NamedTuple):
     channels: int
     width: int
     run: int
+    step: int
     runs_a_tile: int
     block_channels: int
     is_silu: bool
 
 
 @triton.jit
-def _load_tokens(
-    array_ptr: tl.tensor, tokens: tl.tensor, channels: tl.tensor, SIZES: tl.constexpr
-) -> tl.tensor:
-    mask = (tokens >= 0) & (tokens < SIZES.tokens) & (channels < SIZES.channels)
-    return load_wide(array_ptr + tokens * SIZES.channels + channels, mask)
+def _load_step(
+    pointers: tl.tensor,
+    stride: tl.constexpr,
+    left: tl.tensor,
+    other: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    """Loads each run's next tokens, of which `left` exist. No load could pass a store later."""
+    loaded: tl.tuple = ()
+    for at in tl.static_range(SIZES.step):
+        loaded += (tl.load(pointers + at * stride, mask=at < left, other=other),)
+    return loaded
 
 
 @triton.jit
@@ -45,15 +65,17 @@ def _causal_conv_kernel(
     cotangent_ptr: tl.tensor,  # None in the forward pass
     d_lead_ptr: tl.tensor,
     result_ptr: tl.tensor,  # The output, or the gradient of `x`
-    d_weights_ptr: tl.tensor,  # [tiles of tokens, width + 1, channels], with the bias's last
+    d_kernel_ptr: tl.tensor,  # This and the next have an entry for each tile of tokens.
+    d_bias_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = SIZES.width
-    blocks = tl.cdiv(SIZES.channels, SIZES.block_channels)
-    tile = (tl.program_id(0) // blocks).to(tl.int64)
+    CHANNELS: tl.constexpr = SIZES.channels
+    blocks = tl.cdiv(CHANNELS, SIZES.block_channels)
+    tile = tl.program_id(0) // blocks
     channels = tl.program_id(0) % blocks * SIZES.block_channels
     channels += tl.arange(0, SIZES.block_channels)[None, :]
-    has_channel = channels < SIZES.channels
+    has_channel = (channels < CHANNELS) | (CHANNELS % SIZES.block_channels == 0)
     first = (tile * SIZES.runs_a_tile + tl.arange(0, SIZES.runs_a_tile)[:, None]) * SIZES.run
     zeros = zero_tile(SIZES.runs_a_tile, SIZES.block_channels)
     bias = 0.0 if bias_ptr is None else load_wide(bias_ptr + channels, has_channel)
@@ -64,64 +86,69 @@ def _causal_conv_kernel(
     d_window: tl.tuple = ()
     d_taps: tl.tuple = ()
     for lag in tl.static_range(WIDTH):
-        tap_ptr = kernel_ptr + (WIDTH - 1 - lag) * SIZES.channels
-        taps += (load_wide(tap_ptr + channels, has_channel),)
-        window += (_load_tokens(x_ptr, first - 1 - lag, channels, SIZES),)
+        taps += (load_wide(kernel_ptr + (WIDTH - 1 - lag) * CHANNELS + channels, has_channel),)
+        earlier = first - 1 - lag
+        exists = (earlier >= 0) & (earlier < SIZES.tokens) & has_channel
+        window += (load_wide(x_ptr + earlier.to(tl.int64) * CHANNELS + channels, exists),)
         d_window += (zeros,)
         d_taps += (zeros,)
     d_bias = zeros
 
     # A token's gradient is whole only when the last one that sees it has passed.
     DELAY: tl.constexpr = 0 if cotangent_ptr is None else WIDTH - 1
-    for step in tl.range(0, SIZES.run + DELAY, num_stages=4):
-        tokens = first + step
-        offsets = tl.load(offsets_ptr + tokens, mask=tokens < SIZES.tokens, other=-1)
-        moved: tl.tuple = (_load_tokens(x_ptr, tokens, channels, SIZES),)
-        for lag in tl.static_range(1, WIDTH):
-            # Triton pipelines no loop that hands a value on untouched.
-            moved += (window[lag - 1] + 0.0,)
-        window = moved
-        total = zeros + bias
-        for lag in tl.static_range(WIDTH):
-            total += tl.where(offsets >= lag, window[lag], 0.0) * taps[lag]
-        if lead_ptr is not None:
-            lead_rows = tl.load(lead_rows_ptr + tokens, mask=tokens < SIZES.tokens, other=-1)
-            lead_places = lead_rows.to(tl.int64) * SIZES.channels + channels
-            has_lead = (lead_rows >= 0) & has_channel
-            total += load_wide(lead_ptr + lead_places, has_lead)
-        slope = 1.0
-        if SIZES.is_silu:
-            total, slope = silu_and_slope(total)
-
-        if cotangent_ptr is None:
-            result = tl.where(offsets >= 0, total, 0.0)
-        else:
-            d_total = _load_tokens(cotangent_ptr, tokens, channels, SIZES) * slope
-            is_own = step < SIZES.run
-            if lead_ptr is not None:
-                tl.store(d_lead_ptr + lead_places, d_total, mask=has_lead & is_own)
-            d_bias += tl.where(is_own & (offsets >= 0), d_total, 0.0)
-            d_moved: tl.tuple = ()
-            summed: tl.tuple = ()
+    for walked in range(0, SIZES.run + DELAY, SIZES.step):
+        tokens = first + walked
+        places = tokens.to(tl.int64) * CHANNELS + channels
+        left = tl.where(has_channel, SIZES.tokens - tokens, -DELAY)
+        step_offsets = _load_step(offsets_ptr + tokens, 1, SIZES.tokens - tokens, -1, SIZES)
+        inputs = _load_step(x_ptr + places, CHANNELS, left, None, SIZES)
+        if cotangent_ptr is not None:
+            cotangents = _load_step(cotangent_ptr + places, CHANNELS, left, None, SIZES)
+        for at in tl.static_range(SIZES.step):
+            offsets = step_offsets[at]
+            moved: tl.tuple = ()
+            total = zeros + bias
             for lag in tl.static_range(WIDTH):
-                d_input = tl.where(offsets >= lag, d_total * taps[lag], 0.0)
-                if lag > 0:
-                    d_input += d_window[lag - 1]
-                d_moved += (d_input,)
-                d_tap = tl.where(is_own & (offsets >= lag), d_total * window[lag], 0.0)
-                summed += (d_taps[lag] + d_tap,)
-            d_window, d_taps = d_moved, summed
-            result = d_window[WIDTH - 1]
-        is_written = (step >= DELAY) & (tokens - DELAY < SIZES.tokens) & has_channel
-        tl.store(result_ptr + (tokens - DELAY) * SIZES.channels + channels, result, mask=is_written)
+                seen = inputs[at].to(tl.float32) if lag == 0 else window[lag - 1]
+                moved += (tl.where(offsets >= lag, seen, 0.0),)
+                total += moved[lag] * taps[lag]
+            window = moved
+            if lead_ptr is not None:
+                lead_rows = tl.load(lead_rows_ptr + tokens + at, mask=offsets >= 0, other=-1)
+                lead_places = lead_rows.to(tl.int64) * CHANNELS + channels
+                has_lead = (lead_rows >= 0) & has_channel
+                total += load_wide(lead_ptr + lead_places, has_lead)
+            slope = 1.0
+            if SIZES.is_silu:
+                total, slope = silu_and_slope(total)
+
+            if cotangent_ptr is None:
+                result = tl.where(offsets >= 0, total, 0.0)
+            else:
+                d_total = cotangents[at].to(tl.float32) * slope
+                is_own = (walked + at < SIZES.run) & (offsets >= 0)
+                if lead_ptr is not None:
+                    tl.store(d_lead_ptr + lead_places, d_total, mask=has_lead & is_own)
+                d_own = tl.where(is_own, d_total, 0.0)
+                d_bias += d_own
+                d_moved: tl.tuple = ()
+                summed: tl.tuple = ()
+                for lag in tl.static_range(WIDTH):
+                    d_input = tl.where(offsets >= lag, d_total, 0.0) * taps[lag]
+                    d_moved += (d_input if lag == 0 else d_input + d_window[lag - 1],)
+                    summed += (d_taps[lag] + d_own * window[lag],)
+                d_window, d_taps = d_moved, summed
+                result = d_window[WIDTH - 1]
+            is_written = (walked + at >= DELAY) & (at - DELAY < left)
+            tl.store(result_ptr + places + (at - DELAY) * CHANNELS, result, mask=is_written)
 
     if cotangent_ptr is not None:
-        d_weights_ptr += tile * (WIDTH + 1) * SIZES.channels + channels
         for lag in tl.static_range(WIDTH):
-            d_tap_ptr = d_weights_ptr + (WIDTH - 1 - lag) * SIZES.channels
-            tl.store(d_tap_ptr, tl.sum(d_taps[lag], 0)[None, :], mask=has_channel)
-        d_bias_ptr = d_weights_ptr + WIDTH * SIZES.channels
-        tl.store(d_bias_ptr, tl.sum(d_bias, 0)[None, :], mask=has_channel)
+            d_tap_ptr = d_kernel_ptr + (tile.to(tl.int64) * WIDTH + WIDTH - 1 - lag) * CHANNELS
+            tl.store(d_tap_ptr + channels, tl.sum(d_taps[lag], 0)[None, :], mask=has_channel)
+        if bias_ptr is not None:
+            d_bias_ptr += tile.to(tl.int64) * CHANNELS + channels
+            tl.store(d_bias_ptr, tl.sum(d_bias, 0)[None, :], mask=has_channel)
 
 
 def forward(gpu: Gpu, arrays: Any, constants: Any, is_silu: bool) -> jax.Array:
@@ -133,9 +160,8 @@ def backward(gpu: Gpu, arrays: Any, constants: Any, cotangent: jax.Array, is_sil
     """Returns the gradients of the arrays."""
     _, kernel, bias, _ = arrays
     results = _run(gpu, arrays, constants, cotangent, is_silu)
-    d_weights = results["d_weights_ptr"].sum(0)
-    d_bias = None if bias is None else d_weights[-1].astype(bias.dtype)
-    d_kernel = d_weights[:-1].astype(kernel.dtype)
+    d_kernel = results["d_kernel_ptr"].sum(0).astype(kernel.dtype)
+    d_bias = parameter_gradient(results.get("d_bias_ptr"), bias)
     return results["result_ptr"], d_kernel, d_bias, results.get("d_lead_ptr")
 
 
@@ -144,10 +170,17 @@ def _run(
 ) -> Arrays:
     (x, kernel, bias, lead), (offsets, entries) = arrays, constants
     tokens, (width, channels) = offsets.size, kernel.shape
-    tile = min(64, triton.cdiv(tokens, 4)), 4, min(256, triton.next_power_of_2(channels))
+    is_backward = cotangent is not None
+    delay = is_backward * (width - 1)
+    walk = min(_LONGEST_WALK, triton.cdiv(tokens, _RUNS_A_TILE))
+    # A state's lead is rare in training, and each token's copy of its code is long.
+    step = min(walk, _TOKENS_A_STEP if lead is None else 2)
+    tile = _RUNS_A_TILE, min(_BLOCK_CHANNELS, triton.next_power_of_2(channels))
     if gpu.interpreted:
-        tile = 5, interpreter_block(tokens // 2, 2), interpreter_block(2 * channels, 2)
-    sizes = _Sizes(tokens, channels, width, *tile, is_silu)
+        walk, step = 6, 2
+        tile = interpreter_block(tokens // 2, 2), interpreter_block(2 * channels, 2)
+    run = step * triton.cdiv(max(walk, 2 * delay), step) - delay
+    sizes = _Sizes(tokens, channels, width, run, step, *tile, is_silu)
     tiles = triton.cdiv(tokens, sizes.run * sizes.runs_a_tile)
     first_rows = (width - 1) * jnp.arange(len(x), dtype=jnp.int32)[:, None]
     inputs = {"x_ptr": x, "kernel_ptr": kernel, "bias_ptr": bias, "lead_ptr": lead}
@@ -159,7 +192,8 @@ def _run(
         # A sequence that is shorter than the lead leaves some of it unwritten.
         "d_lead_ptr": None if cotangent is None or lead is None else jnp.zeros_like(lead),
         "result_ptr": like(x),
-        "d_weights_ptr": floats(tiles, width + 1, channels, if_wanted=cotangent is not None),
+        "d_kernel_ptr": floats(tiles, width, channels, if_wanted=is_backward),
+        "d_bias_ptr": floats(tiles, channels, if_wanted=is_backward and bias is not None),
     }
     programs = tiles * triton.cdiv(channels, sizes.block_channels)
     return Launch(_causal_conv_kernel, gpu, programs, {"SIZES": sizes})(inputs, outputs)

@@ -48,7 +48,7 @@ def _delta_walk_back_kernel(
     block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     d_state = load_wide(d_last_state_ptr + state_places, state_mask)
-    for back in range(SIZES.chunks):
+    for back in tl.range(SIZES.chunks, num_stages=SIZES.stages):
         chunk = SIZES.chunks - 1 - back
         index = row_head * SIZES.chunks + chunk
         tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
@@ -59,13 +59,13 @@ def _delta_walk_back_kernel(
         tl.store(d_states_ptr + state_tile(index, block, SIZES)[0], d_state, mask=state_mask)
 
         scores = tl.load(scores_ptr + square_places(index, SIZES))
-        d_updates = dot(tl.trans(scores), d_output, key, SIZES)
-        d_updates += write * dot(key, d_state, key, SIZES)
+        d_updates = write * dot(key, d_state, key, SIZES)
+        d_updates += dot(tl.trans(scores), d_output, key, SIZES)
         inverse = tl.load(inverse_ptr + square_places(index, SIZES))
         d_errors = dot(tl.trans(inverse), d_updates, key, SIZES)
         tl.store(d_errors_ptr + places, d_errors, mask=mask)
         d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
-        d_state -= dot(tl.trans(key), beta * key_read * d_errors, key, SIZES)
+        d_state += dot(tl.trans(key), -beta * key_read * d_errors, key, SIZES)
     tl.store(d_state_ptr + state_places, d_state, mask=state_mask)
 
 
@@ -118,7 +118,8 @@ def _delta_gradient_kernel(
         beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
         log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
 
-        # Everything that sums over the values' features.
+        # Everything that sums over the values' features. A matmul can only add to its total, so
+        # `d_lower` and `d_key_read` get their minus signs later.
         d_scores = zero_tile(SIZES.chunk, SIZES.chunk)
         d_lower = zero_tile(SIZES.chunk, SIZES.chunk)
         d_query_read = zero_tile(SIZES.chunk, SIZES.block_key)
@@ -134,9 +135,9 @@ def _delta_gradient_kernel(
             state = tl.load(states_ptr + state_places, mask=state_mask, other=0.0)
             d_state = tl.load(d_states_ptr + state_places, mask=state_mask, other=0.0)
             d_scores += dot(d_output, tl.trans(updates), key, SIZES)
-            d_lower -= dot(d_errors, tl.trans(updates), key, SIZES)
+            d_lower += dot(d_errors, tl.trans(updates), key, SIZES)
             d_query_read += dot(d_output, tl.trans(state), key, SIZES)
-            d_key_read -= dot(d_errors, tl.trans(state), key, SIZES)
+            d_key_read += dot(d_errors, tl.trans(state), key, SIZES)
             d_write += dot(updates, tl.trans(d_state), key, SIZES)
             d_kept += tl.sum(state.to(tl.float32) * d_state.to(tl.float32))
             d_beta += tl.sum(d_errors * load_wide(value_ptr + places, mask & is_real[:, None]), 1)
@@ -145,16 +146,16 @@ def _delta_gradient_kernel(
 
         # Through the states. `at_start` and `at_end` are for the log decays from and to them.
         between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
-        key_reads = from_state * key_scale * tl.sum(d_key_read * key, 1)
+        key_reads = -from_state * key_scale * tl.sum(d_key_read * key, 1)
         at_start = from_state * query_scale * tl.sum(d_query_read * query, 1) + beta * key_reads
         at_start += tl.where(tl.arange(0, SIZES.chunk) == SIZES.chunk - 1, from_state * d_kept, 0.0)
         at_end = to_state * key_scale * tl.sum(d_write * key, 1)
         d_query += from_state[:, None] * d_query_read
-        d_key += (from_state * beta)[:, None] * d_key_read + to_state[:, None] * d_write
+        d_key += to_state[:, None] * d_write - (from_state * beta)[:, None] * d_key_read
 
         # Within the chunk.
         d_scores *= between
-        d_lower = tl.where(rows > columns, d_lower * between, 0.0)
+        d_lower = tl.where(rows > columns, -d_lower * between, 0.0)
         by_keys = d_lower * dot(key, tl.trans(key), key, SIZES)
         by_keys *= key_scale[:, None] * key_scale[None, :]
         by_queries = d_scores * dot(query, tl.trans(key), key, SIZES)
@@ -189,12 +190,12 @@ def backward(
     cotangents: tuple[jax.Array, jax.Array],
 ) -> Operands:
     """Returns the gradients, given those of the output and of the last state."""
-    sizes, dtype = Sizes.of(gpu, operands, scale, normalize), operands.key.dtype
+    sizes, dtype = Sizes.of(gpu, operands, spans, scale, normalize), operands.key.dtype
     d_output = {"d_output_ptr": cotangents[0]}
     states = sizes.per_chunk(sizes.key_dim, sizes.value_dim, dtype=dtype)
     prepared = delta_forward.prepare(gpu, sizes, operands, spans)
     walked = delta_forward.walk(gpu, sizes, operands, spans, prepared, states)
-    walked_back = walk_launch(_delta_walk_back_kernel, gpu, sizes, dtype)(
+    walked_back = walk_launch(_delta_walk_back_kernel, gpu, sizes)(
         token_inputs(operands, spans, "query", "key")
         | prepared
         | d_output

@@ -43,11 +43,12 @@ def _unit_lower_inverse(lower: tl.tensor, PRECISION: tl.constexpr, SIZE: tl.cons
     """
     rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
+    inverse = inverse.to(lower.dtype)
     for level in tl.static_range(1, 6):
         if (1 << level) < SIZE:
             links = tl.where((rows ^ columns) >> level == 1, lower, 0.0)
-            solved = tl.dot(links, inverse, input_precision=PRECISION)
-            inverse -= tl.dot(inverse, solved, input_precision=PRECISION)
+            solved = tl.dot(inverse, links, input_precision=PRECISION).to(lower.dtype)
+            inverse -= tl.dot(solved, inverse, input_precision=PRECISION).to(lower.dtype)
     return inverse
 
 
@@ -64,6 +65,7 @@ def _delta_prepare_kernel(
     factors_ptr: tl.tensor,
     SIZES: tl.constexpr,
     INVERSE_PRECISION: tl.constexpr,
+    INVERTS_IN_FLOAT16: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     chunk, head = index % SIZES.chunks, index // SIZES.chunks % SIZES.heads
@@ -82,6 +84,8 @@ def _delta_prepare_kernel(
     places = tl.arange(0, SIZES.chunk)
     lower = dot(key, tl.trans(key), key, SIZES) * between * (beta * key_scale)[:, None]
     lower = tl.where(places[:, None] > places[None, :], lower, 0.0)
+    if INVERTS_IN_FLOAT16:
+        lower = lower.to(tl.float16)
     inverse = _unit_lower_inverse(lower, INVERSE_PRECISION, SIZES.chunk)
     tl.store(inverse_ptr + square_places(index, SIZES), inverse)
 
@@ -111,7 +115,7 @@ def _delta_walk_kernel(
     block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
-    for chunk in range(SIZES.chunks):
+    for chunk in tl.range(SIZES.chunks, num_stages=SIZES.stages):
         index = row_head * SIZES.chunks + chunk
         tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
         query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
@@ -170,12 +174,12 @@ def forward(
     gpu: Gpu, operands: Operands, spans: Spans | None, scale: float, normalize: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the last state."""
-    sizes = Sizes.of(gpu, operands, scale, normalize)
+    sizes = Sizes.of(gpu, operands, spans, scale, normalize)
     if sizes.length > _MOST_RECURRENT_TOKENS:
         results = walk(gpu, sizes, operands, spans, prepare(gpu, sizes, operands, spans), None)
     else:
         sizes = sizes._replace(chunk=1, chunks=sizes.length)
-        results = walk_launch(_delta_recurrent_kernel, gpu, sizes, operands.key.dtype)(
+        results = walk_launch(_delta_recurrent_kernel, gpu, sizes)(
             token_inputs(operands, spans, *Operands._fields, "numbers"),
             {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)},
         )
@@ -187,7 +191,12 @@ def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> 
     dtype = operands.key.dtype
     # The inverse is stored in `dtype`, which TF32 is at least as fine as.
     is_narrow = dtype != jnp.float32 and gpu.capability >= 80
-    constants = {"SIZES": sizes, "INVERSE_PRECISION": "tf32" if is_narrow else sizes.precision}
+    constants = {
+        "SIZES": sizes,
+        "INVERSE_PRECISION": "tf32" if is_narrow else sizes.precision,
+        # float16 has TF32's digits, and unit keys keep the entries within its range.
+        "INVERTS_IN_FLOAT16": is_narrow and sizes.normalize,
+    }
     square = sizes.per_chunk(sizes.chunk, sizes.chunk, dtype=dtype)
     factors = sizes.per_chunk(FACTORS.value, sizes.chunk, dtype=jnp.float32)
     return Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
@@ -201,7 +210,7 @@ def walk(
 ) -> Arrays:
     """Takes the state along each row. Given a shape for the `states`, it keeps them all."""
     outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}
-    return walk_launch(_delta_walk_kernel, gpu, sizes, operands.key.dtype)(
+    return walk_launch(_delta_walk_kernel, gpu, sizes)(
         token_inputs(operands, spans, "query", "key", "value", "state") | prepared,
         outputs | {"states_ptr": states},
     )

@@ -7,7 +7,6 @@ and their norms go into factors on the rows and columns, so normalising rounds n
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -16,7 +15,7 @@ from fusedjax._core.delta_rule import Operands
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.spans import Spans
 from fusedjax._kernels.launch import Launch
-from fusedjax._kernels.layer_tile import load_wide, stages_that_fit
+from fusedjax._kernels.layer_tile import load_wide
 from fusedjax._kernels.matmul import dot_precision
 
 _EPSILON = tl.constexpr(delta_rule.NORM_EPSILON)
@@ -39,12 +38,15 @@ class Sizes(NamedTuple):
     block_key: int
     block_value: int
     value_blocks: int
+    stages: int
     scale: float
     normalize: bool
     precision: str
 
     @classmethod
-    def of(cls, gpu: Gpu, operands: Operands, scale: float, normalize: bool) -> Self:
+    def of(
+        cls, gpu: Gpu, operands: Operands, spans: Spans | None, scale: float, normalize: bool
+    ) -> Self:
         """Takes the largest chunk, up to 64 tokens, whose tiles fit the card's shared memory."""
         batch, length, key_heads, key_dim = operands.key.shape
         heads, value_dim = operands.value.shape[2:]
@@ -54,6 +56,9 @@ class Sizes(NamedTuple):
         tile_bytes = 1024 * (16 if gpu.capability in (80, 90, 100) else 8)
         chunk = max(16, min(64, tile_bytes // (block_key * item_bytes)))
         block_value = max(16, min(chunk, triton.next_power_of_2(value_dim)))
+        # On Hopper, Triton starts a step's loads last, so only those two steps ahead overlap work.
+        is_hopper = gpu.capability == 90 and item_bytes == 2
+        ahead = 2 if is_hopper else int(gpu.capability >= 80)
         return cls(
             *(batch, length, key_heads, heads, key_dim, value_dim),
             chunk=chunk,
@@ -61,6 +66,8 @@ class Sizes(NamedTuple):
             block_key=block_key,
             block_value=block_value,
             value_blocks=triton.cdiv(value_dim, block_value),
+            # Packed rows load the offsets first, and each level of loads has its own stages.
+            stages=1 + ahead * (1 if spans is None else 2),
             scale=scale,
             normalize=normalize,
             precision=dot_precision(gpu, operands.key.dtype),
@@ -71,12 +78,10 @@ class Sizes(NamedTuple):
         return jax.ShapeDtypeStruct((self.batch * self.heads * self.chunks, *shape), dtype)
 
 
-def walk_launch(kernel: Any, gpu: Gpu, sizes: Sizes, dtype: Any) -> Launch:
+def walk_launch(kernel: Any, gpu: Gpu, sizes: Sizes) -> Launch:
     """Returns a launch whose programs each take a block of one head's state along a row."""
-    loaded = sizes.chunk * (2 * sizes.block_key + 2 * sizes.chunk + sizes.block_value)
-    stages = stages_that_fit(gpu, 2, loaded * jnp.dtype(dtype).itemsize)
     programs = sizes.batch * sizes.heads * sizes.value_blocks
-    return Launch(kernel, gpu, programs, {"SIZES": sizes}, num_stages=stages)
+    return Launch(kernel, gpu, programs, {"SIZES": sizes})
 
 
 def token_inputs(operands: Operands, spans: Spans | None, *names: str) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """What the layers' kernels share."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,8 @@ import triton
 import triton.language as tl
 
 from fusedjax._core.hardware import Gpu
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -36,7 +40,9 @@ def zero_tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def silu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns `silu(x)` and its derivative."""
-    sigmoid = tl.sigmoid(x)
+    # `tl.sigmoid` takes twice the instructions, to keep digits below 1e-38.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))
+    sigmoid = root * root
     return x * sigmoid, sigmoid * (1.0 + x * (1.0 - sigmoid))
 
 

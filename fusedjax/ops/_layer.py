@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from fusedjax._core import varying
 from fusedjax._core.axes import Axes, Dims
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose
+from fusedjax._core.implementation import Choice, Implementation, choose, would_gather
 from fusedjax._core.normalization import STATISTIC
 from fusedjax.parallel._activations import ActivationSplit, Roles
 
@@ -86,7 +86,7 @@ class Plan:
             split.placement.check_reach('implementation="triton"', split.dims)
             split = split.guessed()
         elif implementation is None and (split.needs_compiler or split.placement.is_blind):
-            return cls(Choice(None, "a kernel would gather its inputs onto every device"), split)
+            return cls(would_gather(), split)
         return cls(choose(implementation, dtype, matmul=False), split)
 
     def run(self, layer: Layer, arrays: Any, constants: Any) -> Any:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from fusedjax._core import checks, shard, tokens, varying
 from fusedjax._core.axes import Axes, Names
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
+from fusedjax._core.implementation import Choice, Implementation
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.spans import Spans
 from fusedjax._core.tokens import as_rows
@@ -43,7 +43,7 @@ def causal_conv1d(
         state: The inputs before each row's first sequence, `[..., width - 1, channels]`.
         axes: How the arrays are split over a mesh, if their types do not say. `heads` splits the
             channels.
-        implementation: `"triton"`, or `"xla"`, which `None` takes.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one.
 
     Returns:
         The output, like `x`, and the state after each row's last sequence.
@@ -60,9 +60,8 @@ def causal_conv1d(
     state_shape = (*x.shape[:-2], len(kernel) - 1, x.shape[-1])
     state = checks.state(state, "[..., width - 1, channels]", state_shape)
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias, state)))
-    # The kernels have not run on a GPU.
-    choice = choose_triton_if_named(implementation, dtype)
     split = RowSplit.of("`causal_conv1d`", axes, implementation, [x], x.ndim - 1)
+    choice = split.choose(implementation, dtype, matmul=False)
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, (), split.heads)
     arguments = [(x, per_token), (kernel, ((), (), split.heads)), (bias, (split.heads,))]
     arguments += [(segment_ids, split.tokens), (state, per_row)]
@@ -130,17 +129,21 @@ def _convolve(
         spans = whole_spans(segment_ids, sequence)
     start = jax.lax.axis_index(sequence) * length if sequence else 0
     numbers, offsets = (jax.lax.dynamic_slice_in_dim(each, start, length, 1) for each in spans)
-    layout = offsets, jnp.where((numbers == 0) & (offsets < reach), offsets, -1)
+    entries = jnp.where((numbers == 0) & (offsets < reach), offsets, -1)
     wide = wide_dtype(jnp.result_type(state_dtype, kernel))
     lead = None if state is None else _lead(state.astype(wide), kernel.astype(wide))
 
-    # The earlier tokens count as padding here, but the first ones of this device can reach them.
+    # Of the earlier tokens, those that this device's first can reach start its sequence here.
     earlier = _earlier_tokens(rows, sequence, reach)
-    widths = (0, 0), (earlier.shape[1], 0)
-    layout = jax.tree.map(lambda each: jnp.pad(each, widths, constant_values=-1), layout)
+    count = earlier.shape[1]
+    reached = jnp.minimum(offsets[:, :1], count) + jnp.arange(-count, 0, dtype=jnp.int32)[None]
+    layout = (
+        jnp.concatenate([jnp.maximum(reached, -1), offsets], 1),
+        jnp.pad(entries, ((0, 0), (count, 0)), constant_values=-1),
+    )
     output = apply(layer, choice, (jnp.concatenate([earlier, rows], 1), kernel, bias, lead), layout)
     last = _last_inputs(rows, state, spans, start, sequence, reach).astype(state_dtype)
-    return output[:, earlier.shape[1] :].reshape(x.shape), last.reshape(state_shape)
+    return output[:, count:].reshape(x.shape), last.reshape(state_shape)
 
 
 def _lead(state: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from fusedjax._core import checks, delta_rule, shard
 from fusedjax._core.axes import Axes, Names
 from fusedjax._core.delta_rule import Operands
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
+from fusedjax._core.implementation import Choice, Implementation
 from fusedjax._core.softmax import wide_dtype
 from fusedjax._core.spans import Spans
 from fusedjax._core.tokens import as_rows
@@ -55,7 +55,7 @@ def gated_delta_rule(
             zeros. 0 is padding, which gives 0, is never read, and leaves the state as it is.
         state: What each row's first sequence starts from, `[..., value_heads, key_dim, value_dim]`.
         axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: `"triton"`, or `"xla"`, which `None` takes.
+        implementation: `"triton"`, `"xla"`, or `None`, which takes the kernels for bfloat16.
 
     Returns:
         The output, shaped like `value` and in the widest dtype of it, `query` and `key`. Then the
@@ -76,20 +76,28 @@ def gated_delta_rule(
     segment_ids = checks.segment_ids(segment_ids, (*batch, length))
     state_shape = (*batch, value_heads, key_dim, value_dim)
     state = checks.state(state, "[..., value_heads, key_dim, value_dim]", state_shape)
-    # The kernels have not run on a GPU.
-    choice = choose_triton_if_named(
-        implementation, jnp.result_type(*jax.tree.leaves((arrays, state)))
-    )
+    split = RowSplit.of("`gated_delta_rule`", axes, implementation, [key, value], len(batch) + 1)
+    choice = _choose(split, implementation, (*arrays, state))
+    per_token, per_row = (*split.tokens, split.heads), (*split.batch, split.heads)
+    arguments = [*((each, per_token) for each in arrays), (state, per_row)]
+    local = functools.partial(_run_rows, DeltaRule(scale, normalize_qk), choice)
+    return split.run(local, [(segment_ids, split.tokens), *arguments], [per_token, per_row])
+
+
+def _choose(split: RowSplit, implementation: Implementation, arrays: tuple[Any, ...]) -> Choice:
+    dtype, key_dim = jnp.result_type(*arrays[:3]), arrays[0].shape[-1]
+    widest = jnp.result_type(*jax.tree.leaves(arrays))
+    if implementation is None and dtype == jnp.float16:
+        return Choice(None, "a key near 0 can overflow the float16 kernels")
+    if implementation is None and key_dim > _WIDEST_KERNEL_KEY:
+        return Choice(None, "the keys are too wide for the kernels")
+    choice = split.choose(implementation, widest if widest == jnp.float64 else dtype, matmul=True)
     if choice.gpu is not None and key_dim > _WIDEST_KERNEL_KEY:
         raise ValueError(
             f'implementation="triton" takes keys of at most {_WIDEST_KERNEL_KEY} features. '
             f"Received {key_dim}. Leave `implementation` out."
         )
-    split = RowSplit.of("`gated_delta_rule`", axes, implementation, [key, value], len(batch) + 1)
-    per_token, per_row = (*split.tokens, split.heads), (*split.batch, split.heads)
-    arguments = [*((each, per_token) for each in arrays), (state, per_row)]
-    local = functools.partial(_run_rows, DeltaRule(scale, normalize_qk), choice)
-    return split.run(local, [(segment_ids, split.tokens), *arguments], [per_token, per_row])
+    return choice
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+from jax.typing import DTypeLike
 
 from fusedjax._core import shard, varying
 from fusedjax._core.axes import Axes, Dims, Names, among
-from fusedjax._core.implementation import Implementation
+from fusedjax._core.implementation import Choice, Implementation, choose, would_gather
 from fusedjax._core.spans import Spans
 from fusedjax._core.tokens import as_rows
 from fusedjax.parallel._activations import ActivationSplit, Roles
@@ -43,6 +44,12 @@ class RowSplit:
         if arrays[0].shape[token_axes] % placement.devices(heads):
             heads = among(heads, placement.mesh.manual_axes)
         return cls(placement, tuple(batch), sequence, heads)
+
+    def choose(self, implementation: Implementation, dtype: DTypeLike, *, matmul: bool) -> Choice:
+        """Returns the implementation for a call on these rows."""
+        if implementation is None and self.placement.is_blind:
+            return would_gather()
+        return choose(implementation, dtype, matmul=matmul)
 
     @property
     def tokens(self) -> Dims:

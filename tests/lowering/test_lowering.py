@@ -203,8 +203,7 @@ def test_every_delta_kernel_compiles_and_fits(
     lower(capability, jax.value_and_grad(every_delta_op, range(4)), *shapes)
     assert {kernel.name for kernel in compiled} == DELTA_KERNELS
     if width == 4:
-        pipelined = [each for each in compiled if "walk" in each.name] + compiled[:1]
-        assert all("cp.async" in each.binary for each in pipelined)
+        assert all("cp.async" in each.binary for each in compiled if "walk" in each.name)
     assert_sound(compiled, capability, tmp_path)
 
 
@@ -284,6 +283,47 @@ def test_the_sharded_path_lowers_for_eight_gpus(capability, way, vocab_size, com
     assert names < {kernel.name for kernel in compiled}
     assert any("norm" in kernel.name for kernel in compiled)
     assert_sound(compiled, capability, tmp_path)
+
+
+def delta_net(axes, x, gate, segment_ids):
+    options = {"segment_ids": segment_ids, "axes": axes}
+    y, _ = fusedjax.causal_conv1d(x, jnp.ones((4, 1, 1)).repeat(x.shape[-1], 2), **options)
+    y = y.reshape(*gate.shape, -1)
+    return fusedjax.gated_delta_rule(y, y, y, gate, gate, **options)[0]
+
+
+@pytest.mark.parametrize(("way", "length"), [("explicit", 256), ("auto", 384)])
+def test_the_delta_rule_lowers_for_eight_gpus(way, length, compiled):
+    where = AbsentDevices(**vars(LAYOUTS["all"]))
+    mesh, letters = where.mesh(way), {"x": "bsh", "gate": "bsh", "segment_ids": "bs"}
+    shapes = ((2, length, 512), "bfloat16"), ((2, length, 8), "float32"), ((2, length), "int32")
+    arrays = (
+        jax.ShapeDtypeStruct(*shape, sharding=jax.NamedSharding(mesh, where.spec(spec)))
+        for shape, spec in zip(shapes, letters.values(), strict=True)
+    )
+    run = program(delta_net, way, where, letters, "bsh.")
+    total = jax.value_and_grad(lambda *each: run(dict(zip(letters, each, strict=True))).sum())
+    with hardware.assume(hardware.Gpu(90, 100)):
+        text = jax.jit(total).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mhlo.num_partitions = 8" in text
+    assert {kernel.name for kernel in compiled} == DELTA_KERNELS - {"_delta_recurrent_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key_dim", "takes_kernels"),
+    [
+        ("bfloat16", 16, True),
+        ("bfloat16", 257, False),
+        ("float16", 16, False),
+        ("float32", 16, False),
+    ],
+)
+def test_the_delta_rule_s_default(dtype, key_dim, takes_kernels):
+    def run(key, gate):
+        return fusedjax.gated_delta_rule(key, key, key, gate, gate, axes=fusedjax.Axes())
+
+    lowered = lower(90, run, ((1, 1, key_dim), dtype), ((1, 1), "float32"))
+    assert ("triton_kernel_call" in lowered.as_text()) == takes_kernels
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS)
