@@ -60,7 +60,7 @@ def on_head(
     heads["head"] = own.resized(placement, heads["head"], columns)
     if teacher_head is not None:
         splits["teacher_head"] = other = own.for_teacher(placement, heads["teacher_head"])
-        if placement.devices(own.parallel) > 1:
+        if without(own.parallel, placement.mesh.manual_axes):
             heads["teacher_head"] = other.resized(placement, heads["teacher_head"], columns)
 
     def local(per_token: Arguments, options: Arguments, heads: dict[str, Head]) -> Any:

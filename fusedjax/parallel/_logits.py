@@ -43,7 +43,7 @@ def on_logits(
     placement.check_divides("The logits' vocabulary", columns, vocab, "Pad it with `-inf`.")
     tokens.check_common(vocab, per_token)
     dims = {name: (*tokens.dims_of(each)[:-1], vocab) for name, each in logits.items()}
-    if placement.devices(vocab) > 1:
+    if without(vocab, placement.mesh.manual_axes):
         logits = {
             name: placement.resize(each, each.ndim - 1, columns, dims[name])
             for name, each in logits.items()

@@ -103,8 +103,10 @@ def test_narrow_activations_and_a_vocabulary_that_does_not_divide(api, dtype):
     assert_parity(api, call, inputs, constants, tolerance=8e-3 if dtype == jnp.bfloat16 else 1e-3)
 
 
-@pytest.mark.parametrize(("way", "columns"), [("explicit", 64), ("auto", 112)])
-def test_a_teacher_with_other_columns(way, columns):
+@pytest.mark.parametrize(
+    ("way", "columns", "shards"), [("explicit", 64, 4), ("auto", 112, 4), ("auto", 64, 1)]
+)
+def test_a_teacher_with_other_columns(way, columns, shards):
     def distil(axes, hidden, kernel, logits, teacher_kernel, teacher_logits, labels):
         teacher, jsd = Teacher(hidden, teacher_kernel), objectives.jsd(hard_weight=0.3)
         return (
@@ -119,7 +121,8 @@ def test_a_teacher_with_other_columns(way, columns):
         for name in ("kernel", "logits")
     }
     problem = (distil, inputs, constants | {"labels": arrays["labels"]}, LETTERS, "")
-    assert_close(run(*problem, way, LAYOUTS["fsdp_and_vocab"]), run(*problem))
+    where = layout(LAYOUTS["fsdp_and_vocab"].axes, x=2, y=shards)
+    assert_close(run(*problem, way, where), run(*problem))
 
 
 def test_a_closed_over_array_gets_its_gradient_on_an_auto_mesh():
