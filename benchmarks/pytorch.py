@@ -1,5 +1,6 @@
 """PyTorch contenders over JAX's buffers, and the check that all results agree."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ def torch_contender(
 
 def scratch_bytes(run: Callable[[], Results]) -> int:
     """Returns PyTorch's peak memory in a run, beyond its inputs and results."""
+    gc.collect()  # Or an earlier run's tensors could be freed during this one, and count for it.
     torch.cuda.reset_peak_memory_stats()
     results = run()
     scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -1,5 +1,6 @@
 import dataclasses
 import pathlib
+import sys
 
 import hypothesis
 import jax
@@ -11,6 +12,9 @@ from fusedjax._core.softmax import Coefficients, Softmax
 from fusedjax.losses._chunks import backends
 from fusedjax.ops import _layer
 from tests.parity import Api
+
+# Where FLA is installed, transformers hands it even tensors on the CPU, which it cannot read.
+sys.modules["fla"] = None
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -3,6 +3,7 @@
 import importlib
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 import torch
@@ -78,7 +79,9 @@ def test_a_training_step_is_checked_and_judged_against_transformers(quick_cpu_co
     from benchmarks import model_step
 
     settings = model_step.QWEN3_5 | qwen3_5.TEXT
-    timed = {each.name: each.figures for each in model_step.contenders(settings, (2, 12))}
+    # On a GPU, Liger would patch transformers for the other tests too.
+    with jax.default_device(jax.devices("cpu")[0]):
+        timed = {each.name: each.figures for each in model_step.contenders(settings, (2, 12))}
     assert 0 < timed["fusedjax"]["gradient_gap"] < 0.05
     timed["fusedjax"] |= {"ms": 100, "gib": 2}
     timed["transformers"] |= {"ms": 140, "gib": 3}

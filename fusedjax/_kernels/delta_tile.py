@@ -7,6 +7,7 @@ and their norms go into factors on the rows and columns, so normalising rounds n
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -55,10 +56,13 @@ class Sizes(NamedTuple):
         item_bytes = operands.key.dtype.itemsize if gpu.capability >= 80 else 4
         tile_bytes = 1024 * (16 if gpu.capability in (80, 90, 100) else 8)
         chunk = max(16, min(64, tile_bytes // (block_key * item_bytes)))
+        precision = dot_precision(gpu, operands.key.dtype)
+        if item_bytes == 4 and precision == "ieee" and not gpu.interpreted:
+            # Without tensor cores a matmul is unrolled, and larger ones take minutes to assemble.
+            chunk = 16
         block_value = max(16, min(chunk, triton.next_power_of_2(value_dim)))
         # On Hopper, Triton starts a step's loads last, so only those two steps ahead overlap work.
-        is_hopper = gpu.capability == 90 and item_bytes == 2
-        ahead = 2 if is_hopper else int(gpu.capability >= 80)
+        ahead = 2 if is_tuned(gpu, operands.key.dtype) else int(gpu.capability >= 80)
         return cls(
             *(batch, length, key_heads, heads, key_dim, value_dim),
             chunk=chunk,
@@ -70,12 +74,17 @@ class Sizes(NamedTuple):
             stages=1 + ahead * (1 if spans is None else 2),
             scale=scale,
             normalize=normalize,
-            precision=dot_precision(gpu, operands.key.dtype),
+            precision=precision,
         )
 
     def per_chunk(self, *shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
         """Returns a fresh output with an entry for each value head and chunk."""
         return jax.ShapeDtypeStruct((self.batch * self.heads * self.chunks, *shape), dtype)
+
+
+def is_tuned(gpu: Gpu, dtype: Any) -> bool:
+    """Whether the deeper pipelines that were fastest on an H200 fit."""
+    return gpu.capability == 90 and jnp.dtype(dtype).itemsize == 2
 
 
 def walk_launch(kernel: Any, gpu: Gpu, sizes: Sizes) -> Launch:
@@ -119,10 +128,12 @@ def find_tokens(
 
 
 @triton.jit
-def key_tile(tokens: tl.tensor, mask: tl.tensor, key_head: tl.tensor, SIZES: tl.constexpr) -> Any:
-    """Returns the places and mask of these tokens in an array that is shaped like the keys."""
+def key_tile(
+    tokens: tl.tensor, mask: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, SIZES: tl.constexpr
+) -> Any:
+    """Returns the places and mask of these tokens in an array of `[tokens, HEADS, key_dim]`."""
     features = tl.arange(0, SIZES.block_key)[None, :]
-    places = (tokens[:, None] * SIZES.key_heads + key_head) * SIZES.key_dim + features
+    places = (tokens[:, None] * HEADS + head) * SIZES.key_dim + features
     return places, mask[:, None] & (features < SIZES.key_dim)
 
 
@@ -181,7 +192,7 @@ def load_keys(
     SIZES: tl.constexpr,
 ) -> Any:
     """Returns a chunk's queries and keys as they are stored, with 0 for padding."""
-    places, mask = key_tile(tokens, is_real, key_head, SIZES)
+    places, mask = key_tile(tokens, is_real, key_head, SIZES.key_heads, SIZES)
     query = tl.load(query_ptr + places, mask=mask, other=0.0)
     return query, tl.load(key_ptr + places, mask=mask, other=0.0)
 
