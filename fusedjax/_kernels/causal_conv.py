@@ -1,8 +1,7 @@
 """The causal convolution. Each row of a tile walks a run of tokens, with its window in registers.
 
 So every element is loaded once, and the backward pass works out each activation once. A batch's
-rows lie end to end: a token's offset says how far back it may look, which is at most one further
-than the token before it.
+rows lie end to end: a token's offset says how far back it may look.
 """
 
 from typing import Any, NamedTuple
@@ -23,9 +22,20 @@ from fusedjax._kernels.layer_tile import (
     zero_tile,
 )
 
-# The most tokens that a run walks, and how many of them it loads at once
-_LONGEST_WALK, _TOKENS_A_STEP = 64, 8
-_RUNS_A_TILE, _BLOCK_CHANNELS = 4, 128
+
+class _Tuning(NamedTuple):
+    """`walk` is the most tokens that a run reads, `step` at a time."""
+
+    walk: int
+    step: int
+    runs_a_tile: int
+    block_channels: int
+    prefetches: bool
+
+
+# What was fastest on an H200
+_FORWARD, _BACKWARD = _Tuning(32, 8, 4, 128, False), _Tuning(128, 8, 4, 128, True)
+_SECTOR = tl.constexpr(16)  # The 16-bit elements that the cache fetches together
 
 
 class _Sizes(NamedTuple):
@@ -36,6 +46,7 @@ class _Sizes(NamedTuple):
     step: int
     runs_a_tile: int
     block_channels: int
+    prefetches: bool
     is_silu: bool
 
 
@@ -52,6 +63,19 @@ def _load_step(
     for at in tl.static_range(SIZES.step):
         loaded += (tl.load(pointers + at * stride, mask=at < left, other=other),)
     return loaded
+
+
+@triton.jit
+def _prefetch_step(
+    array_ptr: tl.tensor, first_token: tl.tensor, first_channel: tl.tensor, SIZES: tl.constexpr
+) -> None:
+    """Asks the cache for a later step. Loading it now would take too many registers."""
+    rows = tl.arange(0, SIZES.runs_a_tile * SIZES.step)[:, None]
+    tokens = first_token + rows // SIZES.step * SIZES.run + rows % SIZES.step
+    channels = first_channel + tl.arange(0, SIZES.block_channels // _SECTOR)[None, :] * _SECTOR
+    places = tl.minimum(tokens, SIZES.tokens - 1).to(tl.int64) * SIZES.channels
+    pointers = array_ptr + places + tl.minimum(channels, SIZES.channels - 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -73,10 +97,11 @@ def _causal_conv_kernel(
     CHANNELS: tl.constexpr = SIZES.channels
     blocks = tl.cdiv(CHANNELS, SIZES.block_channels)
     tile = tl.program_id(0) // blocks
-    channels = tl.program_id(0) % blocks * SIZES.block_channels
-    channels += tl.arange(0, SIZES.block_channels)[None, :]
+    first_channel = tl.program_id(0) % blocks * SIZES.block_channels
+    channels = first_channel + tl.arange(0, SIZES.block_channels)[None, :]
     has_channel = (channels < CHANNELS) | (CHANNELS % SIZES.block_channels == 0)
-    first = (tile * SIZES.runs_a_tile + tl.arange(0, SIZES.runs_a_tile)[:, None]) * SIZES.run
+    first_token = tile * SIZES.runs_a_tile * SIZES.run
+    first = first_token + tl.arange(0, SIZES.runs_a_tile)[:, None] * SIZES.run
     zeros = zero_tile(SIZES.runs_a_tile, SIZES.block_channels)
     bias = 0.0 if bias_ptr is None else load_wide(bias_ptr + channels, has_channel)
 
@@ -104,14 +129,20 @@ def _causal_conv_kernel(
         inputs = _load_step(x_ptr + places, CHANNELS, left, None, SIZES)
         if cotangent_ptr is not None:
             cotangents = _load_step(cotangent_ptr + places, CHANNELS, left, None, SIZES)
+        if SIZES.prefetches and walked + SIZES.step < SIZES.run + DELAY:
+            _prefetch_step(x_ptr, first_token + walked + SIZES.step, first_channel, SIZES)
+            if cotangent_ptr is not None:
+                _prefetch_step(
+                    cotangent_ptr, first_token + walked + SIZES.step, first_channel, SIZES
+                )
         for at in tl.static_range(SIZES.step):
             offsets = step_offsets[at]
             moved: tl.tuple = ()
             total = zeros + bias
+            # A choice between a sum and its first term compiles to one predicated instruction.
             for lag in tl.static_range(WIDTH):
-                seen = inputs[at].to(tl.float32) if lag == 0 else window[lag - 1]
-                moved += (tl.where(offsets >= lag, seen, 0.0),)
-                total += moved[lag] * taps[lag]
+                moved += (inputs[at].to(tl.float32) if lag == 0 else window[lag - 1],)
+                total = tl.where(offsets >= lag, total + moved[lag] * taps[lag], total)
             window = moved
             if lead_ptr is not None:
                 lead_rows = tl.load(lead_rows_ptr + tokens + at, mask=offsets >= 0, other=-1)
@@ -129,14 +160,14 @@ def _causal_conv_kernel(
                 is_own = (walked + at < SIZES.run) & (offsets >= 0)
                 if lead_ptr is not None:
                     tl.store(d_lead_ptr + lead_places, d_total, mask=has_lead & is_own)
-                d_own = tl.where(is_own, d_total, 0.0)
-                d_bias += d_own
+                d_bias = tl.where(is_own, d_bias + d_total, d_bias)
                 d_moved: tl.tuple = ()
                 summed: tl.tuple = ()
                 for lag in tl.static_range(WIDTH):
-                    d_input = tl.where(offsets >= lag, d_total, 0.0) * taps[lag]
-                    d_moved += (d_input if lag == 0 else d_input + d_window[lag - 1],)
-                    summed += (d_taps[lag] + d_own * window[lag],)
+                    d_input = zeros if lag == 0 else d_window[lag - 1]
+                    d_moved += (tl.where(offsets >= lag, d_input + d_total * taps[lag], d_input),)
+                    d_tap = d_taps[lag] + d_total * window[lag]
+                    summed += (tl.where(is_own & (offsets >= lag), d_tap, d_taps[lag]),)
                 d_window, d_taps = d_moved, summed
                 result = d_window[WIDTH - 1]
             is_written = (walked + at >= DELAY) & (at - DELAY < left)
@@ -172,15 +203,17 @@ def _run(
     tokens, (width, channels) = offsets.size, kernel.shape
     is_backward = cotangent is not None
     delay = is_backward * (width - 1)
-    walk = min(_LONGEST_WALK, triton.cdiv(tokens, _RUNS_A_TILE))
+    tuning = _BACKWARD if is_backward else _FORWARD
+    walk = min(tuning.walk, triton.cdiv(tokens, tuning.runs_a_tile))
     # A state's lead is rare in training, and each token's copy of its code is long.
-    step = min(walk, _TOKENS_A_STEP if lead is None else 2)
-    tile = _RUNS_A_TILE, min(_BLOCK_CHANNELS, triton.next_power_of_2(channels))
+    step = min(triton.next_power_of_2(walk), tuning.step if lead is None else 2)
+    tile = tuning.runs_a_tile, min(tuning.block_channels, triton.next_power_of_2(channels))
     if gpu.interpreted:
         walk, step = 6, 2
         tile = interpreter_block(tokens // 2, 2), interpreter_block(2 * channels, 2)
     run = step * triton.cdiv(max(walk, 2 * delay), step) - delay
-    sizes = _Sizes(tokens, channels, width, run, step, *tile, is_silu)
+    prefetches = tuning.prefetches and not gpu.interpreted and channels >= _SECTOR.value
+    sizes = _Sizes(tokens, channels, width, run, step, *tile, prefetches, is_silu)
     tiles = triton.cdiv(tokens, sizes.run * sizes.runs_a_tile)
     first_rows = (width - 1) * jnp.arange(len(x), dtype=jnp.int32)[:, None]
     inputs = {"x_ptr": x, "kernel_ptr": kernel, "bias_ptr": bias, "lead_ptr": lead}

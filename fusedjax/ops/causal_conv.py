@@ -129,21 +129,17 @@ def _convolve(
         spans = whole_spans(segment_ids, sequence)
     start = jax.lax.axis_index(sequence) * length if sequence else 0
     numbers, offsets = (jax.lax.dynamic_slice_in_dim(each, start, length, 1) for each in spans)
-    entries = jnp.where((numbers == 0) & (offsets < reach), offsets, -1)
+    layout = offsets, jnp.where((numbers == 0) & (offsets < reach), offsets, -1)
     wide = wide_dtype(jnp.result_type(state_dtype, kernel))
     lead = None if state is None else _lead(state.astype(wide), kernel.astype(wide))
 
-    # Of the earlier tokens, those that this device's first can reach start its sequence here.
+    # The earlier tokens count as padding here, but the first ones of this device can reach them.
     earlier = _earlier_tokens(rows, sequence, reach)
-    count = earlier.shape[1]
-    reached = jnp.minimum(offsets[:, :1], count) + jnp.arange(-count, 0, dtype=jnp.int32)[None]
-    layout = (
-        jnp.concatenate([jnp.maximum(reached, -1), offsets], 1),
-        jnp.pad(entries, ((0, 0), (count, 0)), constant_values=-1),
-    )
+    widths = (0, 0), (earlier.shape[1], 0)
+    layout = jax.tree.map(lambda each: jnp.pad(each, widths, constant_values=-1), layout)
     output = apply(layer, choice, (jnp.concatenate([earlier, rows], 1), kernel, bias, lead), layout)
     last = _last_inputs(rows, state, spans, start, sequence, reach).astype(state_dtype)
-    return output[:, count:].reshape(x.shape), last.reshape(state_shape)
+    return output[:, earlier.shape[1] :].reshape(x.shape), last.reshape(state_shape)
 
 
 def _lead(state: jax.Array, kernel: jax.Array) -> jax.Array:
