@@ -21,6 +21,8 @@ RULE_SHAPE, CONV_SHAPE = (2, 8192, 32, 128), (4, 4096, 6144)
 _CONV_WIDTH, _DOCUMENTS = 4, 8
 # The kernels round to bfloat16 before each matmul, of which six are in a row.
 _MOST_ERROR = 2e-2
+# XLA would spend minutes tuning the reference's exact matmuls.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def measure() -> dict[str, Any]:
@@ -92,7 +94,7 @@ def _ours(
     passes = functools.partial(layers.both_passes, case)
     with jax.default_matmul_precision("highest"):
         wide = jax.tree.map(lambda each: each.astype(jnp.float32), (inputs, cotangents))
-        expected = jax.jit(passes("xla"))(*wide)
+        expected = jax.jit(passes("xla"), compiler_options=_UNTUNED)(*wide)
 
     def judge(contender: Contender, limit: float) -> Contender:
         pairs = zip(contender.run(), expected, strict=True)

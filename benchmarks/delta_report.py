@@ -10,7 +10,7 @@ def tables(results: Results) -> str:
     """Returns the rule beside FLA, and then the convolution."""
     header = ("`gated_delta_rule`", "", "Time", "Memory", "Error", "First call, s")
     rows = [
-        (kind, name, *_cells(figures, timed["FLA"] if name == "triton" else None))
+        (kind, name, *_cells(figures, timed.get("FLA"), is_judged=name == "triton"))
         for kind, timed in results["rule"].items()
         for name, figures in timed.items()
     ]
@@ -44,11 +44,15 @@ def step_table(results: Results) -> str:
     return f"{machine(results)}\n\n{markdown(('', 'Time', 'Speed-up (target)', 'Memory'), rows)}"
 
 
-def _cells(figures: Results, to_beat: Results | None) -> list[str]:
+def _cells(figures: Results, peer: Results | None, is_judged: bool) -> list[str]:
+    to_beat = peer if is_judged else None
     cells = [
         form.format(figures[key]) + MISSED * (to_beat is not None and figures[key] > to_beat[key])
         for key, form in _FORMATS.items()
     ]
     if "first_call_s" not in figures:
         return [*cells, ""]
-    return [*cells, against(figures["first_call_s"], _MOST_FIRST_CALL_SECONDS if to_beat else None)]
+    return [
+        *cells,
+        against(figures["first_call_s"], _MOST_FIRST_CALL_SECONDS if is_judged else None),
+    ]

@@ -22,19 +22,9 @@ from fusedjax._kernels.layer_tile import (
     zero_tile,
 )
 
-
-class _Tuning(NamedTuple):
-    """`walk` is the most tokens that a run reads, `step` at a time."""
-
-    walk: int
-    step: int
-    runs_a_tile: int
-    block_channels: int
-    prefetches: bool
-
-
-# What was fastest on an H200
-_FORWARD, _BACKWARD = _Tuning(32, 8, 4, 128, False), _Tuning(128, 8, 4, 128, True)
+# These were fastest on an H200. A walk is the most tokens that a run reads, a step at a time.
+_FORWARD_WALK, _BACKWARD_WALK, _STEP = 32, 128, 8
+_RUNS_A_TILE, _BLOCK_CHANNELS = 4, 128
 _SECTOR = tl.constexpr(16)  # The 16-bit elements that the cache fetches together
 
 
@@ -58,7 +48,7 @@ def _load_step(
     other: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
-    """Loads each run's next tokens, of which `left` exist. No load could pass a store later."""
+    """Loads each run's next tokens, of which `left` exist. Between stores, each load would wait."""
     loaded: tl.tuple = ()
     for at in tl.static_range(SIZES.step):
         loaded += (tl.load(pointers + at * stride, mask=at < left, other=other),)
@@ -203,16 +193,15 @@ def _run(
     tokens, (width, channels) = offsets.size, kernel.shape
     is_backward = cotangent is not None
     delay = is_backward * (width - 1)
-    tuning = _BACKWARD if is_backward else _FORWARD
-    walk = min(tuning.walk, triton.cdiv(tokens, tuning.runs_a_tile))
+    walk = min(_BACKWARD_WALK if is_backward else _FORWARD_WALK, triton.cdiv(tokens, _RUNS_A_TILE))
     # A state's lead is rare in training, and each token's copy of its code is long.
-    step = min(triton.next_power_of_2(walk), tuning.step if lead is None else 2)
-    tile = tuning.runs_a_tile, min(tuning.block_channels, triton.next_power_of_2(channels))
+    step = min(triton.next_power_of_2(walk), _STEP if lead is None else 2)
+    tile = _RUNS_A_TILE, min(_BLOCK_CHANNELS, triton.next_power_of_2(channels))
     if gpu.interpreted:
         walk, step = 6, 2
         tile = interpreter_block(tokens // 2, 2), interpreter_block(2 * channels, 2)
     run = step * triton.cdiv(max(walk, 2 * delay), step) - delay
-    prefetches = tuning.prefetches and not gpu.interpreted and channels >= _SECTOR.value
+    prefetches = not gpu.interpreted and channels >= _SECTOR.value
     sizes = _Sizes(tokens, channels, width, run, step, *tile, prefetches, is_silu)
     tiles = triton.cdiv(tokens, sizes.run * sizes.runs_a_tile)
     first_rows = (width - 1) * jnp.arange(len(x), dtype=jnp.int32)[:, None]
