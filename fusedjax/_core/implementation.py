@@ -1,11 +1,12 @@
 """The choice between the Triton and the XLA implementation."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -43,6 +44,10 @@ class Choice:
     is_named: bool = False
     precision: str | None = dataclasses.field(default_factory=matmul_precision)
 
+    def __post_init__(self) -> None:
+        for choices in _recorders:
+            choices.append(self)
+
     @property
     def name(self) -> str:
         """`"triton"` or `"xla"`."""
@@ -62,6 +67,19 @@ class Choice:
     def run_loop(self, function: Callable[..., Result], *args: Any) -> Result:
         """As `run`, for a loop that skips chunks. Plain `vmap` would make it run them all."""
         return sequential_vmap(functools.partial(self.run, function))(*args)
+
+
+_recorders: list[list[Choice]] = []
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Choice]]:
+    """Collects the choices that calls make, so that a report need not repeat their rules."""
+    _recorders.append([])
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
 
 
 def would_gather() -> Choice:
@@ -101,11 +119,10 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
 
 
 def choose_triton_if_named(implementation: Implementation, dtype: DTypeLike) -> Choice:
-    """As `choose`, but `None` takes XLA.
-
-    That suits a matmul with nothing fused into it, where Triton's is no faster.
-    """
-    return choose("xla" if implementation is None else implementation, dtype)
+    """As `choose`, for a matmul with nothing fused into it."""
+    if implementation is None:
+        return Choice(None, "Triton's matmul is no faster with nothing fused into it")
+    return choose(implementation, dtype)
 
 
 def _why_xla_is_better(gpu: Gpu, dtype: DTypeLike, matmul: bool) -> str | None:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from fusedjax._core import checks, derivatives
 from fusedjax._core.axes import Axes, Dims
 from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Implementation
+from fusedjax._core.implementation import Choice, Implementation
 from fusedjax._core.rotary import Angles, Rotary
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.ops._layer import Layer, Plan
@@ -112,10 +112,11 @@ def _rotate(
     axes: Axes | None,
     implementation: Implementation,
 ) -> jax.Array:
-    # In a training step XLA fuses the rotation with the slicing of the projections, and so wins.
-    implementation = "xla" if implementation is None else implementation
     roles = Roles(x.ndim - 2, heads=x.ndim - 2, whole=(x.ndim - 1,))
-    plan = Plan.of(implementation, axes, x.dtype, [x], roles)
+    plan = Plan.of("xla" if implementation is None else implementation, axes, x.dtype, [x], roles)
+    if implementation is None:
+        reason = "XLA fuses the rotation with the slicing of the projections"
+        plan = dataclasses.replace(plan, choice=Choice(None, reason))
     if x.size == 0:
         return x
     frequencies = jnp.asarray(frequencies, wide_dtype(x.dtype))

@@ -1,0 +1,94 @@
+"""`python -m fusedjax`"""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import fusedjax
+from fusedjax._core import hardware, implementation
+from fusedjax._kernels.launch import Launch
+from fusedjax._self_check import comparison, report
+from fusedjax._self_check.cases import CASES, Case
+
+
+def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_compilation):
+    launched, launch = set(), Launch.__call__
+
+    def record(self, *arrays):
+        launched.add(self.kernel.fn.__name__)
+        return launch(self, *arrays)
+
+    monkeypatch.setattr(Launch, "__call__", record)
+    jax.clear_caches()
+    assert report.main([]) == 0
+    assert capsys.readouterr().out.count("  ok\n") == len(CASES)
+    sources = pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
+    text = "".join(source.read_text("utf-8") for source in sources)
+    assert launched == set(re.findall(r"^def (_\w+_kernel)\(", text, re.MULTILINE))
+
+
+def faulty(fault):
+    def call(x, implementation):
+        y = fusedjax.swiglu(x, x, implementation=implementation)
+        return fault(y) if implementation == "triton" else y
+
+    return Case(call, ((3, 4),))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda y: 1.1 * y - jax.lax.stop_gradient(0.1 * y), r"e-0[12]  FAILED"),
+        (lambda y: y + jnp.nan, "nan  FAILED"),
+        (lambda y: 1 / 0, "FAILED with ZeroDivisionError"),
+    ],
+    ids=["only the gradient", "nan", "cannot run"],
+)
+def test_a_fault_is_named_and_the_rest_are_still_checked(monkeypatch, capsys, fault, message):
+    monkeypatch.setattr(report, "CASES", {"bad": faulty(fault), "good": faulty(lambda y: y)})
+    assert report.main([]) == 1
+    assert re.search(rf"bad .*{message}.*\n  good .* ok\n\n1 of 2 failed", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "expected", "reason"),
+    [
+        (90, "linear_cross_entropy", "triton", "sm_90"),
+        (90, "linear_loss", "xla", "no faster"),
+        (90, "rope", "xla", "XLA fuses"),
+        (75, "linear_cross_entropy", "xla", "tensor cores"),
+        (75, "rms_norm", "triton", "sm_75"),
+        (90, "gated_delta_rule", "xla", "overflow"),
+    ],
+)
+def test_the_default_is_the_call_s_own(monkeypatch, capability, name, expected, reason):
+    gpu = hardware.Gpu(capability, 3, interpreted=hardware.interpreter_requested())
+    monkeypatch.setattr(hardware, "interpreter_requested", lambda: False)
+    monkeypatch.setattr(implementation, "missing_package", lambda: None)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    with hardware.assume(gpu):
+        choice = comparison.default_choice(CASES[name], jnp.dtype(jnp.float16))
+    assert choice.name == expected
+    assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("platform", "status", "message"),
+    [
+        ("cpu", 0, "No kernel was checked, because JAX is running on a CPU"),
+        ("absent", 1, "cannot start"),
+    ],
+)
+def test_without_a_gpu(platform, status, message):
+    environment = os.environ | {"JAX_PLATFORMS": platform, "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "fusedjax"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert result.returncode == status, result.stderr
+    assert f"jax {jax.__version__}" in result.stdout
+    assert message in result.stdout
