@@ -8,6 +8,7 @@ import pathlib
 
 from benchmarks import report
 from benchmarks.markdown import Results
+from benchmarks.steps import runs
 
 _PACKAGES = ("jax", "jax-triton", "triton", "torch", "liger-kernel", "cut-cross-entropy")
 _ROOT = pathlib.Path(__file__).parent.parent
@@ -26,7 +27,7 @@ def main() -> None:
     results = json.loads((path if path.exists() else _RESULTS).read_text())
     if not arguments.report_only:
         machine = _set_up()
-        for part in arguments.only or _PARTS:
+        for part in sorted(arguments.only or _PARTS, key=[*_PARTS].index):
             results |= _PARTS[part](machine)
             path.write_text(json.dumps(results, indent=1) + "\n")
     print(report.write(results, arguments.docs))
@@ -94,12 +95,21 @@ def _measure_delta(machine: Results) -> Results:
     return {"delta": _with_versions(machine, "fla-core") | delta.measure()}
 
 
-def _measure_step(machine: Results) -> Results:
-    from benchmarks import model_step
+def _measure_steps(machine: Results) -> Results:
+    print("Measuring whole training steps. FLA tunes itself for minutes.", flush=True)
+    return {"steps": _with_versions(machine, "fla-core", "transformers") | runs.steps()}
 
-    print("Measuring Qwen3.5's training step. FLA tunes itself for minutes.", flush=True)
-    timed = model_step.measure(model_step.QWEN3_5, model_step.TOKENS)
-    return {"step": _with_versions(machine, "fla-core", "transformers") | {"timed": timed}}
+
+def _measure_scaling(machine: Results) -> Results:
+    print("Measuring Llama's step against its tokens and vocabulary", flush=True)
+    return {"scaling": _with_versions(machine, "transformers") | runs.scaling()}
+
+
+def _measure_small(machine: Results) -> Results:
+    from benchmarks import small_heads
+
+    print("Measuring small and odd heads", flush=True)
+    return {"small": machine | {"timed": small_heads.measure()}}
 
 
 def _with_versions(machine: Results, *packages: str) -> Results:
@@ -115,12 +125,15 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
+# The first two need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
+    "steps": _measure_steps,
+    "scaling": _measure_scaling,
     "head": _measure_head,
+    "small": _measure_small,
     "post-training": _measure_post_training,
     "layers": _measure_layers,
     "delta": _measure_delta,
-    "step": _measure_step,
     "mesh": _measure_mesh,
 }
 

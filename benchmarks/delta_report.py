@@ -1,8 +1,8 @@
-"""The tables of the delta rule and Qwen3.5, with each target beside its figure."""
+"""The delta rule's tables, with each target beside its figure."""
 
 from benchmarks.markdown import MISSED, Results, against, machine, markdown
 
-_MOST_FIRST_CALL_SECONDS, _LEAST_BANDWIDTH, _LEAST_SPEED_UP = 30, 0.75, 1.5
+_MOST_FIRST_CALL_SECONDS, _LEAST_BANDWIDTH = 30, 0.75
 _FORMATS = {"ms": "{:.2f} ms", "gib": "{:.2f} GiB", "error": "{:.1e}"}
 
 
@@ -26,22 +26,6 @@ def tables(results: Results) -> str:
     ]
     conv_header = ("`causal_conv1d`", "Time", f"Of the best bandwidth ({_LEAST_BANDWIDTH:.0%})")
     return "\n\n".join([machine(results), markdown(header, rows), markdown(conv_header, conv_rows)])
-
-
-def step_table(results: Results) -> str:
-    """Returns the model's step beside that of transformers."""
-    ours, peer = results["timed"]["fusedjax"], results["timed"]["transformers"]
-    speed_up = peer["ms"] / ours["ms"]
-    rows = [
-        (
-            "fusedjax",
-            f"{ours['ms']:.0f} ms",
-            f"{speed_up:.2f} ({_LEAST_SPEED_UP:.2f})" + MISSED * (speed_up < _LEAST_SPEED_UP),
-            f"{ours['gib']:.1f} GiB" + MISSED * (ours["gib"] >= peer["gib"]),
-        ),
-        ("transformers, FLA and Liger", f"{peer['ms']:.0f} ms", "", f"{peer['gib']:.1f} GiB"),
-    ]
-    return f"{machine(results)}\n\n{markdown(('', 'Time', 'Speed-up (target)', 'Memory'), rows)}"
 
 
 def _cells(figures: Results, peer: Results | None, is_judged: bool) -> list[str]:

@@ -1,7 +1,11 @@
-"""The pieces that every table of figures is made from."""
+"""The pieces that every table and plot of figures is made from."""
 
+import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import matplotlib as mpl
+from matplotlib.figure import Figure
 
 Results = dict[str, Any]
 
@@ -25,3 +29,9 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Returns a table."""
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(cells) + " |" for cells in lines)
+
+
+def save_plot(figure: Figure, path: pathlib.Path) -> None:
+    """Writes an SVG, whose bytes are the same for the same results."""
+    with mpl.rc_context({"svg.hashsalt": "fusedjax", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})

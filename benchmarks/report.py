@@ -4,11 +4,11 @@ import math
 import pathlib
 from collections.abc import Callable
 
-import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from benchmarks import delta_report, layer_report
-from benchmarks.markdown import MISSED, Results, against, machine, markdown
+from benchmarks.markdown import MISSED, Results, against, machine, markdown, save_plot
+from benchmarks.steps import report as step_report
 
 Cell = Callable[[Results], str]
 
@@ -39,6 +39,8 @@ def write(results: Results, docs: pathlib.Path) -> str:
         raise SystemExit(f"{page} must hold the lines {START} and {END}.")
     page.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}", encoding="utf-8")
     _plot(results, docs / "head.svg")
+    if "scaling" in results:
+        step_report.plot_scaling(results["scaling"], docs / "scaling.svg")
     return text
 
 
@@ -71,17 +73,33 @@ def tables(results: Results) -> str:
         "## Cross-entropy from logits",
         "The target is to be 1.3x as fast as Optax under `jax.checkpoint`.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
+        "## Small and odd shapes",
+        small_table(results["small"]) if "small" in results else _UNMEASURED,
         "## Post-training losses",
         post_training_table(results["post_training"]),
         "## Layers",
         layer_report.tables(results["layers"]),
         "## The gated delta rule",
-        delta_report.tables(results["delta"]) if "delta" in results else _UNMEASURED,
-        "## Qwen3.5's training step",
-        delta_report.step_table(results["step"]) if "step" in results else _UNMEASURED,
+        delta_report.tables(results["delta"]),
+        "## Whole training steps",
+        step_report.steps_table(results["steps"]),
+        "### Against tokens and vocabulary",
+        step_report.scaling_text(results["scaling"]) if "scaling" in results else _UNMEASURED,
         "## On a mesh of one device",
-        mesh_table(results["mesh"]) if "mesh" in results else _UNMEASURED,
+        mesh_table(results["mesh"]),
     ])  # fmt: skip
+
+
+def small_table(results: Results) -> str:
+    """Returns the default's kernel time over that of XLA's best."""
+    rows = []
+    for name, timed in results["timed"].items():
+        ours, *others = times = [each["ms"] for each in timed.values()]
+        rows.append(
+            [name, *(f"{each:.3f} ms" for each in times), against(ours / min(others), 1.05)]
+        )
+    header = ["", *next(iter(results["timed"].values())), "Of XLA's best (target)"]
+    return f"{machine(results)}\n\n{markdown(header, rows)}"
 
 
 def mesh_table(results: Results) -> str:
@@ -221,6 +239,4 @@ def _plot(results: Results, path: pathlib.Path) -> None:
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.suptitle(f"{shapes[0]['tokens']:,} tokens in bfloat16 on one {results['device']}")
-    # The same results then give the same bytes.
-    with mpl.rc_context({"svg.hashsalt": "fusedjax", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    save_plot(figure, path)

@@ -3,15 +3,13 @@
 import importlib
 import sys
 
-import jax
 import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import delta_report, layer_report, measure, mesh, report
+from benchmarks import delta_report, layer_report, measure, mesh, report, small_heads
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
-from tests.models import qwen3_5
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
@@ -75,18 +73,11 @@ def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation)
     assert "| triton | 2.00 ms | 50% **missed** |" in table
 
 
-def test_a_training_step_is_checked_and_judged_against_transformers(quick_cpu_compilation):
-    from benchmarks import model_step
-
-    settings = model_step.QWEN3_5 | qwen3_5.TEXT
-    # On a GPU, Liger would patch transformers for the other tests too.
-    with jax.default_device(jax.devices("cpu")[0]):
-        timed = {each.name: each.figures for each in model_step.contenders(settings, (2, 12))}
-    assert 0 < timed["fusedjax"]["gradient_gap"] < 0.05
-    timed["fusedjax"] |= {"ms": 100, "gib": 2}
-    timed["transformers"] |= {"ms": 140, "gib": 3}
-    table = delta_report.step_table({"device": "card", "versions": {}, "timed": timed})
-    assert "| fusedjax | 100 ms | 1.40 (1.50) **missed** | 2.0 GiB |" in table
+def test_a_small_head_is_judged_against_the_best_of_xla(quick_cpu_compilation):
+    names = [each.name for each in small_heads.contenders(Shape(features=9, vocab=41, tokens=8))]
+    timed = {name: {"ms": ms} for name, ms in zip(names, (1.1, 3, 1, 2), strict=True)}
+    table = report.small_table({"device": "card", "versions": {}, "timed": {"small": timed}})
+    assert "| 1.000 ms | 2.000 ms | 1.10 (1.05) **missed** |" in table
 
 
 def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():

@@ -1,0 +1,35 @@
+"""Cross-entropy at small and odd shapes, where a fused head has the least to gain."""
+
+import jax
+
+import fusedjax
+from benchmarks import workloads
+from benchmarks.device_time import race_on_device
+from benchmarks.measure import Contender, jax_contender
+from benchmarks.pytorch import require_close
+from benchmarks.workloads import INITIAL_DEVIATION, Shape, on_head, with_gradients
+
+_SHAPES = (Shape(576, 50_257, 512), Shape(576, 50_257), Shape(2048, 151_936, 512))
+_LOSSES = {
+    "fusedjax": on_head(fusedjax.linear_cross_entropy, False),
+    "Our XLA": on_head(fusedjax.linear_cross_entropy, False, implementation="xla"),
+    "Optax": workloads.whole_logits,
+    "Optax, checkpointed": lambda hidden, kernel, labels: jax.checkpoint(
+        workloads.optax_cross_entropy
+    )(hidden @ kernel, labels),
+}
+
+
+def measure() -> dict[str, dict[str, dict[str, float]]]:
+    """Races the default and XLA at each shape, by kernel time."""
+    return {f"{each.tokens:,} tokens, {each}": race_on_device(contenders(each)) for each in _SHAPES}
+
+
+def contenders(shape: Shape) -> list[Contender]:
+    """Returns the default and then its rivals, having compared their results."""
+    arrays = workloads.make_inputs(shape, INITIAL_DEVIATION)
+    found = [jax_contender(name, with_gradients(f, 2), *arrays) for name, f in _LOSSES.items()]
+    for each in found[1:]:
+        for actual, expected in zip(each.run(), found[0].run(), strict=True):
+            require_close(f"{shape}, {each.name}", actual, expected)
+    return found

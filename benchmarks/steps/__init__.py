@@ -1,0 +1,1 @@
+"""Whole training steps, AdamW included, beside stock Flax and transformers."""

@@ -1,0 +1,94 @@
+"""The models, batches and timing that every library shares. This imports none of them."""
+
+import math
+import pathlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
+_LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
+
+# The sizes of Llama 3.2 1B, and of the text model of Qwen3.5-0.8B
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248_320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "layer_types": 6 * (3 * ["linear_attention"] + ["full_attention"]),
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+
+
+class Problem(NamedTuple):
+    """A step to time. `task` is SFT, GRPO or distillation, and `shape` is that of the tokens."""
+
+    settings: dict[str, Any]
+    task: str
+    shape: tuple[int, int]
+    remat: bool = False
+
+    def checkpoint(self, folder: str, seed: int = 0) -> pathlib.Path:
+        """Returns where its random weights lie. The teacher's have seed 1."""
+        return pathlib.Path(
+            folder, "{model_type}-{vocab_size}-".format(**self.settings) + str(seed)
+        )
+
+    def batch(self) -> "Batch":
+        """Returns random tokens. The policy is the one that sampled, and the reference uniform."""
+        rng, vocab = np.random.default_rng(0), self.settings["vocab_size"]
+        # Not centred, or the loss would be rounding noise.
+        advantages = 1 + rng.standard_normal(self.shape[0], np.float32) / 2
+        reference = np.full(self.shape, -math.log(vocab), np.float32)
+        return Batch(rng.integers(vocab, size=self.shape, dtype=np.int32), advantages, reference)
+
+
+class Batch(NamedTuple):
+    """What the losses read. `ref_log_probs` lines up with the next tokens."""
+
+    tokens: Any
+    advantages: Any
+    ref_log_probs: Any
+
+
+class Outcome(NamedTuple):
+    """A library's figures, and what its first step gave.
+
+    Attributes:
+        figures: `ms`, and `gib`, the memory beyond the weights and AdamW's state.
+        loss: The first loss.
+        gradient: AdamW's first mean for the first layer's last projection, as `[in, out]`.
+    """
+
+    figures: dict[str, float]
+    loss: float
+    gradient: np.ndarray
+
+
+def milliseconds(step: Callable[[], Any]) -> float:
+    """Returns the median time of steps in a row. Each must wait for its result."""
+    times: list[float] = []
+    while len(times) < _LEAST_STEPS or sum(times) < _LEAST_SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)

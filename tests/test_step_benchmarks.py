@@ -1,0 +1,81 @@
+"""The benchmarks of whole steps, at sizes that any machine runs. Nothing here judges speed."""
+
+import importlib
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks.steps import problems, report, runs, with_flax
+from benchmarks.steps.problems import Outcome, Problem
+from tests.models import qwen3_5
+
+SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.1}
+LLAMA = problems.LLAMA | SMALL | {"num_hidden_layers": 1, "num_attention_heads": 8}
+QWEN = problems.QWEN3_5 | qwen3_5.TEXT | SMALL | {"tie_word_embeddings": True}
+MACHINE = {"device": "card", "versions": {}}
+
+
+@pytest.fixture(autouse=True)
+def _briefly_on_the_cpu(monkeypatch, quick_cpu_compilation):
+    """On a GPU, Liger would patch transformers for the other tests too."""
+    monkeypatch.setattr(problems, "_LEAST_SECONDS", 0)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(QWEN, "SFT", (2, 12)),
+        Problem(LLAMA, "GRPO", (2, 12), remat=True),
+        Problem(LLAMA, "distillation", (2, 12)),
+    ],
+    ids=lambda problem: problem.task,
+)
+def test_the_three_libraries_take_the_same_step(problem, tmp_path):
+    outcomes = with_flax.measure(problem, tmp_path)
+    with_torch = importlib.import_module("benchmarks.steps.with_torch")
+    outcomes["transformers"] = with_torch.measure(problem, tmp_path, "cpu")
+    timed = runs.compared(problem, outcomes)
+    assert all(0 < timed[name]["gradient_gap"] < 0.06 for name in ("stock", "transformers"))
+
+
+@pytest.mark.parametrize(("loss", "gradient"), [(1.1, 1), (1, 2), (1, np.nan)])
+def test_a_step_that_differs_stops_the_run(loss, gradient):
+    ours, other = Outcome({}, 1, np.ones(2)), Outcome({}, loss, np.full(2, gradient))
+    with pytest.raises(SystemExit, match="the loss of stock"):
+        runs.compared(None, {"fusedjax": ours, "transformers": None, "stock": other})
+
+
+def test_the_most_tokens_are_ones_that_ran(monkeypatch):
+    costs, tried = {"fusedjax": 1, "stock": 10}, []
+
+    def attempt(name, problem, folder, is_timed):
+        tried.append(problem.shape[0])
+        return "ran" if problem.shape[0] * costs[name] <= 850 else None
+
+    monkeypatch.setattr(with_flax, "_planned_bytes", lambda n, p, _: 100 + costs[n] * p.shape[0])
+    monkeypatch.setattr(with_flax, "_try", attempt)
+    found = with_flax.most_tokens(Problem(LLAMA, "SFT", (2, 10)), "", limit=1000)
+    assert tried == [900, 855, 812, 90, 85]
+    assert found == {"fusedjax": 8120, "stock": 850}
+
+
+def test_the_reports_mark_what_misses_or_does_not_fit(tmp_path):
+    timed = {
+        "fusedjax": {"ms": 100, "gib": 2},
+        "stock": None,
+        "transformers": {"ms": 110, "gib": 3},
+    }
+    table = report.steps_table(MACHINE | {"timed": {"Llama, SFT": timed}})
+    assert "| 100 ms, 2.0 GiB | Does not fit | 110 ms, 3.0 GiB; 1.10x (1.15) **missed** |" in table
+
+    points = [[1024, timed | {"stock": timed["fusedjax"]}], [4096, timed]]
+    most = {"fusedjax": 9000, "stock": 2000}
+    scaling = MACHINE | {"tokens": points, "vocab": points, "most_tokens": most}
+    assert report.scaling_text(scaling).endswith("2,000 for stock Flax: 4.50x (4.00).")
+    report.plot_scaling(scaling, tmp_path / "plot.svg")
+    assert "4,096" in (tmp_path / "plot.svg").read_text("utf-8")
