@@ -15,7 +15,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint lower tunix benchmark
+.PHONY: demo test lint docs lower tunix benchmark
 
 demo: $(VENV)/with-models
 	$(BIN)/python -m fusedjax.demo $(ARGS)
@@ -28,6 +28,9 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/with-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 LOWER := TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest $(WORKERS) \
 	--confcutdir tests/lowering tests/lowering/test_lowering.py

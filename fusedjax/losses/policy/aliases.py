@@ -27,7 +27,7 @@ def grpo(
 ) -> PolicyObjective:
     """PPO's clipped ratio, averaged within each sequence and then over the sequences.
 
-    Every number may be traced. Every policy objective takes the options from `beta` on.
+    Every number may be traced. Every policy objective takes the keyword arguments below.
 
     Args:
         epsilon_low: With a negative advantage, a ratio below `1 - epsilon_low` is clipped.
@@ -35,6 +35,8 @@ def grpo(
         delta: If given, a ratio above it is clipped with a negative advantage too.
         level: Whose ratio a token takes. `"token"`: its own. `"sequence"`: the geometric mean over
             its sequence. `"sequence_token"`: that value, with the gradient of its own.
+
+    Keyword Args:
         beta: The weight of an added KL penalty. It needs the rollout's `ref_log_probs`.
         kl_estimator: With `x = ref_log_probs - log_probs`, `"k1"` is `-x`, `"k2"` is `x**2 / 2`,
             and `"k3"`, the default, is `expm1(x) - x`.
