@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from fusedjax._core import varying
@@ -16,6 +17,7 @@ from fusedjax._core.hardware import Gpu
 from fusedjax._core.implementation import Choice, Implementation, choose, would_gather
 from fusedjax._core.normalization import STATISTIC
 from fusedjax.parallel._activations import ActivationSplit, Roles
+from fusedjax.parallel._placement import typed_dims
 
 _KEEP_STATISTICS = jax.checkpoint_policies.save_only_these_names(STATISTIC)
 
@@ -164,7 +166,27 @@ _through_kernels.defvjp(_forward, _backward)
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _run_pass(choice: Choice, run: Callable[..., Any], arrays: Any, fixed: Any) -> Any:
-    return choice.run(run, arrays, fixed)
+    if choice.is_named or not jax.sharding.get_abstract_mesh().explicit_axes:
+        return choice.run(run, arrays, fixed)
+
+    @custom_vmap
+    def one_example(*inputs: Any) -> Any:
+        return choice.run(run, *inputs)
+
+    @one_example.def_vmap
+    def batch(size: int, is_batched: list[Any], *inputs: Any) -> tuple[Any, Any]:
+        # Kernels loop over the examples, and JAX cannot loop along an axis that a type splits.
+        pairs = zip(jax.tree.leaves(inputs), jax.tree.leaves(is_batched), strict=True)
+        is_split = any(is_mapped and typed_dims(each)[0] for each, is_mapped in pairs)
+        in_axes = tuple(jax.tree.map(lambda is_mapped: 0 if is_mapped else None, is_batched))
+
+        def mapped(gpu: Gpu | None, *inputs: Any) -> Any:
+            return jax.vmap(functools.partial(run, gpu), in_axes)(*inputs)
+
+        outputs = mapped(None, *inputs) if is_split else _run_pass(choice, mapped, *inputs)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return one_example(arrays, fixed)
 
 
 @_run_pass.defjvp

@@ -18,6 +18,8 @@ from fusedjax._core.tokens import as_rows
 from fusedjax.ops._layer import Layer, apply
 from fusedjax.parallel._rows import RowSplit, whole_spans
 
+_WIDEST_BY_DEFAULT = 8
+
 
 def causal_conv1d(
     x: ArrayLike,
@@ -43,7 +45,7 @@ def causal_conv1d(
         state: The inputs before each row's first sequence, `[..., width - 1, channels]`.
         axes: How the arrays are split over a mesh, if their types do not say. `heads` splits the
             channels.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one.
+        implementation: `"triton"`, `"xla"`, or `None`, which takes the kernels up to a width of 8.
 
     Returns:
         The output, like `x`, and the state after each row's last sequence.
@@ -62,6 +64,8 @@ def causal_conv1d(
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias, state)))
     split = RowSplit.of("`causal_conv1d`", axes, implementation, [x], x.ndim - 1)
     choice = split.choose(implementation, dtype, matmul=False)
+    if implementation is None and len(kernel) > _WIDEST_BY_DEFAULT:
+        choice = Choice(None, "so wide a window would not fit the kernels' registers")
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, (), split.heads)
     arguments = [(x, per_token), (kernel, ((), (), split.heads)), (bias, (split.heads,))]
     arguments += [(segment_ids, split.tokens), (state, per_row)]

@@ -133,3 +133,22 @@ def test_a_symbolic_shape_goes_to_xla_unless_triton_is_named(request):
         export(Api("triton"))
     exported = export(request.getfixturevalue("gpu_default"))
     assert_close(exported.call(jnp.array([[1.0, 7.0]])), np.array([[0.2, 1.4]]))
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_the_default_maps_an_axis_that_an_explicit_mesh_splits(unnamed_kernels, is_split):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("data",), (AxisType.Explicit,))
+    x = np.random.default_rng(0).standard_normal((4, 3, 8), np.float32)
+
+    def both_passes(api):
+        def loss(x, scale):
+            return jnp.sin(jax.vmap(jax.vmap(lambda row: api.rms_norm(row, scale)))(x)).sum()
+
+        with jax.set_mesh(mesh):
+            arrays = jax.device_put((x, x[0, 0]), (P("data" if is_split else None), P()))
+            traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(*arrays)
+            return traced.lower().compile()(*arrays), "platform_index" in str(traced.jaxpr)
+
+    actual, may_take_kernels = both_passes(unnamed_kernels)
+    assert_close(actual, both_passes(Api("xla"))[0])
+    assert may_take_kernels != is_split

@@ -326,6 +326,13 @@ def test_the_delta_rule_s_default(dtype, key_dim, takes_kernels):
     assert ("triton_kernel_call" in lowered.as_text()) == takes_kernels
 
 
+@pytest.mark.parametrize("width", [2, 9])
+def test_the_convolution_s_default(width):
+    run = functools.partial(fusedjax.causal_conv1d, axes=fusedjax.Axes())
+    lowered = lower(90, run, ((3, 5), "bfloat16"), ((width, 1, 5), "float32"))
+    assert ("triton_kernel_call" in lowered.as_text()) == (width <= 8)
+
+
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("implementation", [None, "triton"])
 def test_the_real_launch_lowers_under_transformations(transform, implementation):
