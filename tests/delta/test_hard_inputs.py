@@ -61,6 +61,14 @@ def test_decays_and_keys_that_break_a_chunk(api, kind):
     assert_parity(api, delta_rule, inputs, {})
 
 
+def test_keys_that_nearly_repeat_in_bfloat16(api):
+    """The kernels keep each chunk's inverse in bfloat16, which bears no `beta` near 2."""
+    inputs, is_xla = delta_problem((1, 256), dtype=jnp.bfloat16), api.implementation == "xla"
+    inputs["key"] = (inputs["key"][:, :1] + 0.1 * inputs["key"]).astype(jnp.bfloat16)
+    inputs["beta"][:], inputs["log_decay"][:] = 1.99 if is_xla else 0.9, -0.01
+    assert_parity(api, delta_rule, inputs, {}, 6e-3 if is_xla else 4e-2)
+
+
 @pytest.mark.parametrize("op", OPS)
 def test_padding_may_hold_anything(api, op):
     call, problem = OPS[op]
