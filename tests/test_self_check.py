@@ -92,3 +92,11 @@ def test_without_a_gpu(platform, status, message):
     assert result.returncode == status, result.stderr
     assert f"jax {jax.__version__}" in result.stdout
     assert message in result.stdout
+
+
+def test_the_interpreter_without_triton_is_one_message(monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "interpreter_requested", lambda: True)
+    monkeypatch.setattr(hardware, "version", lambda package: ())
+    monkeypatch.setattr(hardware, "find_gpu", lambda: None)
+    assert report.main([]) == 1
+    assert capsys.readouterr().out.count("triton is not installed") == 1

@@ -35,6 +35,9 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"\nNo kernel was checked, because {choice.reason}.")
         print("With Triton installed, TRITON_INTERPRET=1 checks them slowly on a CPU.")
         return 0
+    if not hardware.version("triton"):
+        print("\nTRITON_INTERPRET is set, but triton is not installed. Install it.")
+        return 1
     return int(not _check_kernels(dtype))
 
 
