@@ -49,8 +49,9 @@ def _load_step(
     SIZES: tl.constexpr,
 ) -> tl.tuple:
     """Loads each run's next tokens, of which `left` exist. Between stores, each load would wait."""
+    STEP: tl.constexpr = SIZES.step  # Triton 3.7 unrolls over no constant's attribute.
     loaded: tl.tuple = ()
-    for at in tl.static_range(SIZES.step):
+    for at in tl.static_range(STEP):
         loaded += (tl.load(pointers + at * stride, mask=at < left, other=other),)
     return loaded
 
@@ -85,6 +86,7 @@ def _causal_conv_kernel(
 ) -> None:
     WIDTH: tl.constexpr = SIZES.width
     CHANNELS: tl.constexpr = SIZES.channels
+    STEP: tl.constexpr = SIZES.step
     blocks = tl.cdiv(CHANNELS, SIZES.block_channels)
     tile = tl.program_id(0) // blocks
     first_channel = tl.program_id(0) % blocks * SIZES.block_channels
@@ -125,7 +127,7 @@ def _causal_conv_kernel(
                 _prefetch_step(
                     cotangent_ptr, first_token + walked + SIZES.step, first_channel, SIZES
                 )
-        for at in tl.static_range(SIZES.step):
+        for at in tl.static_range(STEP):
             offsets = step_offsets[at]
             moved: tl.tuple = ()
             total = zeros + bias
