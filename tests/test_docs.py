@@ -2,14 +2,12 @@
 
 import ast
 import json
-import os
 import pathlib
 import re
 import shlex
 import sys
 import textwrap
 import types
-import urllib.request
 
 import jax.numpy as jnp
 import pytest
@@ -18,13 +16,13 @@ import fusedjax
 import torch_ref
 from benchmarks import report
 from fusedjax.demo import command_line
+from tests.smollm2 import SMOLLM2, why_unavailable
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 NEW_OP = "docs/new_op.md"
 # The first has a test of its own below, and tests/tunix/test_docs.py runs the second.
 RUN_ELSEWHERE = (NEW_OP, "docs/tunix.md")
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -45,21 +43,6 @@ def run(page, source, names):
     exec(compile(source, str(ROOT / page), "exec"), names)
 
 
-def can_load_smollm2():
-    import huggingface_hub as hub
-
-    if hub.try_to_load_from_cache(SMOLLM2, "model.safetensors") is not None:
-        return True
-    if os.environ.get("HF_HUB_OFFLINE"):
-        return False
-    try:
-        # The Hub's own client would retry for a long time.
-        urllib.request.urlopen(hub.hf_hub_url(SMOLLM2, "config.json"), timeout=5).close()
-    except OSError:
-        return False
-    return True
-
-
 @pytest.mark.usefixtures("quick_cpu_compilation")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(examples(page)) and page not in RUN_ELSEWHERE]
@@ -67,7 +50,7 @@ def can_load_smollm2():
 def test_examples_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     names, sources = {"__name__": "__main__"}, list(examples(page))
-    runnable = [source for source in sources if SMOLLM2 not in source or can_load_smollm2()]
+    runnable = [source for source in sources if SMOLLM2 not in source or not why_unavailable()]
     for source in runnable:
         run(page, source, names)
     assert 0 < names.get("loss", 1) < 20

@@ -4,19 +4,19 @@ import ast
 import importlib.machinery
 import importlib.util
 import json
-import os
 import pathlib
 import shutil
 import subprocess
 import sys
 import types
-import urllib.request
 
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+
+from tests.smollm2 import why_unavailable
 
 ROOT = pathlib.Path(__file__).parent.parent
 NOTEBOOKS = MEMORY, GRPO, DPO, QWEN, OWN_LOSS = (
@@ -26,7 +26,6 @@ NOTEBOOKS = MEMORY, GRPO, DPO, QWEN, OWN_LOSS = (
     "4_qwen3_5_packing_and_ulysses.ipynb",
     "5_your_own_loss.ipynb",
 )
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def read(name):
@@ -164,20 +163,9 @@ def test_two_lines_save_memory_and_keep_the_loss(run):
     )
 
 
-def skip_if_offline():
-    hub = pytest.importorskip("huggingface_hub")
-    if hub.try_to_load_from_cache(SMOLLM2, "model.safetensors") is None:
-        if os.environ.get("HF_HUB_OFFLINE"):
-            pytest.skip(f"{SMOLLM2} is not in the cache, and HF_HUB_OFFLINE is set")
-        try:
-            # The Hub's own client would retry for a long time.
-            urllib.request.urlopen(hub.hf_hub_url(SMOLLM2, "config.json"), timeout=5).close()
-        except OSError as error:
-            pytest.skip(f"{SMOLLM2} is not in the cache, and cannot be downloaded: {error}")
-
-
 def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
-    skip_if_offline()
+    if reason := why_unavailable():
+        pytest.skip(reason)
     n = run(GRPO)
     assert n.losses[-1] < n.losses[0] / 4
     at_first, fine_tuned, after_grpo = n.accuracy.values()

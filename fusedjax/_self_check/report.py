@@ -7,7 +7,6 @@ import platform
 import textwrap
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fusedjax._core import hardware
@@ -28,7 +27,10 @@ def main(arguments: list[str] | None = None) -> int:
     except RuntimeError as error:
         print(f"JAX cannot start: {error}")
         return 1
-    dtype = _training_dtype()
+    # This imports Flax, so it waits until the versions are out, in case they are the fault.
+    from fusedjax.models.hardware import default_dtype
+
+    dtype = default_dtype()
     _print_defaults(dtype)
     choice = choose(None, dtype, matmul=False)
     if choice.gpu is None and not hardware.interpreter_requested():
@@ -53,13 +55,6 @@ def _devices() -> str:
     listed = ", ".join(f"{count} x {kind}" for kind, count in counts.items())
     gpu = hardware.find_gpu()
     return listed if gpu is None else f"{listed} (sm_{gpu.capability})"
-
-
-def _training_dtype() -> np.dtype:
-    gpu = hardware.find_gpu()
-    if gpu is not None:
-        return jnp.dtype(jnp.bfloat16 if gpu.capability >= 80 else jnp.float16)
-    return jnp.dtype(jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
 
 
 def _print_defaults(dtype: np.dtype) -> None:

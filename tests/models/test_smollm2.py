@@ -1,7 +1,5 @@
 """A real checkpoint on real text. Needs the Hugging Face Hub once, to download 270 MB."""
 
-import os
-import urllib.request
 from pydoc_data.topics import topics
 
 import jax
@@ -12,24 +10,16 @@ import pytest
 from flax import nnx
 
 from fusedjax import linear_cross_entropy, linear_log_probs, models, shift_labels
+from tests.smollm2 import SMOLLM2, why_unavailable
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-hub = pytest.importorskip("huggingface_hub")
-
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
 def model():
-    if hub.try_to_load_from_cache(SMOLLM2, "model.safetensors") is None:
-        if os.environ.get("HF_HUB_OFFLINE"):
-            pytest.skip(f"{SMOLLM2} is not in the cache, and HF_HUB_OFFLINE is set")
-        try:
-            # The Hub's own client would retry for a long time.
-            urllib.request.urlopen(hub.hf_hub_url(SMOLLM2, "config.json"), timeout=5).close()
-        except OSError as error:
-            pytest.skip(f"{SMOLLM2} is not in the cache, and cannot be downloaded: {error}")
+    if reason := why_unavailable():
+        pytest.skip(reason)
     return models.from_pretrained(SMOLLM2, dtype=jnp.float32)
 
 
