@@ -21,6 +21,7 @@ from fusedjax._kernels.delta_tile import (
     load_factors,
     load_gate,
     load_keys,
+    solve,
     square_places,
     state_tile,
     token_inputs,
@@ -37,6 +38,7 @@ def _delta_walk_back_kernel(
     key_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
+    remainder_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     d_output_ptr: tl.tensor,
@@ -62,8 +64,7 @@ def _delta_walk_back_kernel(
         scores = tl.load(scores_ptr + square_places(index, SIZES))
         d_updates = write * dot(key, d_state, key, SIZES)
         d_updates += dot(tl.trans(scores), d_output, key, SIZES)
-        inverse = tl.load(inverse_ptr + square_places(index, SIZES))
-        d_errors = dot(tl.trans(inverse), d_updates, key, SIZES)
+        d_errors = solve(inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True)
         tl.store(d_errors_ptr + places, d_errors, mask=mask)
         d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
         d_state += dot(tl.trans(key), -beta * key_read * d_errors, key, SIZES)

@@ -22,6 +22,7 @@ from fusedjax._kernels.delta_tile import (
     load_factors,
     load_gate,
     load_keys,
+    solve,
     square_places,
     state_tile,
     token_inputs,
@@ -30,6 +31,8 @@ from fusedjax._kernels.delta_tile import (
 )
 from fusedjax._kernels.launch import Arrays, Launch
 from fusedjax._kernels.layer_tile import like, load_wide
+
+Prepared = dict[str, jax.Array | None]
 
 # Up to this many tokens a row, as in decoding, the recurrence itself is less work than a chunk.
 _MOST_RECURRENT_TOKENS = 8
@@ -53,6 +56,24 @@ def _unit_lower_inverse(lower: tl.tensor, PRECISION: tl.constexpr, SIZE: tl.cons
 
 
 @triton.jit
+def _leading_bits(x: tl.tensor) -> tl.tensor:
+    """Returns what both 16-bit dtypes hold exactly. A cast would do, but not in the interpreter."""
+    return (x.to(tl.int32, bitcast=True) & -(2**16)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _inverse_through_float16(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Inverts in float16, and doubles the digits with one step of Newton's method."""
+    narrow = lower.to(tl.float16)
+    rest = (lower - narrow).to(tl.float16)
+    rough = _unit_lower_inverse(narrow, "tf32", SIZE)
+    rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
+    excess = tl.where(rows == columns, 0.0, rough.to(tl.float32))
+    excess = tl.dot(rest, rough, tl.dot(narrow, rough, excess))
+    return rough - tl.dot(rough, excess.to(tl.float16))
+
+
+@triton.jit
 def _delta_prepare_kernel(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -61,6 +82,7 @@ def _delta_prepare_kernel(
     numbers_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     inverse_ptr: tl.tensor,  # Turns a chunk's errors against its first state into its updates.
+    remainder_ptr: tl.tensor,  # In 16 bits, the inverse's further digits
     scores_ptr: tl.tensor,  # Turns its updates into outputs.
     factors_ptr: tl.tensor,
     SIZES: tl.constexpr,
@@ -85,8 +107,12 @@ def _delta_prepare_kernel(
     lower = dot(key, tl.trans(key), key, SIZES) * between * (beta * key_scale)[:, None]
     lower = tl.where(places[:, None] > places[None, :], lower, 0.0)
     if INVERTS_IN_FLOAT16:
-        lower = lower.to(tl.float16)
-    inverse = _unit_lower_inverse(lower, INVERSE_PRECISION, SIZES.chunk)
+        inverse = _inverse_through_float16(lower, SIZES.chunk)
+    else:
+        inverse = _unit_lower_inverse(lower, INVERSE_PRECISION, SIZES.chunk)
+    if remainder_ptr is not None:
+        tl.store(remainder_ptr + square_places(index, SIZES), inverse - _leading_bits(inverse))
+        inverse = _leading_bits(inverse)
     tl.store(inverse_ptr + square_places(index, SIZES), inverse)
 
     factors_ptr += factor_places(index, SIZES)
@@ -105,6 +131,7 @@ def _delta_walk_kernel(
     state_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
+    remainder_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     factors_ptr: tl.tensor,
     result_ptr: tl.tensor,  # The output or, for the backward pass, the updates
@@ -123,7 +150,7 @@ def _delta_walk_kernel(
         places, mask = value_tile(tokens, exists, head, block, SIZES)
         value = load_wide(value_ptr + places, mask & is_real[:, None])
         errors = beta * (value - key_read * dot(key, state, key, SIZES))
-        updates = dot(tl.load(inverse_ptr + square_places(index, SIZES)), errors, key, SIZES)
+        updates = solve(inverse_ptr, remainder_ptr, index, errors, SIZES, TRANSPOSED=False)
         if states_ptr is None:
             scores = tl.load(scores_ptr + square_places(index, SIZES))
             output = query_read * dot(query, state, key, SIZES) + dot(scores, updates, key, SIZES)
@@ -186,27 +213,28 @@ def forward(
     return results["result_ptr"], results["last_state_ptr"]
 
 
-def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> Arrays:
+def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> Prepared:
     """Returns all that the walks need of each chunk and that no state enters."""
     dtype = operands.key.dtype
-    # The inverse is stored in `dtype`, which TF32 is at least as fine as.
     is_narrow = dtype != jnp.float32 and gpu.capability >= 80
     constants = {
         "SIZES": sizes,
-        "INVERSE_PRECISION": "tf32" if is_narrow else sizes.precision,
-        # float16 has TF32's digits, and unit keys keep the entries within its range.
+        "INVERSE_PRECISION": "tf32x3" if is_narrow else sizes.precision,
+        # Unit keys keep the entries within float16's range.
         "INVERTS_IN_FLOAT16": is_narrow and sizes.normalize,
     }
     square = sizes.per_chunk(sizes.chunk, sizes.chunk, dtype=dtype)
     factors = sizes.per_chunk(FACTORS.value, sizes.chunk, dtype=jnp.float32)
-    return Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
+    outputs = {"inverse_ptr": square, "scores_ptr": square, "factors_ptr": factors}
+    prepared = Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
         token_inputs(operands, spans, "query", "key", "log_decay", "beta", "numbers"),
-        {"inverse_ptr": square, "scores_ptr": square, "factors_ptr": factors},
+        outputs | {"remainder_ptr": None if dtype == jnp.float32 else square},
     )
+    return {"remainder_ptr": None} | prepared
 
 
 def walk(
-    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None, prepared: Arrays, states: Any
+    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None, prepared: Prepared, states: Any
 ) -> Arrays:
     """Takes the state along each row. Given a shape for the `states`, it keeps them all."""
     outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}

@@ -164,6 +164,27 @@ def square_places(index: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def solve(
+    inverse_ptr: tl.tensor,
+    remainder_ptr: tl.tensor,
+    index: tl.tensor,
+    right: tl.tensor,
+    SIZES: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Multiplies by a chunk's inverse, which in 16 bits is the sum of two matrices.
+
+    When keys repeat, the roundings of one alone add up, and can make the state grow without bound.
+    """
+    inverse = tl.load(inverse_ptr + square_places(index, SIZES))
+    result = dot(tl.trans(inverse) if TRANSPOSED else inverse, right, inverse, SIZES)
+    if remainder_ptr is not None:
+        remainder = tl.load(remainder_ptr + square_places(index, SIZES))
+        result += dot(tl.trans(remainder) if TRANSPOSED else remainder, right, inverse, SIZES)
+    return result
+
+
+@triton.jit
 def factor_places(index: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """Returns the places of the first of a chunk's `FACTORS` vectors."""
     return index.to(tl.int64) * FACTORS * SIZES.chunk + tl.arange(0, SIZES.chunk)
