@@ -50,16 +50,24 @@ class Projection:
         """Pulls the scores' gradient back to the rows."""
         return _contract(gradient, 1, self.weight, self.vocab_axis)
 
-    def weight_gradient(self, rows: jax.Array, gradient: jax.Array) -> jax.Array:
+    def weight_gradient(
+        self, rows: jax.Array, gradient: jax.Array, dtype: DTypeLike | None = None
+    ) -> jax.Array:
         """Pulls the scores' gradient back to the weights, in their layout."""
         left, right = (rows, gradient) if self.vocab_axis else (gradient, rows)
-        return _contract(left, 0, right, 0)
+        return _contract(left, 0, right, 0, dtype)
 
 
-def _contract(left: jax.Array, left_axis: int, right: jax.Array, right_axis: int) -> jax.Array:
+def _contract(
+    left: jax.Array,
+    left_axis: int,
+    right: jax.Array,
+    right_axis: int,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
     dimensions = (((left_axis,), (right_axis,)), ((), ()))
     return jax.lax.dot_general(
-        left, right, dimensions, preferred_element_type=wide_dtype(left.dtype)
+        left, right, dimensions, preferred_element_type=dtype or wide_dtype(left.dtype)
     )
 
 

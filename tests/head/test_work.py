@@ -1,5 +1,7 @@
 """What the losses compute and hold, read from their programs and not from a clock."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,7 +51,8 @@ def test_only_the_needed_matmuls_run_and_all_in_bfloat16(route, argnums, matmuls
 
 def test_a_frozen_head_has_no_accumulator(mean_loss):
     def accumulators(argnums):
-        results = [out.aval for each in trace(jax.grad(mean_loss, argnums)) for out in each.outvars]
+        program = trace(jax.grad(functools.partial(mean_loss, chunk_size=8), argnums))
+        results = [out.aval for each in program for out in each.outvars]
         return [
             aval for aval in results if aval.shape == (FEATURES, VOCAB) and aval.dtype == "float32"
         ]

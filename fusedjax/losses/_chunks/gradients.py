@@ -61,7 +61,7 @@ class HeadGradients(NamedTuple):
         matrix, row_scale = gradient
         weight, bias = self.weight, self.bias
         if weight is not None:
-            scaled = rows if row_scale is None else (rows * row_scale[:, None]).astype(rows.dtype)
+            scaled = scaled_rows(rows, gradient).astype(rows.dtype)
             weight += projection.weight_gradient(scaled, matrix)
         if bias is not None:
             wide = matrix.astype(bias.dtype)
@@ -80,23 +80,41 @@ class HeadGradients(NamedTuple):
         return self._replace(weight=weight, bias=None if bias is None else bias[:size])
 
     def finish(
-        self, hidden: jax.Array, projection: Projection, wanted: Wanted
+        self,
+        hidden: jax.Array,
+        projection: Projection,
+        wanted: Wanted,
+        matrix: jax.Array | None = None,
     ) -> tuple[jax.Array | None, Projection]:
-        """Applies the gain, and returns cotangents for `hidden` and `projection`."""
+        """Applies the gain, and returns cotangents for `hidden` and `projection`.
+
+        With the scores' gradient as `matrix`, `weight` holds just the `scaled_rows` to multiply by.
+        """
         d_gain = None
         if wanted.gain:
             d_gain = gain_gradient(hidden, self.hidden)
             if projection.bias is not None:
                 d_gain += gain_gradient(projection.bias, self.bias).astype(d_gain.dtype)
         inputs = (hidden, projection.weight, projection.bias)
+        found = self.times(projection.transform.gain)
+        if matrix is not None:
+            dtype = jnp.promote_types(matrix.dtype, projection.weight.dtype)
+            product = projection.weight_gradient(found.weight.astype(matrix.dtype), matrix, dtype)
+            found = found._replace(weight=product).unaligned(projection)
         d_hidden, d_weight, d_bias = (
             None if gradient is None or like is None else gradient.astype(like.dtype)
-            for gradient, like in zip(self.times(projection.transform.gain), inputs, strict=True)
+            for gradient, like in zip(found, inputs, strict=True)
         )
         changes: dict[str, Any] = {"weight": d_weight, "bias": d_bias}
         return d_hidden, dataclasses.replace(
             projection, **changes, transform=Transform(d_gain, None)
         )
+
+
+def scaled_rows(rows: jax.Array, gradient: ScoreGradient) -> jax.Array:
+    """Returns what the gradient's matrix is multiplied by to give the weights' gradient."""
+    rows = rows.astype(wide_dtype(rows.dtype))
+    return rows if gradient.row_scale is None else rows * gradient.row_scale[:, None]
 
 
 def hidden_gradient(projection: Projection, gradient: ScoreGradient) -> jax.Array:

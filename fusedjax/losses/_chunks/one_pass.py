@@ -88,6 +88,14 @@ class Plan:
     lockstep: varying.AxisNames = frozenset()  # Axes that the loss communicates over.
 
 
+class _Found(NamedTuple):
+    """What the loop leaves for the backward pass."""
+
+    head: HeadGradients
+    extras: Extras
+    matrix: Any  # The scores' gradient, if `_keeps_matrix`
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def total_loss(
     plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
@@ -130,7 +138,7 @@ def _total(
 def _total_forward(plan: Plan, *primals: Any) -> tuple[Any, Any]:
     inputs, (wanted, _, _) = derivatives.unwrap(primals)
     operands, counted, weights = inputs
-    pattern = _gradient_pattern(wanted)
+    pattern = _gradient_pattern(plan, operands, wanted)
     if _must_wait(operands, wanted):
         outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
         found = derivatives.pack_flags(pattern)
@@ -148,16 +156,28 @@ def _total_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[Any, .
     if _must_wait(operands, wanted):
         late = Outcome(weights * cotangent)
         return *_per_token_backward(plan, (operands, counted, flags), late), None
-    found = derivatives.select(found, _gradient_pattern(wanted))
+    *linear, matrix = derivatives.select(found, _gradient_pattern(plan, operands, wanted))
+    found = _Found._make((*jax.tree.map(lambda x: x * cotangent, linear), matrix))
+    return _finish(operands, counted, wanted, found), None, None
+
+
+def _gradient_pattern(plan: Plan, operands: Operands, wanted: Any) -> _Found:
+    head = HeadGradients(*Wanted.of(*wanted[:2])[:3])
+    return _Found(head, wanted.extras, _keeps_matrix(plan, operands, wanted))
+
+
+def _keeps_matrix(plan: Plan, operands: Operands, wanted: Any) -> bool:
+    """Whether the batch is one chunk, whose scores' gradient is smaller than an accumulator.
+
+    The weights' matmul then waits for the backward pass, and writes their gradient once.
+    """
+    (count, features), gpu = operands.hidden.shape, plan.choice.gpu
     return (
-        _finish(operands, counted, wanted, *jax.tree.map(lambda x: x * cotangent, found)),
-        None,
-        None,
+        wanted.projection.weight
+        and gpu is not None
+        and operands.hidden.dtype == jnp.bfloat16
+        and count <= min(2 * features, plan.loss.chunk_rows(backend_for(gpu), operands))
     )
-
-
-def _gradient_pattern(wanted: Any) -> tuple[HeadGradients, Extras]:
-    return HeadGradients(*Wanted.of(*wanted[:2])[:3]), wanted.extras
 
 
 def _must_wait(operands: Operands, wanted: Any) -> bool:
@@ -186,22 +206,20 @@ def _per_token_backward(plan: Plan, residuals: Any, cotangents: Outcome) -> tupl
     loop = functools.partial(_losses_and_gradients, plan, wanted)
     weights = derivatives.instantiate(cotangents.losses)
     _, found = plan.choice.run_loop(loop, operands, counted, weights)
-    return _finish(operands, counted, wanted, *found), None
+    return _finish(operands, counted, wanted, found), None
 
 
 _per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
 
 
-def _finish(
-    operands: Operands, counted: jax.Array, wanted: Any, d_head: HeadGradients, d_extras: Extras
-) -> Any:
-    hidden, projection, extras = operands
+def _finish(operands: Operands, counted: jax.Array, wanted: Any, found: _Found) -> Any:
+    (hidden, projection, extras), (d_head, d_extras, matrix) = operands, found
     # Put back in order only now, so that this fuses with the scaling and the cast.
     d_head = d_head._replace(hidden=restore(counted, d_head.hidden))
     d_extras = d_extras._replace(per_token=restore(counted, d_extras.per_token))
     like = derivatives.select(extras, wanted.extras)
     d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
-    d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]))
+    d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]), matrix)
     changes: dict[str, Any] = {"hidden": d_hidden, "projection": d_projection, "extras": d_extras}
     return operands._replace(**changes)
 
@@ -247,9 +265,10 @@ def _losses_and_gradients(
     operands: Operands,
     counted: jax.Array,
     weights: jax.Array,
-) -> tuple[Outcome, tuple[HeadGradients, Extras]]:
+) -> tuple[Outcome, _Found]:
     backend, projection, schedule, operands_of = _set_up(plan, gpu, operands, counted)
-    head_wanted = Wanted.of(*wanted[:2])
+    head_wanted, keeps_matrix = Wanted.of(*wanted[:2]), _keeps_matrix(plan, operands, wanted)
+    summed = head_wanted._replace(weight=False) if keeps_matrix else head_wanted
 
     def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
         inputs = operands_of(chunk)
@@ -267,10 +286,11 @@ def _losses_and_gradients(
             unit,
             jax.tree.map(jnp.add, sums.shared, d_shared),
         )
-        return sums, (pullback.outcome, d_rows, d_per_token)
+        factors = gradients.scaled_rows(inputs.hidden, gradient), gradient.matrix
+        return sums, (pullback.outcome, d_rows, d_per_token, factors if keeps_matrix else None)
 
     def zeros() -> _Sums:
-        head, unit = HeadGradients.zeros(projection, head_wanted), None
+        head, unit = HeadGradients.zeros(projection, summed), None
         if operands.hidden.dtype == jnp.float16:
             unit = gradients.float16_unit(jnp.zeros(1, jnp.float32))
         shared = derivatives.select(operands.extras, wanted.extras).shared
@@ -279,9 +299,17 @@ def _losses_and_gradients(
 
     # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.
     peel = head_wanted.weight and gpu is not None
-    sums, (outcome, d_hidden, d_per_token) = schedule.scan(step, zeros, peel=peel)
+    sums, (outcome, d_hidden, d_per_token, factors) = schedule.scan(step, zeros, peel=peel)
     d_head = sums.head.times(sums.unit).unaligned(projection)._replace(hidden=d_hidden)
-    return restore(counted, outcome), (d_head, Extras(d_per_token, sums.shared))
+    matrix = None
+    if keeps_matrix:
+        # On another platform, XLA's matrix must have the shape of the kernels'.
+        extra = -projection.columns % backend_for(plan.choice.gpu).alignment
+        d_head, matrix = (
+            d_head._replace(weight=factors[0]),
+            jnp.pad(factors[1], ((0, 0), (0, extra))),
+        )
+    return restore(counted, outcome), _Found(d_head, Extras(d_per_token, sums.shared), matrix)
 
 
 def _make_room(
