@@ -52,16 +52,17 @@ def test_a_step_that_differs_stops_the_run(loss, gradient):
 
 def test_the_most_tokens_are_ones_that_ran(monkeypatch):
     costs, tried = {"fusedjax": 1, "stock": 10}, []
+    limits = {"fusedjax": 850, "stock": 960}
 
     def attempt(name, problem, folder, is_timed):
         tried.append(problem.shape[0])
-        return "ran" if problem.shape[0] * costs[name] <= 850 else None
+        return "ran" if problem.shape[0] * costs[name] <= limits[name] else None
 
-    monkeypatch.setattr(with_flax, "_planned_bytes", lambda n, p, _: 100 + costs[n] * p.shape[0])
+    monkeypatch.setattr(with_flax, "_planned_bytes", lambda n, p: 100 + costs[n] * p.shape[0])
     monkeypatch.setattr(with_flax, "_try", attempt)
     found = with_flax.most_tokens(Problem(LLAMA, "SFT", (2, 10)), "", limit=1000)
-    assert tried == [900, 855, 812, 90, 85]
-    assert found == {"fusedjax": 8120, "stock": 850}
+    assert tried == [900, 857, 816, 90, 95, 100]
+    assert found == {"fusedjax": 8160, "stock": 950}
 
 
 def test_the_reports_mark_what_misses_or_does_not_fit(tmp_path):

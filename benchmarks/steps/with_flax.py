@@ -1,8 +1,8 @@
 """Steps in Flax NNX, with fusedjax's ops or with stock ones."""
 
-import functools
 import gc
-import time
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,8 +26,8 @@ from fusedjax import models, objectives
 from fusedjax.demo.errors import if_it_fits
 
 _DTYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
-# The search for the most rows steps down by this much.
-_BACK_OFF = 0.95
+# The search for the most rows goes by this factor.
+_STRIDE = 1.05
 
 
 def _sft(model: Any, teacher: None, batch: Batch) -> jax.Array:
@@ -60,34 +60,69 @@ def measure(problem: Problem, folder: str) -> dict[str, Outcome | None]:
     """Writes the problem's checkpoints, and times each library. `None` did not fit."""
     for seed in range(1 + (problem.task == "distillation")):
         if not problem.checkpoint(folder, seed).exists():
-            model = models.from_config(problem.settings, **_DTYPES, rngs=nnx.Rngs(seed))
-            models.save_pretrained(model, problem.checkpoint(folder, seed))
-            del model
+            models.save_pretrained(_random_model(problem, seed), problem.checkpoint(folder, seed))
     return {name: _try(name, problem, folder) for name in LIBRARIES}
 
 
 def most_tokens(problem: Problem, folder: str, limit: int | None = None) -> dict[str, int]:
     """Returns the most tokens, in rows like the problem's, with which each library ran a step.
 
-    It starts from what the memory plans of two sizes predict, and steps down.
+    It starts from what the memory plans of two sizes predict, and goes up or down from there.
     """
     limit = limit or jax.devices()[0].memory_stats()["bytes_limit"]
-    found, (few, length) = {}, problem.shape
+    few, length = problem.shape
 
     def with_rows(rows: int) -> Problem:
         return problem._replace(shape=(rows, length))
 
-    for name in LIBRARIES:
-        small, large = (_planned_bytes(name, with_rows(each), folder) for each in (few, 2 * few))
+    def most_rows(name: str) -> int:
+        def fits(rows: int) -> bool:
+            return _try(name, with_rows(rows), folder, is_timed=False) is not None
+
+        small, large = (_planned_bytes(name, with_rows(each)) for each in (few, 2 * few))
         rows = few + few * (limit - small) // (large - small)
-        while rows > 0 and _try(name, with_rows(rows), folder, is_timed=False) is None:
-            rows = int(_BACK_OFF * rows)
-        found[name] = max(rows, 0) * length
-    return found
+        if fits(rows):
+            while fits(more := math.ceil(rows * _STRIDE)):
+                rows = more
+            return rows
+        while (rows := int(rows / _STRIDE)) > 0 and not fits(rows):
+            pass
+        return rows
+
+    return {name: most_rows(name) * length for name in LIBRARIES}
 
 
-def _planned_bytes(library: str, problem: Problem, folder: str) -> int:
-    plan = _Step(library, problem, folder).compiled.memory_analysis()
+def compile_step(library: str, problem: Problem, **options: Any) -> Any:
+    """Returns a step on flat arrays. Taking modules apart costs the host milliseconds a step."""
+
+    def make() -> Any:
+        return _arguments(problem, lambda seed: _random_model(problem, seed))
+
+    (state, structure), (fixed, fixed_structure) = map(jax.tree.flatten, jax.eval_shape(make))
+
+    def step(state: list[jax.Array], fixed: list[jax.Array]) -> Any:
+        model, optimizer = jax.tree.unflatten(structure, state)
+        rest = jax.tree.unflatten(fixed_structure, fixed)
+        loss, gradients = jax.value_and_grad(LIBRARIES[library][problem.task])(model, *rest)
+        optimizer.update(model, gradients)
+        return jax.tree.leaves((model, optimizer)), loss
+
+    return jax.jit(step, donate_argnums=0).lower(state, fixed).compile(options)
+
+
+def _random_model(problem: Problem, seed: int) -> Any:
+    return models.from_config(problem.settings, **_DTYPES, remat=problem.remat, rngs=nnx.Rngs(seed))
+
+
+def _arguments(problem: Problem, model_of_seed: Callable[[int], Any]) -> tuple[Any, Any]:
+    """Returns what a step changes, and what it only reads."""
+    model, teacher = model_of_seed(0), model_of_seed(1) if problem.task == "distillation" else None
+    optimizer: Any = nnx.Optimizer(model, optax.adamw(LEARNING_RATE), wrt=nnx.Param)
+    return (model, optimizer), (teacher, jax.device_put(problem.batch()))
+
+
+def _planned_bytes(library: str, problem: Problem) -> int:
+    plan = compile_step(library, problem).memory_analysis()
     return plan.argument_size_in_bytes + plan.temp_size_in_bytes
 
 
@@ -95,37 +130,24 @@ def _try(library: str, problem: Problem, folder: str, is_timed: bool = True) -> 
     gc.collect()  # The last step's modules hold their arrays in cycles.
 
     def run() -> Outcome:
-        step = _Step(library, problem, folder)
+        step = _Step(compile_step(library, problem), problem, folder)
         loss, gradient = step(), step.mean_gradient()
         figures = {"gib": step.compiled.memory_analysis().temp_size_in_bytes / GIB}
-        figures |= {"compile_s": step.seconds} | ({"ms": milliseconds(step)} if is_timed else {})
-        return Outcome(figures, loss, gradient)
+        return Outcome(figures | ({"ms": milliseconds(step)} if is_timed else {}), loss, gradient)
 
     return if_it_fits(run)
 
 
 class _Step:
-    """A compiled step on flat arrays. Taking modules apart costs the host milliseconds a step."""
+    """A compiled step, with the arrays of the problem's checkpoints."""
 
-    def __init__(self, library: str, problem: Problem, folder: str) -> None:
-        load: Any = functools.partial(models.from_pretrained, **_DTYPES)
-        model = load(problem.checkpoint(folder), remat=problem.remat)
-        teacher = load(problem.checkpoint(folder, 1)) if problem.task == "distillation" else None
-        optimizer: Any = nnx.Optimizer(model, optax.adamw(LEARNING_RATE), wrt=nnx.Param)
-        self.state, self.structure = jax.tree.flatten((model, optimizer))
-        self.fixed, fixed_structure = jax.tree.flatten(jax.device_put((teacher, problem.batch())))
-
-        @functools.partial(jax.jit, donate_argnums=0)
-        def step(state: list[jax.Array], fixed: list[jax.Array]) -> Any:
-            model, optimizer = jax.tree.unflatten(self.structure, state)
-            rest = jax.tree.unflatten(fixed_structure, fixed)
-            loss, gradients = jax.value_and_grad(LIBRARIES[library][problem.task])(model, *rest)
-            optimizer.update(model, gradients)
-            return jax.tree.leaves((model, optimizer)), loss
-
-        start = time.perf_counter()
-        self.compiled: Any = step.lower(self.state, self.fixed).compile()
-        self.seconds = time.perf_counter() - start
+    def __init__(self, compiled: Any, problem: Problem, folder: str) -> None:
+        changed, fixed = _arguments(
+            problem,
+            lambda seed: models.from_pretrained(problem.checkpoint(folder, seed), **_DTYPES),
+        )
+        self.state, self.structure = jax.tree.flatten(changed)
+        self.compiled, self.fixed = compiled, jax.tree.leaves(fixed)
 
     def __call__(self) -> float:
         self.state, loss = self.compiled(self.state, self.fixed)
