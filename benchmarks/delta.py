@@ -14,15 +14,13 @@ import fusedjax
 from benchmarks import layers
 from benchmarks.device_time import race_on_device
 from benchmarks.layers import Case, Shape
-from benchmarks.measure import GIB, Contender, jax_contender, race
+from benchmarks.measure import GIB, UNTUNED, Contender, jax_contender, race
 from benchmarks.pytorch import MOST_PEER_ERROR, require_close, scratch_bytes
 
 RULE_SHAPE, CONV_SHAPE = (2, 8192, 32, 128), (4, 4096, 6144)
 _CONV_WIDTH, _DOCUMENTS = 4, 8
 # The kernels round to bfloat16 before each matmul, of which six are in a row.
 _MOST_ERROR = 2e-2
-# XLA would spend minutes tuning the reference's exact matmuls.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def measure() -> dict[str, Any]:
@@ -94,7 +92,8 @@ def _ours(
     passes = functools.partial(layers.both_passes, case)
     with jax.default_matmul_precision("highest"):
         wide = jax.tree.map(lambda each: each.astype(jnp.float32), (inputs, cotangents))
-        expected = jax.jit(passes("xla"), compiler_options=_UNTUNED)(*wide)
+        # XLA would spend minutes tuning these exact matmuls.
+        expected = jax.jit(passes("xla"), compiler_options=UNTUNED)(*wide)
 
     def judge(contender: Contender, limit: float) -> Contender:
         pairs = zip(contender.run(), expected, strict=True)

@@ -10,6 +10,8 @@ from typing import Any
 import jax
 
 GIB = 2**30
+# Compiler options that leave every matmul to cuBLAS's own choice of kernel
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _ROUNDS = 6
 _SECONDS_A_TURN = 0.2
 

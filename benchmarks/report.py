@@ -91,15 +91,17 @@ def tables(results: Results) -> str:
 
 
 def small_table(results: Results) -> str:
-    """Returns the default's kernel time over that of XLA's best."""
+    """Returns each time, and each default's over that of XLA's best."""
     rows = []
-    for name, timed in results["timed"].items():
-        ours, *others = times = [each["ms"] for each in timed.values()]
-        rows.append(
-            [name, *(f"{each:.3f} ms" for each in times), against(ours / min(others), 1.05)]
-        )
-    header = ["", *next(iter(results["timed"].values())), "Of XLA's best (target)"]
-    return f"{machine(results)}\n\n{markdown(header, rows)}"
+    for shape, timed in results["timed"].items():
+        times = {name: each["ms"] for name, each in timed.items()}
+        ours = {name: ms for name, ms in times.items() if name.startswith("linear_")}
+        best = min(times[name] for name in times.keys() - ours)
+        shares = {name: f"; {against(ms / best, 1.05)}" for name, ms in ours.items()}
+        rows.append([shape, *(f"{ms:.2f} ms{shares.get(name, '')}" for name, ms in times.items())])
+    header = ["", *(f"`{name}`" if name in ours else name for name in times)]
+    legend = "The defaults' times are followed by their share of XLA's best, and its target."
+    return "\n\n".join([machine(results), legend, markdown(header, rows)])
 
 
 def mesh_table(results: Results) -> str:

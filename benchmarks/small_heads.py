@@ -1,17 +1,18 @@
-"""Cross-entropy at small and odd shapes, where a fused head has the least to gain."""
+"""The head at small and odd shapes, where a fused head has the least to gain."""
 
 import jax
 
 import fusedjax
 from benchmarks import workloads
 from benchmarks.device_time import race_on_device
-from benchmarks.measure import Contender, jax_contender
+from benchmarks.measure import Contender, jax_contender, race
 from benchmarks.pytorch import require_close
 from benchmarks.workloads import INITIAL_DEVIATION, Shape, on_head, with_gradients
 
 _SHAPES = (Shape(576, 50_257, 512), Shape(576, 50_257), Shape(2048, 151_936, 512))
 _LOSSES = {
-    "fusedjax": on_head(fusedjax.linear_cross_entropy, False),
+    "linear_cross_entropy": on_head(fusedjax.linear_cross_entropy, False),
+    "linear_log_probs": lambda *arrays: -fusedjax.linear_log_probs(*arrays).mean(),
     "Our XLA": on_head(fusedjax.linear_cross_entropy, False, implementation="xla"),
     "Optax": workloads.whole_logits,
     "Optax, checkpointed": lambda hidden, kernel, labels: jax.checkpoint(
@@ -21,12 +22,16 @@ _LOSSES = {
 
 
 def measure() -> dict[str, dict[str, dict[str, float]]]:
-    """Races the default and XLA at each shape, by kernel time."""
-    return {f"{each.tokens:,} tokens, {each}": race_on_device(contenders(each)) for each in _SHAPES}
+    """Races the defaults and XLA at each shape, by kernel time and with the host's."""
+    timed: dict[str, dict[str, dict[str, float]]] = {}
+    for shape in _SHAPES:
+        name, found = f"{shape.tokens:,} tokens, {shape}", contenders(shape)
+        timed |= {f"{name}: kernels": race_on_device(found), f"{name}: wall": race(found)}
+    return timed
 
 
 def contenders(shape: Shape) -> list[Contender]:
-    """Returns the default and then its rivals, having compared their results."""
+    """Returns the defaults and then their rivals, having compared their results."""
     arrays = workloads.make_inputs(shape, INITIAL_DEVIATION)
     found = [jax_contender(name, with_gradients(f, 2), *arrays) for name, f in _LOSSES.items()]
     for each in found[1:]:

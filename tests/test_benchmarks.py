@@ -75,9 +75,9 @@ def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation)
 
 def test_a_small_head_is_judged_against_the_best_of_xla(quick_cpu_compilation):
     names = [each.name for each in small_heads.contenders(Shape(features=9, vocab=41, tokens=8))]
-    timed = {name: {"ms": ms} for name, ms in zip(names, (1.1, 3, 1, 2), strict=True)}
+    timed = {name: {"ms": ms} for name, ms in zip(names, (0.5, 1.1, 3, 1, 2), strict=True)}
     table = report.small_table({"device": "card", "versions": {}, "timed": {"small": timed}})
-    assert "| 1.000 ms | 2.000 ms | 1.10 (1.05) **missed** |" in table
+    assert "| 0.50 ms; 0.50 (1.05) | 1.10 ms; 1.10 (1.05) **missed** | 3.00 ms |" in table
 
 
 def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():

@@ -150,7 +150,10 @@ def overflowing(scale):
     return scale.replace(scale=jnp.float32(jnp.inf))
 
 
-def test_two_lines_save_memory_and_keep_the_loss(run):
+def test_two_lines_save_memory_and_keep_the_loss(run, monkeypatch):
+    if jax.default_backend() == "gpu":
+        # There the small batch would be one chunk, which saves nothing.
+        monkeypatch.delenv("FUSEDJAX_NOTEBOOK_SIZE")
     n = run(MEMORY)
     assert n.memory["fusedjax"] < 0.6 * n.memory["Optax"]
     assert n.losses["fusedjax"][-1] < n.losses["fusedjax"][0] - 2

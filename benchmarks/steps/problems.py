@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     task: str
     shape: tuple[int, int]
     remat: bool = False
+    is_tuned: bool = True  # Whether XLA times each matmul's kernels as it compiles
 
     def checkpoint(self, folder: str, seed: int = 0) -> pathlib.Path:
         """Returns where its random weights lie. The teacher's have seed 1."""

@@ -39,7 +39,7 @@ def steps() -> Results:
 
 def scaling() -> Results:
     """Returns Llama's SFT step against its tokens and vocabulary, with rematerialised layers."""
-    base = Problem(LLAMA, "SFT", (8, _LENGTH), remat=True)
+    base = Problem(LLAMA, "SFT", (8, _LENGTH), remat=True, is_tuned=False)
     problems = [base._replace(shape=(-(-each // _LENGTH), min(each, _LENGTH))) for each in _TOKENS]
     problems += [base._replace(settings=LLAMA | {"vocab_size": each}) for each in _VOCABULARIES]
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,7 @@ import optax
 from flax import nnx
 
 import fusedjax
-from benchmarks.measure import GIB
+from benchmarks.measure import GIB, UNTUNED
 from benchmarks.steps import stock_flax
 from benchmarks.steps.problems import (
     KL_WEIGHT,
@@ -92,7 +92,7 @@ def most_tokens(problem: Problem, folder: str, limit: int | None = None) -> dict
     return {name: most_rows(name) * length for name in LIBRARIES}
 
 
-def compile_step(library: str, problem: Problem, **options: Any) -> Any:
+def compile_step(library: str, problem: Problem) -> Any:
     """Returns a step on flat arrays. Taking modules apart costs the host milliseconds a step."""
 
     def make() -> Any:
@@ -107,7 +107,8 @@ def compile_step(library: str, problem: Problem, **options: Any) -> Any:
         optimizer.update(model, gradients)
         return jax.tree.leaves((model, optimizer)), loss
 
-    return jax.jit(step, donate_argnums=0).lower(state, fixed).compile(options)
+    lowered = jax.jit(step, donate_argnums=0).lower(state, fixed)
+    return lowered.compile(None if problem.is_tuned else UNTUNED)
 
 
 def _random_model(problem: Problem, seed: int) -> Any:
