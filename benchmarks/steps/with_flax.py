@@ -133,6 +133,8 @@ def _try(library: str, problem: Problem, folder: str, is_timed: bool = True) -> 
     def run() -> Outcome:
         step = _Step(compile_step(library, problem), problem, folder)
         loss, gradient = step(), step.mean_gradient()
+        if not (math.isfinite(loss) and np.isfinite(gradient).all()):
+            raise SystemExit(f"The step of {library} is not finite, for {problem}.")
         figures = {"gib": step.compiled.memory_analysis().temp_size_in_bytes / GIB}
         return Outcome(figures | ({"ms": milliseconds(step)} if is_timed else {}), loss, gradient)
 

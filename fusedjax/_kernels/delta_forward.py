@@ -57,7 +57,7 @@ def _unit_lower_inverse(lower: tl.tensor, PRECISION: tl.constexpr, SIZE: tl.cons
 
 @triton.jit
 def _leading_bits(x: tl.tensor) -> tl.tensor:
-    """Returns what both 16-bit dtypes hold exactly. A cast would do, but not in the interpreter."""
+    """Keeps bfloat16's digits. A cast would do, but the interpreter widens that dtype."""
     return (x.to(tl.int32, bitcast=True) & -(2**16)).to(tl.float32, bitcast=True)
 
 

@@ -48,8 +48,7 @@ def gated_delta_rule(
         key: Like `query`.
         value: `[..., length, value_heads, value_dim]`. Neighbouring value heads share a key head.
         log_decay: `[..., length, value_heads]`, at most 0.
-        beta: `[..., length, value_heads]`, usually between 0 and 1. Above 1, keys that repeat can
-            ruin the 16-bit kernels' results, so pass `implementation="xla"`.
+        beta: `[..., length, value_heads]`, usually between 0 and 1.
         scale: A Python number, by default `key_dim ** -0.5`.
         normalize_qk: Whether to first divide each query and key by `sqrt(sum(x**2) + 1e-6)`.
         segment_ids: `[..., length]`. A run of one id is a sequence, and starts from a state of

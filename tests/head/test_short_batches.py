@@ -14,7 +14,7 @@ from tests.head.test_work import equations
 from tests.parallel.meshes import LAYOUTS, run
 from tests.parity import TOLERANCES, Api, assert_close, assert_parity
 
-FEATURES, VOCAB = 72, 531
+FEATURES = 72
 
 
 @pytest.fixture
@@ -34,15 +34,27 @@ def loss(lib, hidden, kernel, bias, head=(), **options):
     ("dtype", "shape", "options"),
     [
         (jnp.bfloat16, (3, 37), {}),
-        (jnp.bfloat16, (130,), {"head": {"tied": True, "scale": 1.7}, "reduction": "none"}),
+        (jnp.bfloat16, (130,), {"head": {"tied": True, "scale": 1.7}, "reduction": "sum"}),
         (np.float32, (3, 37), {"label_smoothing": 0.1}),
     ],
 )
 def test_values_and_gradients(triton, dtype, shape, options):
-    inputs, constants = short_problem(shape=shape)
+    inputs, constants = short_problem(shape=shape, vocab=1501)
     inputs["kernel"] = inputs["kernel"].astype(dtype)
     inputs["hidden"][~constants["where"]] = np.nan
     assert_parity(triton, lambda lib, **arrays: loss(lib, **arrays, **options), inputs, constants)
+
+
+def test_each_tokens_own_loss(triton):
+    def call(lib, hidden, kernel, bias, labels, where):
+        def square(logits):
+            return (logits**2).mean(-1)
+
+        return lib.linear_loss(
+            square, hidden, lib.Head(kernel, bias), where=where, reduction="none"
+        )
+
+    assert_parity(triton, call, *short_problem())
 
 
 def test_no_counted_token_gives_zeros(triton):
@@ -54,7 +66,7 @@ def test_no_counted_token_gives_zeros(triton):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "chunk_size", "is_short"), [(144, None, True), (145, None, False), (144, 72, False)]
+    ("tokens", "chunk_size", "is_short"), [(112, None, True), (113, None, False), (112, 56, False)]
 )
 def test_only_longer_batches_have_a_float32_sum(triton, tokens, chunk_size, is_short):
     inputs, constants = short_problem(shape=(tokens,), vocab=512)

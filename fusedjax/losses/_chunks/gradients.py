@@ -113,7 +113,6 @@ class HeadGradients(NamedTuple):
 
 def scaled_rows(rows: jax.Array, gradient: ScoreGradient) -> jax.Array:
     """Returns what the gradient's matrix is multiplied by to give the weights' gradient."""
-    rows = rows.astype(wide_dtype(rows.dtype))
     return rows if gradient.row_scale is None else rows * gradient.row_scale[:, None]
 
 

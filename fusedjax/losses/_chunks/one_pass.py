@@ -167,16 +167,18 @@ def _gradient_pattern(plan: Plan, operands: Operands, wanted: Any) -> _Found:
 
 
 def _keeps_matrix(plan: Plan, operands: Operands, wanted: Any) -> bool:
-    """Whether the batch is one chunk, whose scores' gradient is smaller than an accumulator.
+    """Whether the batch is one chunk, and the weights' gradient is larger than its two factors.
 
-    The weights' matmul then waits for the backward pass, and writes their gradient once.
+    Their matmul then waits for the backward pass, and writes the gradient once, in its own dtype.
     """
     (count, features), gpu = operands.hidden.shape, plan.choice.gpu
+    columns = operands.projection.columns
     return (
         wanted.projection.weight
         and gpu is not None
         and operands.hidden.dtype == jnp.bfloat16
-        and count <= min(2 * features, plan.loss.chunk_rows(backend_for(gpu), operands))
+        and count <= plan.loss.chunk_rows(backend_for(gpu), operands)
+        and count * (2 * columns + 4 * features) <= 4 * features * columns  # In bytes
     )
 
 
@@ -286,8 +288,11 @@ def _losses_and_gradients(
             unit,
             jax.tree.map(jnp.add, sums.shared, d_shared),
         )
-        factors = gradients.scaled_rows(inputs.hidden, gradient), gradient.matrix
-        return sums, (pullback.outcome, d_rows, d_per_token, factors if keeps_matrix else None)
+        factors = None
+        if keeps_matrix:
+            scaled = gradients.scaled_rows(inputs.hidden, gradient)
+            factors = scaled.astype(jnp.float32), gradient.matrix
+        return sums, (pullback.outcome, d_rows, d_per_token, factors)
 
     def zeros() -> _Sums:
         head, unit = HeadGradients.zeros(projection, summed), None
