@@ -57,7 +57,7 @@ def test_linear_cross_entropy(api, dtype, features, head, options):
         case("entropy", features=72, head={"tied": True}, return_entropy=True, chunk_size=20),
         case("many-chunks", chunk_size=9),
         case("capped", head=FULL_HEAD, return_entropy=True, temperature=0.7),
-        case("bfloat16", jnp.bfloat16, features=72, return_entropy=True, temperature=1.3),
+        case("bfloat16", jnp.bfloat16, 72, return_entropy=True, temperature=1.3, chunk_size=60),
         case("float16", np.float16, head={"tied": True, **FULL_HEAD}, return_entropy=True),
     ],
 )

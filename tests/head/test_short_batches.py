@@ -1,11 +1,12 @@
 """A short bfloat16 batch keeps its scores' gradient, in place of a sum of the weights' size."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import fusedjax
 from fusedjax._core import hardware
 from fusedjax._core.implementation import Choice
 from fusedjax.losses import cross_entropy
@@ -57,7 +58,52 @@ def test_each_tokens_own_loss(triton):
     assert_parity(triton, call, *short_problem())
 
 
-def test_no_counted_token_gives_zeros(triton):
+def log_probs(lib, hidden, kernel, bias, head=(), **options):
+    return lib.linear_log_probs(hidden, make_head(lib, kernel, bias, **dict(head)), **options)
+
+
+def summed_log_probs(lib, **arguments):
+    return log_probs(lib, **arguments).sum()
+
+
+@pytest.mark.parametrize(
+    ("frozen", "shape", "head", "options"),
+    [
+        (None, (3, 37), {}, {"return_entropy": True, "temperature": 0.7}),
+        (None, (130,), {"tied": True, "softcap": 9.0, "vocab_size": 1490}, {}),
+        ("kernel", (3, 37), {}, {}),
+        ("hidden", (3, 37), {}, {}),
+    ],
+)
+def test_log_probs(triton, frozen, shape, head, options):
+    inputs, constants = short_problem(shape=shape, vocab=1501, padding=11)
+    inputs["hidden"][~constants["where"]] = np.nan
+    if frozen:
+        constants[frozen] = inputs.pop(frozen)
+    call = functools.partial(log_probs, head=head, **options)
+    assert_parity(triton, call, inputs, constants)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "chunk_size", "is_short"),
+    [(1024, 1024, True), (1025, 1025, False), (64, 32, False)],
+)
+def test_log_probs_take_the_whole_vocabulary_only_if_short(triton, tokens, chunk_size, is_short):
+    vocab = 2**18
+    hidden = jax.ShapeDtypeStruct((tokens, FEATURES), jnp.bfloat16)
+    kernel = jax.ShapeDtypeStruct((FEATURES, vocab), jnp.bfloat16)
+
+    def total(hidden, kernel):
+        labels = jnp.zeros(tokens, int)
+        return triton.linear_log_probs(hidden, kernel, labels, chunk_size=chunk_size).sum()
+
+    program = equations(jax.make_jaxpr(jax.grad(total, (0, 1)))(hidden, kernel).jaxpr)
+    shapes = {getattr(out.aval, "shape", None) for each in program for out in each.outvars}
+    assert ((chunk_size, vocab) in shapes) == is_short
+
+
+@pytest.mark.parametrize("loss", [loss, summed_log_probs])
+def test_no_counted_token_gives_zeros(triton, loss):
     inputs, constants = short_problem()
     inputs["hidden"][:] = np.nan
     constants["where"] = np.zeros_like(constants["where"])
@@ -76,7 +122,8 @@ def test_only_longer_batches_have_a_float32_sum(triton, tokens, chunk_size, is_s
     assert (f"float32[{FEATURES},512]" not in types) == is_short
 
 
-def test_each_example_of_a_vmap(triton):
+@pytest.mark.parametrize("loss", [loss, log_probs])
+def test_each_example_of_a_vmap(triton, loss):
     inputs, constants = short_problem()
 
     def call(lib, hidden, kernel, bias, labels, where):
@@ -91,15 +138,16 @@ def test_each_example_of_a_vmap(triton):
 
 
 @pytest.mark.parametrize("way", ["explicit", "manual"])
-def test_on_a_mesh(triton, way):
-    inputs, constants = short_problem(shape=(4, 12), vocab=532)
+@pytest.mark.parametrize(("loss", "result"), [(loss, ""), (log_probs, "bs")])
+def test_on_a_mesh(triton, way, loss, result):
+    inputs, constants = short_problem(shape=(4, 12), vocab=532, padding=40)
     letters = {"hidden": "bs.", "kernel": "fv", "bias": "v", "labels": "bs", "where": "bs"}
 
-    def call(axes, hidden, kernel, bias, **rest):
-        return triton.linear_cross_entropy(hidden, fusedjax.Head(kernel, bias), axes=axes, **rest)
+    def call(axes, **arrays):
+        return loss(triton, head={"vocab_size": 492}, axes=axes, **arrays)
 
     whole, split = (
-        run(call, inputs, constants, letters, "", *mesh)
+        run(call, inputs, constants, letters, result, *mesh)
         for mesh in ((None, None), (way, LAYOUTS["all"]))
     )
     assert_close(split, jax.device_get(whole), TOLERANCES["bfloat16"])

@@ -1,7 +1,8 @@
 """The loop for per-token outputs, whose cotangents come later: four matmuls.
 
 The forward pass keeps a few numbers a token. The backward pass walks blocks of the vocabulary
-outside and chunks of tokens inside, so that its float32 accumulator spans only one block.
+outside and chunks of tokens inside, so that its float32 accumulator spans only one block. A short
+batch needs no accumulator, and takes the whole vocabulary at once.
 """
 
 import dataclasses
@@ -28,6 +29,8 @@ MOST_BLOCK_COLUMNS = 25 * 2**10
 _COLUMN_MULTIPLE = 128
 # Chunks this long are 2% faster, but skip masked tokens too coarsely unless there are several.
 _LONG_CHUNK = 8192
+# The most that a short batch may spend on its scores' gradient
+_WHOLE_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +99,33 @@ def _block_columns(columns: int, features: int) -> int:
     return min(columns, ceil_div(equal_share, _COLUMN_MULTIPLE) * _COLUMN_MULTIPLE)
 
 
+def _is_short(schedule: Schedule, prepared: Projection) -> bool:
+    """Whether to do without blocks. Copying and summing them would take as long as the matmuls."""
+    chunks, rows = schedule.chunks.positions.shape
+    is_bfloat16 = prepared.weight.dtype == jnp.bfloat16
+    return is_bfloat16 and chunks == 1 and 2 * rows * prepared.columns <= _WHOLE_BYTES
+
+
+def _from_matrix(
+    wanted: Wanted,
+    hidden: jax.Array,
+    projection: Projection,
+    prepared: Projection,
+    counted: jax.Array,
+    rows: jax.Array,
+    matrix: jax.Array,
+) -> tuple[jax.Array | None, Projection]:
+    """Returns the cotangents, given the gradient of all the scores of a batch's only chunk."""
+    zeros = HeadGradients.zeros(prepared, wanted._replace(weight=False))
+    found = zeros.add_chunk(prepared, rows, ScoreGradient(matrix)).unaligned(prepared)
+    if wanted.hidden:
+        found = found._replace(hidden=restore(counted, prepared.hidden_gradient(matrix)))
+    if not wanted.weight:
+        return found.finish(hidden, projection, wanted)
+    found = found._replace(weight=rows.astype(jnp.float32))
+    return found.finish(hidden, projection, wanted, matrix)
+
+
 def _gradients(
     plan: Plan,
     wanted: Wanted,
@@ -124,6 +154,14 @@ def _gradients(
         return rows, vocab.columns(chunk_labels), terms.only(chunk.counted)
 
     inputs = sweep.split(jax.vmap(chunk_inputs)(schedule.chunks))
+
+    if gpu is not None and _is_short(schedule, prepared):
+        # With no counted token, the chunk is filled with one that may hold NaN.
+        (rows, chunk_labels, terms), is_active = inputs[0], schedule.is_active[0]
+        window = jnp.stack([0, jnp.where(is_active, stop, 0)], dtype=jnp.int32)
+        matrix = backend.recompute_gradient(prepared, rows, chunk_labels, terms, window)
+        rows = jnp.where(is_active, rows, 0)
+        return _from_matrix(wanted, hidden, projection, prepared, labels >= 0, rows, matrix)
 
     def visit_block(found: HeadGradients, owned_start: jax.Array) -> tuple[HeadGradients, None]:
         # The last block overlaps the one before it, so that all have one size and one program.
