@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fusedjax import Head
-from tests.head.problems import make_problem, picked_log_softmax
+from tests.head.problems import ROUTES, make_problem, picked_log_softmax
 from tests.head.transformations import (
     TRANSFORMS,
     grad_of_shard_map,
@@ -62,6 +62,14 @@ def test_cross_entropy(api, transform, batch):
         return api.cross_entropy(hidden @ kernel, labels)
 
     assert_close(run(transform, loss, batch), plain_result(transform))
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_log_probs_of_a_short_bfloat16_batch(name_implementation, transform, batch):
+    hidden, kernel, labels = batch
+    loss = functools.partial(ROUTES["recompute"], name_implementation("triton"))
+    actual = run(transform, loss, (hidden.astype(jnp.bfloat16), kernel, labels))
+    assert_close(actual, plain_result(transform), 2e-2)  # The inputs are rounded too.
 
 
 def test_float16_inside_shard_map(mean_loss, batch):
