@@ -3,6 +3,7 @@
 import pathlib
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.markdown import MISSED, Results, machine, markdown, save_plot
 
@@ -47,10 +48,13 @@ def plot_scaling(results: Results, path: pathlib.Path) -> None:
             sizes = [size for size, _ in results[sweep]]
             for name, label in _LABELS.items():
                 points = [(size, each[name][key]) for size, each in results[sweep] if each[name]]
-                panel.loglog(*zip(*points, strict=True), "o-", label=label)
+                style = "o-" if name == "fusedjax" else ".--"  # The times overlap.
+                panel.loglog(*zip(*points, strict=True), style, label=label)
             panel.set(xlabel=x_label, ylabel=y_label)
             panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
-            panel.set_xticks([], minor=True)
+            panel.minorticks_off()
+            panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 4, 6)))
+            panel.yaxis.set_major_formatter("{x:,g}")
     figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"Llama's SFT step with rematerialised layers, on one {results['device']}")
     save_plot(figure, path)
