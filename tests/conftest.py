@@ -10,7 +10,7 @@ from fusedjax._core import hardware
 from fusedjax._core.divergence import Divergence
 from fusedjax._core.softmax import Coefficients, Softmax
 from fusedjax.losses._chunks import backends
-from fusedjax.ops import _layer
+from fusedjax.ops import _layer, attention
 from tests.parity import Api
 
 # Where FLA is installed, transformers hands it even tensors on the CPU, which it cannot read.
@@ -78,6 +78,7 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(Softmax, "of_logits", fail)
             monkeypatch.setattr(Coefficients, "gradient", fail)
             monkeypatch.setattr(Divergence, "_terms", fail)
+            monkeypatch.setattr(attention, "blockwise_attention", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.

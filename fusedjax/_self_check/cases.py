@@ -9,6 +9,8 @@ import numpy as np
 
 import fusedjax
 from fusedjax import objectives
+from fusedjax._core.sequences import sequence_starts
+from fusedjax.ops.attention import choose_attention, packed_attention
 
 _TOKENS, _FEATURES, _VOCAB = (2, 75), 72, 600
 _HEADS, _HEAD_DIM = 2, 128
@@ -82,6 +84,12 @@ def _delta_rule(*arrays: jax.Array, **options: Any) -> Any:
     return output, jax.lax.stop_gradient(decoded)
 
 
+def _attention(query: jax.Array, key: jax.Array, value: jax.Array, implementation: Any) -> Any:
+    choice = choose_attention(implementation, None, query)
+    starts = sequence_starts(jnp.asarray(_SEGMENT_IDS))
+    return packed_attention(query, key, value, starts, None, _TOKENS[1], choice)
+
+
 _ROWS, _LOGITS, _SCALE = (*_TOKENS, _FEATURES), (*_TOKENS, _VOCAB), (_FEATURES,)
 _PER_HEAD = (*_TOKENS, _HEADS, _HEAD_DIM)
 CASES = {
@@ -104,4 +112,5 @@ CASES = {
     "rope": Case(_rope, (_PER_HEAD,)),
     "causal_conv1d": Case(_convolution, (_ROWS, (4, 1, _FEATURES))),
     "gated_delta_rule": Case(_delta_rule, (*3 * [_PER_HEAD], _PER_HEAD[:-1])),
+    "packed_attention": Case(_attention, (_PER_HEAD, *2 * [(*_TOKENS, 1, _HEAD_DIM)])),
 }

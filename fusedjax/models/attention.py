@@ -1,16 +1,18 @@
-"""Causal attention: cuDNN where it can run, and blockwise otherwise."""
+"""Causal attention: cuDNN where it can run, and our own otherwise."""
 
 import jax
 import jax.numpy as jnp
 
+from fusedjax._core.implementation import Choice
 from fusedjax.models import hardware
-from fusedjax.models.blockwise_attention import blockwise_attention
+from fusedjax.ops.attention import packed_attention
 
 
 def causal_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
+    choice: Choice,
     *,
     starts: jax.Array | None = None,
     ends: jax.Array | None = None,
@@ -22,6 +24,7 @@ def causal_attention(
         query: `[batch, length, heads, head_dim]`.
         key: `[batch, length, key_heads, head_dim]`. Neighbouring heads share a key head.
         value: Like `key`.
+        choice: What runs where cuDNN cannot.
         starts: The index at which each token's sequence begins, `[batch, length]`. `None` means
             that each row is one sequence.
         ends: The index of that sequence's last token, to attend to later tokens too.
@@ -42,8 +45,7 @@ def causal_attention(
         return output[:, :length]
     if starts is None:
         starts = jnp.zeros((batch, length), jnp.int32)
-    first_key = jnp.maximum(starts, jnp.arange(length, dtype=jnp.int32) - window + 1)
-    return blockwise_attention(query, key, value, first_key, ends)
+    return packed_attention(query, key, value, starts, ends, window, choice)
 
 
 def _suits_cudnn(query: jax.Array) -> bool:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._core import varying
-from fusedjax.models.blockwise_attention import wide_dot
+from fusedjax._core.blockwise_attention import wide_dot
 
 
 class KeyValues(NamedTuple):

@@ -79,7 +79,13 @@ class Attention(nnx.Module):
             for each in (query, key)
         )
         if state is None:
-            output = attend(self.axes, query, key, value, starts=layout.starts, window=self.window)
+            output = attend(
+                self.axes,
+                *(query, key, value),
+                starts=layout.starts,
+                window=self.window,
+                implementation=self.implementation,
+            )
         else:
             assert layout.slots is not None
             output, state = attend_with_cache(

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 
 from fusedjax._core import varying
 from fusedjax._core.axes import Axes, Names
+from fusedjax._core.implementation import Implementation
 from fusedjax.models.attention import causal_attention
 from fusedjax.models.cached_attention import KeyValues, cached_attention
 from fusedjax.models.sharding import ModelMesh
+from fusedjax.ops.attention import choose_attention
 from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
 
 
@@ -28,12 +30,13 @@ def attend(
     starts: jax.Array | None,
     ends: jax.Array | None = None,
     window: int | None = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """As `causal_attention`."""
-    mesh = ModelMesh.of(axes, query)
+    mesh, choice = ModelMesh.of(axes, query), choose_attention(implementation, axes, query)
     dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
-        return causal_attention(query, key, value, starts=starts, ends=ends, window=window)
+        return causal_attention(query, key, value, choice, starts=starts, ends=ends, window=window)
     packing = {
         name: each for name, each in (("starts", starts), ("ends", ends)) if each is not None
     }
@@ -42,7 +45,7 @@ def attend(
         def whole_rows(*arrays: jax.Array) -> jax.Array:
             query, key, value, *rest = varying.alike((*arrays, *bounds))
             given = dict(zip(packing, rest, strict=True))
-            return causal_attention(query, key, value, **given, window=window)
+            return causal_attention(query, key, value, choice, **given, window=window)
 
         if mesh.placement.devices(dims[1]) == 1:
             return whole_rows(query, key, value)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from fusedjax._core.implementation import Implementation
 from fusedjax._core.sequences import sequence_ends, sequence_starts
 from fusedjax._core.softmax import wide_dtype
 from fusedjax.models.parts import Parts
@@ -54,6 +55,8 @@ class PatchEmbedding(nnx.Module):
 class VisionAttention(nnx.Module):
     """Attention among all of a frame's patches. Half of each head turns by row, half by column."""
 
+    implementation: Implementation = None
+
     def __init__(self, config: VisionConfig, parts: Parts) -> None:
         self.heads, self.theta, self.axes = config.num_heads, config.rope_theta, parts.axes
         self.qkv = parts.linear(config.hidden_size, 3 * config.hidden_size, use_bias=True)
@@ -83,7 +86,13 @@ class VisionAttention(nnx.Module):
             )
             for each in (query, key)
         )
-        output = attend(self.axes, query, key, value, starts=frames.starts, ends=frames.ends)
+        output = attend(
+            self.axes,
+            *(query, key, value),
+            starts=frames.starts,
+            ends=frames.ends,
+            implementation=self.implementation,
+        )
         return self.proj(jax.lax.collapse(output, 2))
 
 

@@ -17,6 +17,7 @@ from jax_triton import triton_lib
 import fusedjax
 from fusedjax import objectives
 from fusedjax._core import hardware
+from fusedjax.ops.attention import choose_attention, packed_attention
 from tests.head.problems import picked_log_softmax
 from tests.head.transformations import TRANSFORMS, data_mesh
 from tests.parallel.meshes import LAYOUTS, Layout, program
@@ -31,6 +32,8 @@ KERNELS = {
 }
 LAYER_KERNELS = {name for name in KERNELS if re.search("gated|_norm_|rope", name)}
 DELTA_KERNELS = {name for name in KERNELS if re.search("delta|conv", name)}
+ATTENTION_KERNELS = {name for name in KERNELS if "attention" in name}
+LOSS_KERNELS = KERNELS - LAYER_KERNELS - DELTA_KERNELS - ATTENTION_KERNELS
 # LLVM writes `poison` for a value that it has proved undefined, such as a quotient by zero.
 UNDEFINED_ACCESS = re.compile(r"^.*(cp\.async|(ld|st)\.global).*\b(poison|undef)\b", re.MULTILINE)
 TRITON = {"implementation": "triton"}
@@ -122,7 +125,7 @@ def test_every_kernel_compiles_and_fits(capability, dtype, is_plain, features, c
     lower(
         capability, differentiate, ((8192, features), dtype), (weights, dtype), ((8192,), "int32")
     )
-    assert {kernel.name for kernel in compiled} == KERNELS - LAYER_KERNELS - DELTA_KERNELS
+    assert {kernel.name for kernel in compiled} == LOSS_KERNELS
     assert_sound(compiled, capability, tmp_path)
 
 
@@ -205,6 +208,47 @@ def test_every_delta_kernel_compiles_and_fits(
     if width == 4:
         assert all("cp.async" in each.binary for each in compiled if "walk" in each.name)
     assert_sound(compiled, capability, tmp_path)
+
+
+def attention_total(implementation, query, key, starts):
+    choice = choose_attention(implementation, fusedjax.Axes(), query)
+    return packed_attention(query, key, key, starts, None, query.shape[1], choice).sum()
+
+
+@pytest.mark.parametrize(
+    ("capability", "length", "head_dim", "dtype"),
+    [
+        *((each, 2048, dim, "bfloat16") for each in (80, 89, 90, 100) for dim in (64, 128, 256)),
+        (90, 333, 200, "float16"),
+        (90, 5, 8, "bfloat16"),
+        (90, 333, 72, "float32"),
+        (75, 333, 256, "float16"),
+    ],
+)
+def test_every_attention_kernel_compiles_and_fits(
+    capability, length, head_dim, dtype, compiled, tmp_path
+):
+    shapes = [((2, length, heads, head_dim), dtype) for heads in (8, 2)]
+    differentiate = jax.grad(functools.partial(attention_total, "triton"), (0, 1))
+    lower(capability, differentiate, *shapes, ((2, length), "int32"))
+    assert {kernel.name for kernel in compiled} == ATTENTION_KERNELS
+    assert_sound(compiled, capability, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("capability", "head_dim", "dtype", "takes_kernels"),
+    [
+        (90, 16, "bfloat16", True),
+        (80, 16, "float16", True),
+        (75, 16, "float16", False),
+        (90, 16, "float32", False),
+        (90, 264, "bfloat16", False),
+    ],
+)
+def test_attention_s_default(capability, head_dim, dtype, takes_kernels):
+    shapes = *2 * [((1, 9, 1, head_dim), dtype)], ((1, 9), "int32")
+    lowered = lower(capability, functools.partial(attention_total, None), *shapes)
+    assert ("triton_kernel_call" in lowered.as_text()) == takes_kernels
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)

@@ -23,7 +23,7 @@ def blockwise_attention(
     key: jax.Array,
     value: jax.Array,
     first_key: jax.Array,
-    last_key: jax.Array | None = None,
+    last_key: jax.Array,
     max_block: int = 512,
 ) -> jax.Array:
     """Returns the attention output, shaped like `query`.
@@ -33,7 +33,7 @@ def blockwise_attention(
         key: `[batch, length, key_heads, head_dim]`.
         value: Like `key`.
         first_key: `[batch, length]`, from 0 to the token's own index.
-        last_key: Likewise, from the token's own index, which it is by default.
+        last_key: Likewise, from the token's own index to the end of the row.
         max_block: The most queries, and keys, in a block.
     """
     batch, length, heads, head_dim = query.shape
@@ -49,8 +49,6 @@ def blockwise_attention(
         return x.reshape(batch, blocks, block, *x.shape[2:])
 
     grouped = query.reshape(batch, length, key_heads, heads // key_heads, head_dim)
-    if last_key is None:
-        last_key = jnp.zeros_like(first_key) + jnp.arange(length, dtype=first_key.dtype)[None]
     output = _attend(
         jnp.einsum("biqngd->ibngqd", split(grouped)),
         jnp.einsum("biknd->ibnkd", split(key)),
