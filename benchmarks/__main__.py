@@ -95,6 +95,13 @@ def _measure_delta(machine: Results) -> Results:
     return {"delta": _with_versions(machine, "fla-core") | delta.measure()}
 
 
+def _measure_attention(machine: Results) -> Results:
+    from benchmarks import attention
+
+    print("Measuring attention", flush=True)
+    return {"attention": machine | {"timed": attention.measure()}}
+
+
 def _measure_steps(machine: Results) -> Results:
     print("Measuring whole training steps. FLA tunes itself for minutes.", flush=True)
     return {"steps": _with_versions(machine, "fla-core", "transformers") | runs.steps()}
@@ -134,6 +141,7 @@ _PARTS = {
     "post-training": _measure_post_training,
     "layers": _measure_layers,
     "delta": _measure_delta,
+    "attention": _measure_attention,
     "mesh": _measure_mesh,
 }
 

@@ -1,8 +1,6 @@
 """The gated delta rule beside XLA and FLA, and its convolution beside the card's bandwidth."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,21 +11,21 @@ import torch
 import fusedjax
 from benchmarks import layers
 from benchmarks.device_time import race_on_device
+from benchmarks.implementations import both_implementations
 from benchmarks.layers import Case, Shape
-from benchmarks.measure import GIB, UNTUNED, Contender, jax_contender, race
-from benchmarks.pytorch import MOST_PEER_ERROR, require_close, scratch_bytes
+from benchmarks.measure import GIB, Contender, jax_contender, race
+from benchmarks.pytorch import MOST_PEER_ERROR, scratch_bytes
+from benchmarks.steps.problems import DOCUMENTS, random_starts
 
 RULE_SHAPE, CONV_SHAPE = (2, 8192, 32, 128), (4, 4096, 6144)
-_CONV_WIDTH, _DOCUMENTS = 4, 8
-# The kernels round to bfloat16 before each matmul, of which six are in a row.
-_MOST_ERROR = 2e-2
+_CONV_WIDTH = 4
 
 
 def measure() -> dict[str, Any]:
     """Returns the rule's figures for whole and packed rows, and the convolution's."""
     rule = {
         name: race(rule_contenders(RULE_SHAPE, documents, has_fla=True))
-        for name, documents in (("Whole rows", 1), ("Packed rows", _DOCUMENTS))
+        for name, documents in (("Whole rows", 1), ("Packed rows", DOCUMENTS))
     }
     # SwiGLU is as near to the card's bandwidth as any kernel has come.
     yardstick = layers.CASES["swiglu"]
@@ -40,10 +38,7 @@ def measure() -> dict[str, Any]:
 
 def rule_contenders(shape: Shape, documents: int, has_fla: bool) -> list[Contender]:
     """Each row is cut at random into that many documents."""
-    batch, length = shape[:2]
-    rng, is_start = np.random.default_rng(0), np.zeros((batch, length), bool)
-    for row in is_start:
-        row[[0, *rng.choice(np.arange(1, length), documents - 1, replace=False)]] = True
+    is_start = random_starts(shape[0], shape[1], documents)
     segment_ids = jnp.asarray(is_start.cumsum(1), jnp.int32) if documents > 1 else None
 
     def call(implementation: Any, *arrays: Any) -> Any:
@@ -56,7 +51,7 @@ def rule_contenders(shape: Shape, documents: int, has_fla: bool) -> list[Contend
     case = Case(call, lambda shape: 3 * [shape] + 2 * [shape[:-1]], math.nan, {})
     inputs, cotangents = layers.make_inputs(case._replace(call=lambda _, *arrays: arrays[2]), shape)
     inputs[3:] = -jax.nn.softplus(inputs[3]) / 16, jax.nn.sigmoid(inputs[4])
-    found, judge = _ours(case, inputs, cotangents)
+    found, judge = both_implementations(case, inputs, cotangents)
     if has_fla:
         edges = [*np.flatnonzero(is_start).tolist(), is_start.size]
         bounds = torch.tensor(edges, device="cuda") if documents > 1 else None
@@ -76,34 +71,12 @@ def conv_contenders(shape: Shape) -> list[Contender]:
         ]
 
     case = Case(call, lambda shape: [shape, (_CONV_WIDTH, 1, shape[-1])], 5, {})
-    found, _ = _ours(case, *layers.make_inputs(case._replace(call=lambda _, x, kernel: x), shape))
+    found, _ = both_implementations(
+        case, *layers.make_inputs(case._replace(call=lambda _, x, kernel: x), shape)
+    )
     for each in found:
         each.figures["bytes"] = 2 * case.passes * math.prod(shape)
     return found
-
-
-def _ours(
-    case: Case, inputs: list[jax.Array], cotangents: list[jax.Array]
-) -> tuple[list[Contender], Callable[[Contender, float], Contender]]:
-    """Returns both implementations, and what adds a contender's distance from float32.
-
-    The reference is XLA's, since the token-by-token form would keep a state for every token.
-    """
-    passes = functools.partial(layers.both_passes, case)
-    with jax.default_matmul_precision("highest"):
-        wide = jax.tree.map(lambda each: each.astype(jnp.float32), (inputs, cotangents))
-        # XLA would spend minutes tuning these exact matmuls.
-        expected = jax.jit(passes("xla"), compiler_options=UNTUNED)(*wide)
-
-    def judge(contender: Contender, limit: float) -> Contender:
-        pairs = zip(contender.run(), expected, strict=True)
-        contender.figures["error"] = max(
-            require_close(contender.name, *pair, limit) for pair in pairs
-        )
-        return contender
-
-    found = (jax_contender(name, passes(name), inputs, cotangents) for name in ("triton", "xla"))
-    return [judge(each, _MOST_ERROR) for each in found], judge
 
 
 def _through_fla(arrays: tuple[torch.Tensor, ...], bounds: torch.Tensor | None) -> torch.Tensor:

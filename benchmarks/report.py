@@ -81,6 +81,8 @@ def tables(results: Results) -> str:
         layer_report.tables(results["layers"]),
         "## The gated delta rule",
         delta_report.tables(results["delta"]),
+        "## Attention",
+        attention_table(results["attention"]) if "attention" in results else _UNMEASURED,
         "## Whole training steps",
         step_report.steps_table(results["steps"]),
         "### Against tokens and vocabulary",
@@ -88,6 +90,20 @@ def tables(results: Results) -> str:
         "## On a mesh of one device",
         mesh_table(results["mesh"]),
     ])  # fmt: skip
+
+
+def attention_table(results: Results) -> str:
+    """Returns the kernels beside the fallback and cuDNN."""
+    labels = {"triton": "Our kernels", "xla": "Blockwise", "cuDNN": "cuDNN"}
+    rows = [
+        [
+            name,
+            *("{ms:.2f} ms, {gib:.2f} GiB, {error:.1e}".format(**timed[each]) for each in labels),
+        ]
+        for name, timed in results["timed"].items()
+    ]
+    legend = "Time in kernels, memory and error. For packed rows, cuDNN is given a mask."
+    return "\n\n".join([machine(results), legend, markdown(["Queries", *labels.values()], rows)])
 
 
 def small_table(results: Results) -> str:

@@ -1,6 +1,7 @@
 """The benchmarks, at sizes that any machine runs. Nothing here judges speed."""
 
 import importlib
+import re
 import sys
 
 import jax.numpy as jnp
@@ -71,6 +72,15 @@ def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation)
     assert "| Packed | triton | 2.00 ms **missed** | 0.00 GiB |" in table
     assert "| 31.00 (30.00) **missed** |" in table
     assert "| triton | 2.00 ms | 50% **missed** |" in table
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+def test_every_attention_agrees_and_is_reported(quick_cpu_compilation):
+    found = importlib.import_module("benchmarks.attention").contenders((1, 64, 4, 16), 3)
+    timed = {each.name: each.figures | {"ms": ms} for ms, each in enumerate(found, 1)}
+    assert all(0 < each["error"] < 1e-2 for each in timed.values())
+    table = report.attention_table({"device": "card", "versions": {}, "timed": {"small": timed}})
+    assert re.search(r"small \| 1.00 ms, .* \| 2.00 ms, .* \| 3.00 ms, ", table)
 
 
 def test_a_small_head_is_judged_against_the_best_of_xla(quick_cpu_compilation):

@@ -32,6 +32,7 @@ def _briefly_on_the_cpu(monkeypatch, quick_cpu_compilation):
         Problem(QWEN, "SFT", (2, 12)),
         Problem(LLAMA, "GRPO", (2, 12), remat=True),
         Problem(LLAMA, "distillation", (2, 12)),
+        Problem(LLAMA, "packed SFT", (2, 24)),
     ],
     ids=lambda problem: problem.task,
 )

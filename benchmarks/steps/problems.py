@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
+DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
 # The sizes of Llama 3.2 1B, and of the text model of Qwen3.5-0.8B
@@ -40,7 +41,7 @@ QWEN3_5 = {
 
 
 class Problem(NamedTuple):
-    """A step to time. `task` is SFT, GRPO or distillation, and `shape` is that of the tokens."""
+    """A step to time. `task` names its loss, and `shape` is that of the tokens."""
 
     settings: dict[str, Any]
     task: str
@@ -60,7 +61,10 @@ class Problem(NamedTuple):
         # Not centred, or the loss would be rounding noise.
         advantages = 1 + rng.standard_normal(self.shape[0], np.float32) / 2
         reference = np.full(self.shape, -math.log(vocab), np.float32)
-        return Batch(rng.integers(vocab, size=self.shape, dtype=np.int32), advantages, reference)
+        tokens = rng.integers(vocab, size=self.shape, dtype=np.int32)
+        is_start, index = random_starts(*self.shape, DOCUMENTS), np.arange(self.shape[1])
+        positions = index - np.maximum.accumulate(is_start * index, axis=1)
+        return Batch(tokens, advantages, reference, is_start.cumsum(1), positions)
 
 
 class Batch(NamedTuple):
@@ -69,6 +73,9 @@ class Batch(NamedTuple):
     tokens: Any
     advantages: Any
     ref_log_probs: Any
+    # Only packed SFT reads these.
+    segment_ids: Any
+    positions: Any
 
 
 class Outcome(NamedTuple):
@@ -83,6 +90,14 @@ class Outcome(NamedTuple):
     figures: dict[str, float]
     loss: float
     gradient: np.ndarray
+
+
+def random_starts(batch: int, length: int, documents: int) -> np.ndarray:
+    """Returns whether each token begins a document, with each row cut at random."""
+    rng, is_start = np.random.default_rng(0), np.zeros((batch, length), bool)
+    for row in is_start:
+        row[[0, *rng.choice(np.arange(1, length), documents - 1, replace=False)]] = True
+    return is_start
 
 
 def milliseconds(step: Callable[[], Any]) -> float:

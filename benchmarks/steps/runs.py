@@ -17,9 +17,12 @@ import numpy as np
 from benchmarks.markdown import Results
 from benchmarks.steps.problems import LLAMA, QWEN3_5, Outcome, Problem
 
-TASKS = ("SFT", "GRPO", "distillation")
+_TASKS = ("SFT", "GRPO", "distillation")
 _LENGTH = 2048
-_MODELS = {"Llama": (LLAMA, (8, _LENGTH)), "Qwen3.5": (QWEN3_5, (4, 4096))}
+_MODELS = {
+    "Llama": (LLAMA, (8, _LENGTH), (*_TASKS, "packed SFT")),
+    "Qwen3.5": (QWEN3_5, (4, 4096), _TASKS),
+}
 _TOKENS = (1024, 4096, 16_384, 65_536, 163_840)
 _VOCABULARIES = (32_000, 128_256, 262_144)
 # Two bfloat16 networks round differently at every layer.
@@ -30,8 +33,8 @@ def steps() -> Results:
     """Returns each model's figures for each task."""
     problems = {
         f"{name}, {task}": Problem(settings, task, shape)
-        for name, (settings, shape) in _MODELS.items()
-        for task in TASKS
+        for name, (settings, shape, tasks) in _MODELS.items()
+        for task in tasks
     }
     with tempfile.TemporaryDirectory() as folder:
         return {"timed": dict(zip(problems, _measure([*problems.values()], folder), strict=True))}

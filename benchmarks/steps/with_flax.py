@@ -35,6 +35,12 @@ def _sft(model: Any, teacher: None, batch: Batch) -> jax.Array:
     return fusedjax.linear_cross_entropy(model(batch.tokens), model.head, labels)
 
 
+def _packed_sft(model: Any, teacher: None, batch: Batch) -> jax.Array:
+    labels = fusedjax.shift_labels(batch.tokens, segment_ids=batch.segment_ids)
+    hidden = model(batch.tokens, segment_ids=batch.segment_ids)
+    return fusedjax.linear_cross_entropy(hidden, model.head, labels)
+
+
 def _grpo(model: Any, teacher: None, batch: Batch) -> jax.Array:
     labels, objective = fusedjax.shift_labels(batch.tokens), objectives.grpo(beta=KL_WEIGHT)
     rollout = fusedjax.Rollout(labels >= 0, batch.advantages, ref_log_probs=batch.ref_log_probs)
@@ -51,7 +57,12 @@ def _distillation(model: Any, teacher: Any, batch: Batch) -> jax.Array:
 
 
 LIBRARIES: dict[str, dict[str, Any]] = {
-    "fusedjax": {"SFT": _sft, "GRPO": _grpo, "distillation": _distillation},
+    "fusedjax": {
+        "SFT": _sft,
+        "packed SFT": _packed_sft,
+        "GRPO": _grpo,
+        "distillation": _distillation,
+    },
     "stock": stock_flax.LOSSES,
 }
 

@@ -25,6 +25,13 @@ def _sft(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
     return model(input_ids=batch.tokens, labels=batch.tokens, use_cache=False).loss
 
 
+def _packed_sft(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
+    """transformers masks each document off from the last, where the positions restart."""
+    labels = batch.tokens.where(batch.positions > 0, -100)
+    inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
+    return model(**inputs, labels=labels, use_cache=False).loss
+
+
 def _grpo(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
     hidden, labels = _hidden(model, batch), batch.tokens[:, 1:]
     loss = liger.LigerFusedLinearGRPOLoss(KL_WEIGHT, loss_type="grpo", compiled=hidden.is_cuda)
@@ -49,7 +56,12 @@ def _hidden(model: Any, batch: Batch) -> torch.Tensor:
     return model.model(input_ids=batch.tokens, use_cache=False).last_hidden_state[:, :-1]
 
 
-_LOSSES: dict[str, Any] = {"SFT": _sft, "GRPO": _grpo, "distillation": _distillation}
+_LOSSES: dict[str, Any] = {
+    "SFT": _sft,
+    "packed SFT": _packed_sft,
+    "GRPO": _grpo,
+    "distillation": _distillation,
+}
 
 
 def measure(problem: Problem, folder: str, device: str = "cuda") -> Outcome | None:
