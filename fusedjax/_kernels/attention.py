@@ -100,8 +100,9 @@ def _attention_kernel(
     queries = tile.load(query, row, start, head, SIZES.heads, SIZES.own, SIZES)
     first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
     lows, counts = tile.route(first, last, SIZES)
-    peak, total = tl.full((SIZES.own,), _FLOOR, tl.float32), tl.zeros((SIZES.own,), tl.float32)
-    weighted = tl.zeros((SIZES.own, SIZES.block_dim), tl.float32)
+    weighted = tile.zeros(SIZES.own, SIZES.block_dim)
+    total = tl.zeros(first.shape, tl.float32)
+    peak = total + _FLOOR
     for phase in tl.static_range(tile.PHASES):
         for index in range(counts[phase]):
             at = tile.step_start(lows, counts, index, phase, SIZES)
@@ -149,7 +150,7 @@ def _attention_query_kernel(
     logsumexp = tl.load(logsumexp_ptr + offsets, mask=is_inside, other=0.0)
     first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
     lows, counts = tile.route(first, last, SIZES)
-    d_queries = tl.zeros((SIZES.own, SIZES.block_dim), tl.float32)
+    d_queries = tile.zeros(SIZES.own, SIZES.block_dim)
     for phase in tl.static_range(tile.PHASES):
         for index in range(counts[phase]):
             at = tile.step_start(lows, counts, index, phase, SIZES)
@@ -186,8 +187,8 @@ def _attention_key_kernel(
         values = tile.load(value, row, start, key_head, SIZES.key_heads, SIZES.own, SIZES)
     first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
     lows, counts = tile.route(first, last, SIZES)
-    d_keys = tl.zeros((SIZES.own, SIZES.block_dim), tl.float32)
-    d_values = tl.zeros((SIZES.own, SIZES.block_dim), tl.float32)
+    d_keys = tile.zeros(SIZES.own, SIZES.block_dim)
+    d_values = tile.zeros(SIZES.own, SIZES.block_dim)
     for phase in tl.static_range(tile.PHASES):
         for index in range(GROUP * counts[phase]):
             at = tile.step_start(lows, counts, index // GROUP, phase, SIZES)

@@ -87,8 +87,8 @@ def _tile_shape(gpu: Gpu, which: Pass, dtype: jnp.dtype, length: int, block_dim:
         return interpreter_block(length, 32), interpreter_block(length // 2, 16), 4, 1
     if dtype == jnp.float32 or gpu.capability < 80:
         return 16, 16, 4, 1
-    if gpu.capability != 90:
-        return 64, 64 if block_dim <= 64 else 32, 4, 2
+    if gpu.capability != 90:  # These fit an L4's 99 KiB of shared memory.
+        return 64, min(64, 4096 // block_dim), 4, 2
     if block_dim > WIDEST_FOR_ONE_KEY_PASS:
         return _HOPPER_WIDE_TILES[which]
     return 64, 64, 4, 3 if block_dim <= 64 or which == "forward" else 2
@@ -104,6 +104,12 @@ def locate(
     if IS_REVERSED:  # Late queries and early keys take longest, so they start first.
         block = SIZES.blocks - 1 - block
     return program // (HEADS * SIZES.blocks), block * SIZES.own, program % HEADS
+
+
+@triton.jit
+def zeros(TOKENS: tl.constexpr, FEATURES: tl.constexpr) -> tl.tensor:
+    """Returns an accumulator. Triton 3.7 takes no constant's attribute in a shape."""
+    return tl.zeros((TOKENS, FEATURES), tl.float32)
 
 
 @triton.jit
