@@ -84,6 +84,12 @@ def test_one_block_or_just_over(api, length):
     assert_matches_float64(partial(attend, None, **options), visible(segments), jnp.float32, 1e-5)
 
 
+def test_a_sequence_that_ends_beside_a_blocks_edge(api):
+    segments = 1 + (np.arange(96) >= np.array([[47], [48], [49]]))
+    options = {"starts": sequence_starts(segments), "implementation": api.implementation}
+    assert_matches_float64(partial(attend, None, **options), visible(segments), jnp.float32, 1e-5)
+
+
 @pytest.mark.parametrize("window", [None, 2, 7])
 def test_both_ways_within_each_frame(named, window):
     bounds = {"starts": sequence_starts(SEGMENTS), "ends": sequence_ends(SEGMENTS)}
