@@ -78,6 +78,7 @@ def sorting_with_grpo(
         losses=(grpo.fused_loss, whole_logits.grpo_loss),
         curve=("reward", "Reward"),
         evaluate=evaluate,
+        is_sampled=True,
     )
 
 

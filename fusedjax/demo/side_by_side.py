@@ -36,6 +36,7 @@ class Experiment:
         curve: The metric to follow, and its name in the report.
         evaluate: A model's figures on held-out data, by label.
         lower: `(model, optimizer, loss_fn)` to the lowered step, if its memory is of interest.
+        is_sampled: Whether the model trains on its own samples.
     """
 
     description: dict[str, str]
@@ -46,6 +47,7 @@ class Experiment:
     curve: tuple[str, str]
     evaluate: Callable[[Decoder], dict[str, float]]
     lower: Callable[[Decoder, nnx.Optimizer, Any], jax.stages.Lowered] | None = None
+    is_sampled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +69,10 @@ def run(experiment: Experiment) -> None:
     if fused is None:
         raise DemoError("A step does not fit in the device's memory. Pass a smaller --batch-size.")
     plain = if_it_fits(lambda: _measure("whole logits", experiment, plain_loss))
-    print(report(experiment.curve[1], fused, plain))
+    print(report(experiment.curve[1], fused, plain, experiment.is_sampled))
 
 
-def report(name: str, fused: Run, plain: Run | None) -> str:
+def report(name: str, fused: Run, plain: Run | None, is_sampled: bool = False) -> str:
     """Returns the closing table. `plain` is `None` if it ran out of memory."""
 
     def line(label: str, left: str, right: str) -> str:
@@ -96,6 +98,8 @@ def report(name: str, fused: Run, plain: Run | None) -> str:
         f"The curves {'follow each other' if is_close else 'part'}: these means differ by at most "
         f"{gap:.1e}, and single steps by {np.abs(curves[0] - curves[1]).max():.1e}."
     )
+    if is_sampled and not is_close:
+        verdict += "\nOnce rounding changes one sampled token, the runs train on different data."
     return "\n".join([*lines, "", verdict])
 
 

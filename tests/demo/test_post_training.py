@@ -45,7 +45,9 @@ def run(capsys, *arguments):
     return figures
 
 
-def test_grpo_raises_the_reward(capsys):
+def test_grpo_raises_the_reward(capsys, monkeypatch):
+    # In bfloat16 the two runs soon sample different tokens, and 3 seeds in 10 then part by chance.
+    monkeypatch.setattr(plan, "dtype", lambda: np.dtype("float32"))
     figures = run(capsys, "grpo", "--steps", "40", "--batch-size", "16")
     assert (figures["Reward, steps 37 to 40"] > figures["Reward, steps 1 to 4"] + 0.1).all()
 
@@ -88,9 +90,10 @@ def test_a_pair_shares_its_prompt_and_its_words():
 
 def test_the_report_says_when_the_curves_part_or_one_is_missing():
     rising = Run([0.0, 0.5, 1.0], {"Step time, median": "1.0 ms"})
-    assert "The curves part" in side_by_side.report(
-        "Reward", rising, Run([0, 0.3, 1], rising.cells)
-    )
+    for is_sampled in (False, True):
+        report = side_by_side.report("Reward", rising, Run([0, 0.3, 1], rising.cells), is_sampled)
+        assert "The curves part" in report
+        assert ("one sampled token" in report) == is_sampled
     assert "Whole logits did not fit" in side_by_side.report("Reward", rising, None)
 
 
