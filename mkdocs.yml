@@ -26,6 +26,7 @@ nav:
       - delta_rule.md
       - flax.md
       - models.md
+      - checkpoints.md
       - qwen3_5.md
       - parallel.md
       - tunix.md
