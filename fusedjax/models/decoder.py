@@ -36,7 +36,6 @@ class Decoder(nnx.Module):
         axes: Which axes of a mesh split its tokens and parameters.
     """
 
-    axes: Axes | None = None  # For a pickle that has none.
     layers: nnx.List
     norm: Any
     _CONFIG: ClassVar[Any] = LlamaConfig

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax._core.axes import Axes
 from fusedjax._core.implementation import Implementation
 from fusedjax.models import cache as caching
 from fusedjax.models.cached_attention import KeyValues
@@ -16,7 +15,6 @@ from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.parts import Layout, Parts
 from fusedjax.models.sharded_attention import attend, attend_with_cache, stored_key_heads
 from fusedjax.models.sharding import ModelMesh, keep_split
-from fusedjax.nnx import GatedMLP
 from fusedjax.nnx.norms import add_and_normalize
 from fusedjax.ops.rope import rotate
 
@@ -24,7 +22,6 @@ from fusedjax.ops.rope import rotate
 class Attention(nnx.Module):
     """Grouped-query self-attention with rotary positions."""
 
-    axes: Axes | None = None  # For a pickle that has none.
     # Whether `q_proj` gives each head a gate on its output, after its query.
     is_gated = False
     # For multimodal positions, how many pairs of features follow each kind.
@@ -123,17 +120,3 @@ class Llama(Decoder):
         config = parts.config
         self.layers = nnx.List(DecoderLayer(config, parts) for _ in range(config.num_hidden_layers))
         self.norm = parts.norm(config.hidden_size)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Completes a pickle whose layers predate their fused ops, and so lack those options."""
-        super().__setstate__(state)
-        config = self.config
-        for layer in self.layers:
-            if isinstance(layer.mlp, GatedMLP) and not hasattr(layer.mlp, "activation"):
-                layer.self_attn.rotary, layer.self_attn.implementation = config.rotary, None
-                mlp = layer.mlp
-                mlp.features, mlp.intermediate_features = (
-                    config.hidden_size,
-                    config.intermediate_size,
-                )
-                mlp.activation, mlp.chunk_size, mlp.implementation = "silu", None, None

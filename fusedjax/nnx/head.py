@@ -31,8 +31,6 @@ class LMHead(nnx.Linear):
         ((2, 100), 100)
     """
 
-    axes: Axes | None = None  # For a pickle that has none.
-
     def __init__(
         self,
         in_features: int,

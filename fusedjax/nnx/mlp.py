@@ -44,8 +44,6 @@ class GatedMLP(nnx.Module):
         (2, 5, 8)
     """
 
-    axes: Axes | None = None  # For a pickle that has none.
-
     def __init__(
         self,
         features: int,

@@ -37,8 +37,6 @@ class RMSNorm(nnx.RMSNorm):
         [0.2, 1.4]
     """
 
-    axes: Axes | None = None  # For a pickle that has none.
-
     def __init__(
         self,
         num_features: int,
@@ -62,8 +60,6 @@ class RMSNorm(nnx.RMSNorm):
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm` through `fusedjax.layer_norm`. The arguments are as for `RMSNorm`."""
 
-    axes: Axes | None = None  # For a pickle that has none.
-
     def __init__(
         self,
         num_features: int,
@@ -86,8 +82,6 @@ class LayerNorm(nnx.LayerNorm):
 
 class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm` through `fusedjax.group_norm`. The options are as for `RMSNorm`."""
-
-    axes: Axes | None = None  # For a pickle that has none.
 
     def __init__(
         self,

@@ -1,7 +1,5 @@
 """The Llama is built from the fused layers."""
 
-import pickle
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -29,20 +27,6 @@ def test_one_call_names_the_kernels_and_tiles_every_mlp(name_implementation):
     name_implementation("triton")
     model.set_attributes(implementation="triton", chunk_size=4)
     assert_close(hidden_and_gradients(model), expected)
-
-
-def test_a_pickle_from_before_the_fused_layers_opens():
-    model = tiny_model(rope_theta=50.0)
-    expected, layer = hidden_and_gradients(model), model.layers[0]
-    del layer.self_attn.rotary, layer.self_attn.implementation
-    for name in ("features", "intermediate_features", "activation", "chunk_size", "implementation"):
-        delattr(layer.mlp, name)
-    # In this protocol a class's name is plain text.
-    stored = pickle.dumps(model, protocol=2)
-    for now, then in ((b"_core.rotary\n", b"models.rotary\n"), (b"nnx.mlp\n", b"models.llama\n")):
-        assert b"fusedjax." + now in stored
-        stored = stored.replace(b"fusedjax." + now, b"fusedjax." + then)
-    assert_close(hidden_and_gradients(pickle.loads(stored)), expected)
 
 
 def test_a_norm_of_flax_s_own_still_runs_and_saves(tmp_path):
