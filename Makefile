@@ -62,7 +62,8 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/pip
 	@test -n "$(NEWER_PYTHON)" || { echo "Lowering needs Python 3.12. Set NEWER_PYTHON to one." >&2; exit 1; }
 	$(NEWER_PYTHON) -m venv .venv-lower
 	.venv-lower/bin/pip install --quiet jax==0.11.2 jax-triton==0.4.1 triton==3.9.0 pytest pytest-xdist
-	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2
+	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 \
+		nvidia-cuda-nvcc nvidia-cuda-nvcc-cu12
 	.venv-lower/bin/pip install --quiet --no-deps --upgrade --target .venv-lower/oldest-triton triton==3.7.1
 	@touch $@
 

@@ -7,6 +7,7 @@ import importlib.metadata
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
@@ -28,6 +29,19 @@ class Gpu:
         return (
             self.capability == 90 and version("triton") >= (3, 9) and version("jax") >= (0, 11, 2)
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class CudaPlugin:
+    """The package through which JAX launches kernels, and the major release of its CUDA."""
+
+    cuda: int
+    site_packages: Path
+
+    @property
+    def name(self) -> str:
+        """What pip calls it."""
+        return f"jax-cuda{self.cuda}-plugin"
 
 
 # Few multiprocessors, so that each program of a persistent kernel walks several tiles.
@@ -60,9 +74,20 @@ def assume(gpu: Gpu) -> Iterator[None]:
 def version(package: str) -> tuple[int, ...]:
     """Returns an installed package's release numbers, or `()` if it is absent."""
     try:
-        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(package))[:3]))
+        release = re.findall(r"\d+(?:\.\d+)*", importlib.metadata.version(package))[0]
     except importlib.metadata.PackageNotFoundError:
         return ()
+    return tuple(map(int, release.split(".")))
+
+
+@functools.cache
+def cuda_plugin() -> CudaPlugin | None:
+    """Returns the installed plugin, which need not work. Of two, JAX takes the newer CUDA's."""
+    for cuda in (13, 12):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            package = importlib.metadata.distribution(f"jax-cuda{cuda}-plugin")
+            return CudaPlugin(cuda, Path(str(package.locate_file(""))))
+    return None
 
 
 @functools.cache

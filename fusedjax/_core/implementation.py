@@ -7,20 +7,28 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, hardware
+from fusedjax._core import assembler, checks, hardware
 from fusedjax._core.hardware import Gpu
 
 Implementation = Literal["xla", "triton"] | None
 Result = TypeVar("Result")
 
 _INSTALL = "install fusedjax with its `cuda` extra (or `cuda12`), on Python 3.12 or newer"
+_OLDEST_CUDA = (12, 0)
+
+
+class Obstacle(NamedTuple):
+    """Clauses that complete "The kernels cannot run, because ..." and "To fix it, ..."."""
+
+    problem: str
+    fix: str = _INSTALL
 
 
 def matmul_precision() -> str | None:
@@ -108,12 +116,12 @@ def choose(implementation: Implementation, dtype: DTypeLike, *, matmul: bool = T
     gpu = hardware.find_gpu()
     if gpu is None:
         if jax.default_backend() == "cpu" and _has_unused_gpu():
-            _warn_once("JAX cannot use this machine's NVIDIA GPU")
+            _warn_once(mismatched_plugin() or Obstacle("JAX cannot use this machine's NVIDIA GPU"))
         return Choice(None, f"JAX is running on a {jax.default_backend().upper()}, not on CUDA")
     if missing := missing_package():
         _warn_once(missing)
-    reason = missing or _why_xla_is_better(gpu, dtype, matmul)
-    if reason:
+        return Choice(None, missing.problem)
+    if reason := _why_xla_is_better(gpu, dtype, matmul):
         return Choice(None, reason)
     return Choice(gpu, f"an NVIDIA GPU (sm_{gpu.capability}) and jax-triton are present")
 
@@ -149,26 +157,59 @@ def _require_triton(dtype: DTypeLike) -> Gpu:
         return hardware.INTERPRETER
     gpu = hardware.find_gpu()
     if gpu is None:
+        mismatch = mismatched_plugin()
         raise RuntimeError(
             'implementation="triton" needs an NVIDIA GPU, and JAX is running on a '
             f"{jax.default_backend().upper()}. Leave `implementation` out, or set "
             "TRITON_INTERPRET=1 to run the kernels slowly on a CPU. If this machine has such a "
-            f"GPU, {_INSTALL}."
+            f"GPU, {mismatch.fix if mismatch else _INSTALL}."
         )
     if missing := missing_package():
-        raise ImportError(f'implementation="triton" cannot run: {missing}. To fix it, {_INSTALL}.')
+        raise ImportError(
+            f'implementation="triton" cannot run: {missing.problem}. To fix it, {missing.fix}.'
+        )
     return gpu
 
 
-def missing_package() -> str | None:
+def missing_package() -> Obstacle | None:
     """Returns what keeps this environment from compiling kernels, if anything."""
+    if mismatch := mismatched_plugin():
+        return mismatch
     if hardware.version("jax-triton") < (0, 4, 1):
-        return "jax-triton 0.4.1 is not installed"
+        return Obstacle("jax-triton 0.4.1 is not installed")
     if hardware.version("triton") < (3, 7, 1):
-        return "Triton 3.7.1 or newer is not installed"
-    if hardware.version("jax-triton") < (0, 4, 2) and hardware.version("jax")[:2] != (0, 11):
-        return f"jax-triton 0.4.1 needs JAX 0.11, not {jax.__version__}"
-    return None
+        return Obstacle("Triton 3.7.1 or newer is not installed")
+    if hardware.version("jax") < (0, 11):
+        return Obstacle(f"jax-triton needs JAX 0.11 or newer, not {jax.__version__}")
+    gpu = hardware.find_gpu()
+    return None if gpu is None else _unfit_assembler(gpu)
+
+
+def mismatched_plugin() -> Obstacle | None:
+    """Finds a CUDA plugin that was left behind when another package changed JAX's version."""
+    plugin = hardware.cuda_plugin()
+    if plugin is None or hardware.version(plugin.name) == hardware.version("jaxlib"):
+        return None
+    installed, jaxlib = (
+        ".".join(map(str, hardware.version(name))) for name in (plugin.name, "jaxlib")
+    )
+    return Obstacle(
+        f"the CUDA plugin must have jaxlib's version, {jaxlib}, and {plugin.name} is {installed}",
+        f'run `pip install "{plugin.name}[with-cuda]=={jaxlib}"`',
+    )
+
+
+def _unfit_assembler(gpu: Gpu) -> Obstacle | None:
+    found = assembler.find()
+    if found is None:
+        return Obstacle("JAX needs CUDA's ptxas to assemble a kernel, and there is none")
+    if found.release >= _OLDEST_CUDA and assembler.knows_card(found, gpu.capability):
+        return None
+    return Obstacle(
+        f"the kernels need a ptxas of CUDA {_OLDEST_CUDA[0]} or newer that knows "
+        f"sm_{gpu.capability}, and the first that JAX finds is {found}",
+        "put the `bin` folder of a newer CUDA first on PATH",
+    )
 
 
 def _has_unused_gpu() -> bool:
@@ -180,9 +221,9 @@ def _has_unused_gpu() -> bool:
 
 
 @functools.cache
-def _warn_once(problem: str) -> None:
+def _warn_once(obstacle: Obstacle) -> None:
     warnings.warn(
-        f"fusedjax is using its slower XLA implementation, because {problem}. To fix it, "
-        f'{_INSTALL}. To silence this, pass implementation="xla".',
+        f"fusedjax is using its slower XLA implementation, because {obstacle.problem}. "
+        f'To fix it, {obstacle.fix}. To silence this, pass implementation="xla".',
         stacklevel=4,
     )

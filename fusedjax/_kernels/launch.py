@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.custom_batching import sequential_vmap
 
-from fusedjax._core import varying
+from fusedjax._core import assembler, varying
 from fusedjax._core.hardware import Gpu
 
 Arrays = dict[str, jax.Array]
@@ -110,8 +110,21 @@ class Launch:
                 num_warps=self.num_warps,
                 num_stages=self.num_stages,
                 compute_capability=self.gpu.capability,
-                backend_options={"enable_fp_fusion": True},
+                backend_options={
+                    "enable_fp_fusion": True,
+                    "ptx_version": _ptx_version(self.gpu.capability),
+                },
                 **operands,
                 **self.constants,
             )
         return dict(zip(written, arrays, strict=True))
+
+
+def _ptx_version(capability: int) -> int:
+    """Triton would write for the ptxas that it ships, and JAX's may refuse so new a version."""
+    from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
+
+    version = ptx_get_version(get_ptxas(capability).version)
+    if found := assembler.find():
+        return min(version, ptx_get_version("{}.{}".format(*found.release)))
+    return version

@@ -6,12 +6,12 @@ Run with `make lower`: this takes Python 3.12 and jax-triton, and the interprete
 import functools
 import pathlib
 import re
+import shutil
 import subprocess
 
 import jax
 import jax.numpy as jnp
 import pytest
-import triton
 from jax_triton import triton_lib
 
 import fusedjax
@@ -59,8 +59,8 @@ def lower(capability, function, *shapes):
 
 
 def assemble(ptx, folder):
-    """Returns the assembler's remarks. Its newer build reads every version of PTX."""
-    ptxas = max((pathlib.Path(triton.__file__).parent / "backends/nvidia/bin").glob("ptxas*"))
+    """Returns the assembler's remarks. conftest.py has put the extra's own first on PATH."""
+    ptxas = shutil.which("ptxas")
     (folder / "kernel.ptx").write_text(ptx)
     target = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
     command = [ptxas, f"-arch={target}", "kernel.ptx"]
