@@ -14,20 +14,12 @@ from fusedjax._core import settings as read
 from fusedjax._core.settings import Settings
 
 _CONTEXT = "original_max_position_embeddings"
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _CONTEXT}
-_KEYS_BY_TYPE = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        "factor",
-        "attention_factor",
-        "beta_fast",
-        "beta_slow",
-        "mscale",
-        "mscale_all_dim",
-        "truncate",
-    },
+_TYPES = ("default", "linear", "llama3", "yarn")
+# Every key that is read. The last three are in published configs, and transformers ignores them.
+_KEYS = {
+    *("rope_type", "type", "rope_theta", _CONTEXT, "factor", "low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("attn_factor", "extrapolation_factor", "finetuned"),
 }
 # A config's keys that `rope` takes as arguments of its own, and the value that asks for nothing.
 _OWN_OPTIONS = {
@@ -99,6 +91,10 @@ class Rotary:
             for key, (option, neutral) in _OWN_OPTIONS.items():
                 if scaling.get(key) not in (None, neutral):
                     raise ValueError(f"Take `{key}` out of `scaling`, and pass `{option}` instead.")
+            # A checkpoint's unknown keys are ignored, as in transformers. An argument's are typos.
+            known = _KEYS if scaling.get("rope_type") or scaling.get("type") else {"rope_theta"}
+            for key in sorted(scaling.keys() - known - _OWN_OPTIONS.keys()):
+                read.check_supported({f"rope_scaling.{key}": scaling[key]}, f"rope_scaling.{key}")
         return cls.from_settings({"rope_theta": theta, "rope_scaling": scaling}, rotary_dim)
 
 
@@ -117,10 +113,13 @@ def _rope_settings(settings: Settings) -> dict[str, Any]:
     }
     rope["rope_type"] = rope["rope_type"] or "default"
     rope[_CONTEXT] = settings.get(_CONTEXT) or rope[_CONTEXT]
-    read.check_supported(rope, "rope_type", *_KEYS_BY_TYPE)
+    read.check_supported(rope, "rope_type", *_TYPES)
     read.check_supported(rope, "partial_rotary_factor", 1)
-    for unknown in sorted(rope.keys() - _COMMON_KEYS - _KEYS_BY_TYPE[rope["rope_type"]]):
-        read.check_supported({f"{name}.{unknown}": rope[unknown]}, f"{name}.{unknown}")
+    if rope["rope_type"] == "yarn":
+        rope |= {key: None for key in ("beta_fast", "beta_slow") if rope.get(key) == 0}
+        if rope.get("factor") is None and settings.get("max_position_embeddings"):
+            longest = read.size(settings, "max_position_embeddings")
+            rope["factor"] = longest / read.size(rope, _CONTEXT)
     return rope
 
 

@@ -5,13 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 Settings = Mapping[str, Any]
+# The bound on a count that reading a config makes a list of, so that a typo cannot fill memory.
+MOST_LISTED = 2**16
 
 
-def size(settings: Settings, name: str, default: int | None = None) -> int:
-    """Returns a positive integer."""
+def size(
+    settings: Settings,
+    name: str,
+    default: int | None = None,
+    *,
+    least: int = 1,
+    most: int = 2**31 - 1,
+) -> int:
+    """Returns an integer, by default a positive one."""
     value = _read(settings, name, default)
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"The config's `{name}` must be a positive integer. Received {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        kind = "a positive integer" if least == 1 else f"an integer from {least}"
+        raise ValueError(f"The config's `{name}` must be {kind} up to {most}. Received {value!r}.")
     return value
 
 
@@ -35,7 +45,7 @@ def check_supported(settings: Settings, name: str, *supported: Any) -> None:
     """Checks that a setting is absent, null or one of the values that the model implements."""
     value = settings.get(name)
     if value is not None and value not in supported:
-        allowed = " or ".join(map(repr, supported)) or "unset"
+        allowed = " or ".join(repr(each) for each in supported if each != {}) or "unset"
         raise ValueError(
             f"The config's `{name}` must be {allowed}. Received {value!r}, which fusedjax does "
             "not implement. If the model can do without it, change it in a copy of the config."

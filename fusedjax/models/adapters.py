@@ -8,7 +8,7 @@ from flax import nnx
 
 
 class Projection(NamedTuple):
-    """The weights of `x @ kernel + bias`, and the variables that went into `kernel`."""
+    """The weights of `x @ kernel + bias`, and the variables in `kernel`, the base's first."""
 
     kernel: jax.Array
     bias: nnx.Param | None
@@ -40,5 +40,5 @@ def _with_adapter(base: Projection, lora: nnx.LoRA) -> Projection:
     down, up = lora.lora_a[...].astype(wide), lora.lora_b[...].astype(wide)
     kernel = base.kernel + jnp.matmul(down, up, precision="highest")
     variables = [*base.kernel_variables, lora.lora_a, lora.lora_b]
-    # Left in float32: rounding to a 16-bit base would erase most of a small update.
+    # Left in float32, so that stacked adapters are rounded once, by whoever stores the sum.
     return Projection(kernel, base.bias, variables)

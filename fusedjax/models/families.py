@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import jax
+from flax import nnx
+
 from fusedjax._core.settings import Settings
 from fusedjax.models import llama_config, qwen3_5_config
 from fusedjax.models.decoder import Decoder
 from fusedjax.models.llama import Llama
-from fusedjax.models.llama_config import LlamaConfig
+from fusedjax.models.llama_config import FULL, LlamaConfig
 from fusedjax.models.origin import Origin
 from fusedjax.models.qwen3_5 import Qwen35
 
@@ -23,7 +26,26 @@ def read_config(settings: Settings) -> LlamaConfig:
 
 def build(origin: Origin, **options: Any) -> Decoder:
     """Returns a model with random weights."""
-    return _model_class(origin.settings)(origin, **options)
+    model = _model_class(origin.settings)(origin, **options)
+    for layer, kind in zip(model.layers, model.config.layer_types, strict=True):
+        if kind == FULL:
+            layer.self_attn.window = None
+    return model
+
+
+def build_abstract(origin: Origin, **options: Any) -> Decoder:
+    """Returns a model whose parameters have only shapes and dtypes."""
+    return nnx.eval_shape(lambda: build(origin, **options, rngs=_SameKey()))
+
+
+class _SameKey(nnx.Rngs):
+    """For weights that are never drawn. Each traced step of a real `Rngs` reads the whole trace."""
+
+    def __init__(self) -> None:
+        self.only_key = jax.random.key(0)
+
+    def params(self) -> jax.Array:
+        return self.only_key
 
 
 def _model_class(settings: Settings) -> type[Decoder]:

@@ -1,7 +1,6 @@
 """The part of a config.json that decides what a Llama-family model computes."""
 
 import dataclasses
-import re
 from typing import Any, Self
 
 from fusedjax._core import settings as read
@@ -12,26 +11,34 @@ from fusedjax._core.settings import Settings
 @dataclasses.dataclass(frozen=True)
 class _Family:
     architecture: str
-    # Those of the `_OPTIONS` that transformers' model of this family reads.
+    # Those of the `_OPTIONS` that transformers' model of this family reads. It ignores the others.
     options: tuple[str, ...]
-    # What transformers assumes for an absent key, where that differs from Llama.
+    # What transformers assumes for an absent key.
     defaults: dict[str, Any]
 
 
-# Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
-_DERIVED = re.compile(r"model\.(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq")
-_OPTIONS = ("attention_bias", "mlp_bias", "sliding_window")
+_OPTIONS = ("attention_bias", "mlp_bias", "sliding_window", "layer_types")
+_WINDOWED = ("sliding_window", "layer_types")
+FULL, SLIDING = "full_attention", "sliding_attention"
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
 FAMILIES = {
-    "llama": _Family("LlamaForCausalLM", ("attention_bias", "mlp_bias"), {}),
+    "llama": _Family(
+        "LlamaForCausalLM",
+        ("attention_bias", "mlp_bias"),
+        {"max_position_embeddings": 2048, "eos_token_id": 2},
+    ),
     "mistral": _Family(
         "MistralForCausalLM",
-        ("sliding_window",),
-        {"num_key_value_heads": 8, "sliding_window": 4096},
+        _WINDOWED,
+        {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131_072,
+            "sliding_window": 4096,
+            "eos_token_id": 2,
+        },
     ),
-    "qwen2": _Family("Qwen2ForCausalLM", (), {"num_key_value_heads": 32}),
-    "qwen3": _Family(
-        "Qwen3ForCausalLM", ("attention_bias",), {"num_key_value_heads": 32, "head_dim": 128}
-    ),
+    "qwen2": _Family("Qwen2ForCausalLM", _WINDOWED, _QWEN),
+    "qwen3": _Family("Qwen3ForCausalLM", ("attention_bias", *_WINDOWED), _QWEN | {"head_dim": 128}),
 }
 
 
@@ -54,6 +61,7 @@ class LlamaConfig:
     mlp_bias: bool
     qk_norm: bool
     sliding_window: int | None
+    layer_types: tuple[str, ...]
     rotary: Rotary
     initializer_range: float = dataclasses.field(compare=False)
 
@@ -62,36 +70,31 @@ class LlamaConfig:
         """What the names of the decoder's tensors start with."""
         return "model"
 
-    def own_tensors(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """Returns those of a checkpoint's tensors that must be the model's parameters."""
-        return {name: each for name, each in tensors.items() if not _DERIVED.fullmatch(name)}
-
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         """Reads a config.json's dictionary, and rejects what the model does not implement."""
         model_type = settings["model_type"]
         family = FAMILIES[model_type]
-        settings = {**family.defaults, **settings}
-        if model_type in ("qwen2", "qwen3"):
-            # Their configs give a window even when `use_sliding_window` turns it off.
-            settings["sliding_window"] = None
+        ignored = {name: None for name in _OPTIONS if name not in family.options}
+        settings = {**family.defaults, **settings, **ignored}
         _check_implemented(settings, family)
 
+        layers = read.size(settings, "num_hidden_layers", most=read.MOST_LISTED)
+        window, layer_types = _windows(settings, layers)
         hidden_size = read.size(settings, "hidden_size")
         heads = read.size(settings, "num_attention_heads")
         key_heads = read.size(settings, "num_key_value_heads", heads)
         read.check_multiple("num_attention_heads", heads, "`num_key_value_heads`", key_heads)
         if model_type == "llama" or settings.get("head_dim") is None:
             read.check_multiple("hidden_size", hidden_size, "`num_attention_heads`", heads)
-        head_dim = read.size(settings, "head_dim", hidden_size // heads)
+        head_dim = read.size(settings, "head_dim", hidden_size // heads, most=read.MOST_LISTED)
         read.check_multiple("head_dim", head_dim, "the features that RoPE pairs", 2)
-        has_window = settings.get("sliding_window") not in (None, False)
         return cls(
             architecture=family.architecture,
             vocab_size=read.size(settings, "vocab_size"),
             hidden_size=hidden_size,
             intermediate_size=read.size(settings, "intermediate_size"),
-            num_hidden_layers=read.size(settings, "num_hidden_layers"),
+            num_hidden_layers=layers,
             num_attention_heads=heads,
             num_key_value_heads=key_heads,
             head_dim=head_dim,
@@ -101,23 +104,47 @@ class LlamaConfig:
             output_bias=read.flag(settings, "attention_bias"),
             mlp_bias=read.flag(settings, "mlp_bias"),
             qk_norm=model_type == "qwen3",
-            sliding_window=read.size(settings, "sliding_window") if has_window else None,
+            sliding_window=window,
+            layer_types=layer_types,
             rotary=Rotary.from_settings(settings, head_dim),
             initializer_range=read.number(settings, "initializer_range", 0.02),
         )
 
 
+def read_layer_types(settings: Settings, layers: int, *known: str) -> tuple[str, ...]:
+    """Returns the config's `layer_types`, which must be among those `known`."""
+    types = settings["layer_types"]
+    if not isinstance(types, list) or len(types) != layers or any(t not in known for t in types):
+        raise ValueError(
+            f"The config's `layer_types` must give {' or '.join(map(repr, known))} for each of its "
+            f"{layers} layers. Received {types!r}."
+        )
+    return tuple(types)
+
+
+def _windows(settings: Settings, layers: int) -> tuple[int | None, tuple[str, ...]]:
+    """Returns the window, and which layers have it. Many configs give one that no layer has."""
+    is_qwen = settings["model_type"] in ("qwen2", "qwen3")
+    is_on = settings.get("sliding_window") not in (None, False)
+    is_on = is_on and (not is_qwen or read.flag(settings, "use_sliding_window"))
+    if settings.get("layer_types") is not None:
+        types = read_layer_types(settings, layers, FULL, *[SLIDING] * is_on)
+    else:
+        first = read.size(settings, "max_window_layers", 28, least=0) if is_qwen and is_on else 0
+        types = tuple(SLIDING if is_on and index >= first else FULL for index in range(layers))
+    return read.size(settings, "sliding_window") if SLIDING in types else None, types
+
+
 def _check_implemented(settings: Settings, family: _Family) -> None:
-    read.check_supported(settings, "architectures", [family.architecture])
+    check_language_model(settings, family.architecture)
     read.check_supported(settings, "hidden_act", "silu", "swish")
-    read.check_supported(settings, "attention_dropout", 0)
     read.check_supported(settings, "is_causal", True)
-    for name in ("rope_interleaved", "use_sliding_window", *_OPTIONS):
-        if name not in family.options:
-            read.check_supported(settings, name, False)
-    for name in ("quantization_config", "auto_map", "per_layer_config", "transformers_weights"):
-        read.check_supported(settings, name)
-    # Every layer must attend as `sliding_window` says.
-    attention = "sliding_attention" if settings.get("sliding_window") else "full_attention"
-    for layer_type in settings.get("layer_types") or ():
-        read.check_supported({"layer_types": layer_type}, "layer_types", attention)
+    read.check_supported(settings, "rope_interleaved", False)
+    for name in ("quantization_config", "per_layer_config", "transformers_weights"):
+        read.check_supported(settings, name, {})
+
+
+def check_language_model(settings: Settings, architecture: str) -> None:
+    """Refuses a model of another task. Trainers rename the class freely, so no more is asked."""
+    if any(task in str(settings.get("architectures")) for task in ("Classif", "QuestionAnswer")):
+        read.check_supported(settings, "architectures", [architecture])

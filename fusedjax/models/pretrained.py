@@ -1,6 +1,5 @@
 """The public ways to build, load and save a model."""
 
-import dataclasses
 import json
 import os
 from collections.abc import Mapping
@@ -16,12 +15,21 @@ from jax.typing import DTypeLike
 from fusedjax._core import axes as named
 from fusedjax._core import checks
 from fusedjax._core.axes import Axes
-from fusedjax.models import families, hardware, hub, reading, weights, writing
+from fusedjax.models import (
+    families,
+    hardware,
+    hub,
+    matching,
+    overwriting,
+    reading,
+    weights,
+    writing,
+)
 from fusedjax.models.decoder import Decoder
 from fusedjax.models.extras import require
-from fusedjax.models.llama_config import LlamaConfig
 from fusedjax.models.one_writer import write_once
 from fusedjax.models.origin import Origin
+from fusedjax.models.saved_config import saved_config
 from fusedjax.models.sharding import ModelMesh, parameters_of
 
 
@@ -81,6 +89,7 @@ def from_config(
 def from_pretrained(
     folder_or_hub_id: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike = jnp.float32,
     remat: bool = False,
@@ -91,8 +100,9 @@ def from_pretrained(
     Args:
         folder_or_hub_id: A folder with config.json and safetensors weights, or an id on the
             Hugging Face Hub, such as `"HuggingFaceTB/SmolLM2-135M-Instruct"`.
+        revision: For a Hub id, a branch, a tag or a commit. By default the main branch.
         dtype: What the model computes in. By default bfloat16 on accelerators that have it,
-            float16 on older GPUs, and float32 on a CPU.
+            and float32 on older GPUs and on a CPU.
         param_dtype: What the parameters are held in. Most small Adam steps vanish in bfloat16.
         remat: Whether to recompute each layer in the backward pass, to save memory.
         axes: Which axes of a mesh split the tokens and the parameters. Each device reads only its
@@ -100,36 +110,44 @@ def from_pretrained(
 
     Raises:
         ValueError: Naming a setting that is not implemented, or a tensor that is missing,
-            unexpected or of the wrong shape, or a size that the mesh cannot split.
+            unexpected or of the wrong shape, or a size that the mesh cannot split. Also for a URL,
+            and for a folder with a PEFT adapter.
         OSError: If the checkpoint cannot be found or downloaded.
     """
     options = _options(dtype, param_dtype, remat)
     mesh = ModelMesh.of(named.check(axes))
     require("safetensors", "Loading a checkpoint")
-    folder = hub.locate(folder_or_hub_id, check=_read_config)
-    model = _abstract_model(reading.read_origin(folder), options)
+    folder = hub.locate(folder_or_hub_id, revision, check=_check_config)
+    origin = _check_config(folder)
+    origin, tensors = matching.match(origin, reading.read_tensors(folder))
+    model = families.build_abstract(origin, **options)
     model.set_attributes(axes=axes)
     shardings = None if mesh is None else _shardings(model, mesh.with_devices())
-    weights.load_weights(model, reading.read_tensors(folder), shardings)
+    weights.load_weights(model, tensors, shardings)
     return model
 
 
-def save_pretrained(model: Decoder, folder: str | os.PathLike[str]) -> None:
+def save_pretrained(
+    model: Decoder, folder: str | os.PathLike[str], *, dtype: DTypeLike | None = None
+) -> None:
     """Writes a checkpoint that `from_pretrained` and transformers load. Needs the `models` extra.
 
-    LoRA adapters are merged into the saved weights, and the model is not changed. The tokenizer
-    that the model was loaded with is saved too. If the save is interrupted, a checkpoint that was
-    in the folder is either as it was or wholly replaced. Other files there are left alone.
+    LoRA adapters are merged into the saved weights, and the model is not changed. The tokenizer,
+    the other files and any unused tensors that the model was loaded with are saved too. If the
+    save is interrupted, a checkpoint that was in the folder is as it was or wholly replaced.
 
     If the model's mesh spans several processes, they must all call this. The first one writes.
 
     Args:
         model: A model from `from_pretrained` or `from_config`.
-        folder: Where to write. It is made if it does not exist.
+        folder: A local folder. It is made if it does not exist.
+        dtype: What to store the parameters in. By default, what the model holds them in. Pass
+            float32 to keep a LoRA update that is too small for a 16-bit base.
 
     Raises:
         ValueError: If the model has layers or parameters that the checkpoint cannot hold.
-        FileExistsError: If the folder has a config.json that describes another architecture.
+        FileExistsError: If the folder holds another architecture, or a PEFT adapter.
+        OSError: If writing fails.
     """
     if not isinstance(model, Decoder):
         raise TypeError(
@@ -138,19 +156,17 @@ def save_pretrained(model: Decoder, folder: str | os.PathLike[str]) -> None:
             "if you split the model."
         )
     require("safetensors", "Saving a checkpoint")
-    folder = Path(folder).expanduser()
-    template = _abstract_model(model.origin, _options(jnp.float32, jnp.float32, remat=False))
-    tensors = weights.export_weights(model, template)
-
-    settings = model.origin.settings
-    settings["architectures"] = [model.config.architecture]
-    # transformers casts the weights to this as it loads them. Older versions read `torch_dtype`.
-    dtype = jnp.result_type(*{tensor.dtype for tensor in tensors.values()})
-    settings["dtype"] = settings["torch_dtype"] = dtype.name
+    folder, origin = hub.local_path(folder), model.origin
+    template = families.build_abstract(origin, **_options(jnp.float32, jnp.float32, remat=False))
+    stored = None if dtype is None else _float_dtype("dtype", dtype, is_on_host=True)
+    tensors = weights.export_weights(model, template, stored)
+    settings = saved_config(origin, model.config, {each.dtype for each in tensors.values()})
+    for each in origin.carried:
+        tensors[each.name] = weights.PendingTensor(len(each.data), each.dtype, each.read)
 
     def write(tensors: dict[str, weights.PendingTensor]) -> None:
-        _check_replaceable(folder, model.config)
-        writing.write_checkpoint(folder, settings, tensors, dict(model.origin.companions))
+        overwriting.check_replaceable(folder, origin, model.config)
+        writing.write_checkpoint(folder, settings, tensors, origin)
 
     write_once(model, tensors, write)
 
@@ -163,34 +179,10 @@ def _shardings(model: Decoder, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedS
     }
 
 
-def _abstract_model(origin: Origin, options: dict[str, Any]) -> Decoder:
-    return nnx.eval_shape(lambda: families.build(origin, **options, rngs=nnx.Rngs(0)))
-
-
-def _read_config(folder: Path) -> LlamaConfig:
-    return families.read_config(reading.read_origin(folder).settings)
-
-
-def _check_replaceable(folder: Path, config: LlamaConfig) -> None:
-    """Refuses to replace a config that the new weights would be wrong under, even briefly."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"`folder` must be a folder. Received the file {folder}.")
-    if not (folder / reading.CONFIG).exists():
-        return
-    try:
-        old = _read_config(folder)
-    except ValueError:
-        difference = "is not the config of a supported model"
-    else:
-        if old == config:
-            return
-        names = [field.name for field in dataclasses.fields(config) if field.compare]
-        changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]
-        difference = f"differs in {', '.join(changed)}"
-    raise FileExistsError(
-        f"A save replaces only a checkpoint of the same architecture. {folder / reading.CONFIG} "
-        f"{difference}. Save to another folder, or delete that file first."
-    )
+def _check_config(folder: Path) -> Origin:
+    origin = reading.read_origin(folder)
+    families.read_config(matching.with_default_sizes(origin.settings))
+    return origin
 
 
 def _options(dtype: DTypeLike | None, param_dtype: DTypeLike, remat: bool) -> dict[str, Any]:
@@ -203,7 +195,7 @@ def _options(dtype: DTypeLike | None, param_dtype: DTypeLike, remat: bool) -> di
     }
 
 
-def _float_dtype(name: str, value: Any) -> np.dtype:
+def _float_dtype(name: str, value: Any, is_on_host: bool = False) -> np.dtype:
     try:
         dtype = None if value is None else jnp.dtype(value)
     except TypeError:
@@ -213,6 +205,6 @@ def _float_dtype(name: str, value: Any) -> np.dtype:
             f"`{name}` must be jnp.float16, jnp.bfloat16, jnp.float32 or jnp.float64. "
             f"Received {value!r}."
         )
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+    if not is_on_host and jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(f"`{name}` can be float64 only under `jax.enable_x64(True)`. Turn it on.")
     return dtype

@@ -8,14 +8,14 @@ from typing import Any, Self
 from fusedjax._core import settings as read
 from fusedjax._core.rotary import Rotary
 from fusedjax._core.settings import Settings
-from fusedjax.models.llama_config import LlamaConfig
+from fusedjax.models.llama_config import FULL, LlamaConfig, check_language_model, read_layer_types
 
 ARCHITECTURES = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_text": "Qwen3_5ForCausalLM"}
-LINEAR, FULL = "linear_attention", "full_attention"
+LINEAR = "linear_attention"
 
-_NESTED_DECODER = "model.language_model"
 # What transformers assumes for an absent key.
-_TEXT_DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256}
+_TEXT_DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32_768}
+_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
 _LINEAR_DEFAULTS = {
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -58,6 +58,7 @@ class VisionConfig:
     def from_settings(cls, settings: Settings, text_size: int) -> Self:
         """Reads the whole config.json, which has the placeholders' ids."""
         vision = _section(settings, "vision_config")
+        vision = {**vision, **{new: vision[old] for old, new in _ALIASES.items() if old in vision}}
         read.check_supported(vision, "hidden_act", "gelu_pytorch_tanh")
         read.check_supported(vision, "deepstack_visual_indexes", [])
         read.check_supported(vision, "out_hidden_size", text_size)
@@ -75,7 +76,7 @@ class VisionConfig:
             for name, default in dataclasses.asdict(PatchFormat()).items()
         }
         return cls(
-            depth=read.size(vision, "depth"),
+            depth=read.size(vision, "depth", most=read.MOST_LISTED),
             hidden_size=size,
             intermediate_size=read.size(vision, "intermediate_size"),
             num_heads=heads,
@@ -89,7 +90,6 @@ class VisionConfig:
 class Qwen35Config(LlamaConfig):
     """A checked config, with or without a vision tower. Its attention is read as Qwen3's."""
 
-    layer_types: tuple[str, ...]
     linear_conv_kernel_dim: int
     linear_key_head_dim: int
     linear_value_head_dim: int
@@ -100,38 +100,34 @@ class Qwen35Config(LlamaConfig):
 
     @property
     def decoder_prefix(self) -> str:
-        return "model" if self.vision is None else _NESTED_DECODER
-
-    def own_tensors(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """Leaves out the draft head, `mtp`, which only speculative decoding reads."""
-        kept = {name: each for name, each in tensors.items() if not name.startswith("mtp.")}
-        # A text model that was taken out of a multimodal one may keep that one's names.
-        renamed = {name.replace(_NESTED_DECODER, self.decoder_prefix): kept[name] for name in kept}
-        return renamed if len(renamed) == len(kept) else kept
+        return "model.language_model" if self.architecture == ARCHITECTURES["qwen3_5"] else "model"
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
         architecture = ARCHITECTURES[settings["model_type"]]
-        read.check_supported(settings, "architectures", [architecture])
-        has_vision, text = settings["model_type"] == "qwen3_5", dict(settings)
-        if has_vision:
-            outer = ("tie_word_embeddings", "quantization_config", "auto_map")
+        check_language_model(settings, architecture)
+        is_nested, text = settings["model_type"] == "qwen3_5", dict(settings)
+        has_vision = is_nested and not read.flag(settings, "language_model_only")
+        if is_nested:
+            outer = ("tie_word_embeddings", "quantization_config")
             text = dict(_section(settings, "text_config"))
             text |= {name: settings[name] for name in outer if settings.get(name) is not None}
+        text = _TEXT_DEFAULTS | text
         read.check_supported(text, "attn_output_gate", True)
         read.check_supported(text, "mlp_only_layers", [])
         unread = ("architectures", "layer_types", "partial_rotary_factor", "rope_parameters")
-        as_qwen3 = dict.fromkeys((*unread, "rope_scaling")) | {"model_type": "qwen3"}
-        shared = LlamaConfig.from_settings(_TEXT_DEFAULTS | text | as_qwen3)
+        as_qwen3 = dict.fromkeys((*unread, "rope_scaling", "sliding_window")) | {
+            "model_type": "qwen3"
+        }
+        shared = LlamaConfig.from_settings(text | as_qwen3)
         linear = {name: read.size(text, name, value) for name, value in _LINEAR_DEFAULTS.items()}
         heads, key_heads = linear["linear_num_value_heads"], linear["linear_num_key_heads"]
         read.check_multiple("linear_num_value_heads", heads, "`linear_num_key_heads`", key_heads)
         rotary, sections = _partial_rotary(text, shared.head_dim)
         fields: dict[str, Any] = {**vars(shared), "architecture": architecture, "rotary": rotary}
-        fields |= linear
+        fields |= linear | {"layer_types": _layer_types(text, shared.num_hidden_layers)}
         return cls(
             **fields,
-            layer_types=_layer_types(text, shared.num_hidden_layers),
             mrope_section=sections,
             vision=VisionConfig.from_settings(settings, shared.hidden_size) if has_vision else None,
         )
@@ -145,19 +141,10 @@ def _section(settings: Settings, name: str, default: Settings | None = None) -> 
 
 
 def _layer_types(text: Settings, layers: int) -> tuple[str, ...]:
-    if (types := text.get("layer_types")) is None:
-        interval = read.size(text, "full_attention_interval", 4)
-        return tuple(LINEAR if count % interval else FULL for count in range(1, layers + 1))
-    if (
-        not isinstance(types, list)
-        or len(types) != layers
-        or not all(each in (LINEAR, FULL) for each in types)
-    ):
-        raise ValueError(
-            f"The config's `layer_types` must give {LINEAR!r} or {FULL!r} for each of its {layers} "
-            f"layers. Received {types!r}."
-        )
-    return tuple(types)
+    if text.get("layer_types") is not None:
+        return read_layer_types(text, layers, LINEAR, FULL)
+    interval = read.size(text, "full_attention_interval", 4)
+    return tuple(LINEAR if count % interval else FULL for count in range(1, layers + 1))
 
 
 def _partial_rotary(text: Settings, head_dim: int) -> tuple[Rotary, tuple[int, ...]]:

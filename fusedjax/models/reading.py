@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint folder."""
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -7,25 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from fusedjax.models import companions, pytorch_files
 from fusedjax.models.extras import require
 from fusedjax.models.origin import Origin
+from fusedjax.models.staging import list_files
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-GENERATION_CONFIG = "generation_config.json"
-TOKENIZER_PATTERNS = (
-    "tokenizer*.json",
-    "tokenizer.model*",
-    "tekken.json",
-    "vocab.json",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
-COMPANION_PATTERNS = (GENERATION_CONFIG, *TOKENIZER_PATTERNS)
+PYTORCH_WEIGHTS = "pytorch_model.bin"
+PYTORCH_INDEX = "pytorch_model.bin.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+# The key of a saved config that tells a later save of the same model from another model's.
+FINGERPRINT = "fusedjax_origin"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +31,12 @@ class StoredTensor:
     name: str
     shape: tuple[int, ...]
     format: str
+    mapped: np.ndarray | None = dataclasses.field(default=None, compare=False)  # For a .bin file.
 
     def read(self, part: tuple[slice, ...] | None = None) -> np.ndarray:
         """Returns the tensor, or a part of it without reading the rest."""
+        if self.mapped is not None:
+            return np.array(self.mapped[part or ()], order="C")
         with _open(self.file) as contents:
             if part is None:
                 return contents.get_tensor(self.name)
@@ -46,75 +44,117 @@ class StoredTensor:
 
 
 def read_origin(folder: Path) -> Origin:
-    """Returns the folder's config, tokenizer and generation settings."""
-    if not (folder / CONFIG).is_file():
+    """Returns the folder's config, and its files other than the weights."""
+    files = list_files(folder)
+    if ADAPTER_CONFIG in files:
+        raise ValueError(
+            f"A checkpoint must hold whole weights and no PEFT adapter, and {folder} has an "
+            f"{ADAPTER_CONFIG}. Merge the adapter with PEFT's `merge_and_unload` and save to a new "
+            "folder or, to load the weights without it, move that file away."
+        )
+    if CONFIG not in files:
         raise FileNotFoundError(
             f"A checkpoint must have a {CONFIG}, and {folder} has none. Pass the folder that "
             "`save_pretrained` wrote."
         )
-    companions = [(name, (folder / name).read_bytes()) for name in find(folder, COMPANION_PATTERNS)]
-    return Origin(json.dumps(read_json(folder / CONFIG), sort_keys=True), tuple(companions))
+    settings = read_json(files[CONFIG])
+    settings.pop(FINGERPRINT, None)
+    config_json = json.dumps(settings, sort_keys=True)
+    return Origin(config_json, companions.read(files), stamp=stamp(files[CONFIG]))
+
+
+def stamp(file: Path) -> tuple[int, ...]:
+    """Returns what changes when a file is written again."""
+    status = file.stat()
+    return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
 def read_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Lists the folder's tensors, without reading their values."""
+    files = list_files(folder)
     tensors: dict[str, StoredTensor] = {}
-    for file in (folder / name for name in weight_files(folder)):
-        if not file.is_file():
+    for shard in weight_files(files):
+        if (file := files.get(shard)) is None:
+            if WEIGHTS in files:  # transformers reads that alone.
+                continue
             raise FileNotFoundError(
-                f"A checkpoint must have {WEIGHTS}, or every shard that {INDEX} lists. {file} is "
-                "missing. Copy it again, or convert .bin weights by saving them with transformers."
+                f"A checkpoint must have {WEIGHTS}, {PYTORCH_WEIGHTS}, or every shard that an "
+                f"index lists. {folder / shard} is missing. Copy or download it again."
             )
-        with _open(file) as contents:
-            for name in contents.keys():  # noqa: SIM118 (not a dictionary)
-                if name in tensors:
-                    raise ValueError(
-                        f"A tensor must be in one shard. `{name}` is in {tensors[name].file} and "
-                        f"in {file}. Check that all the shards come from the same save."
-                    )
-                header = contents.get_slice(name)
-                shape = tuple(header.get_shape())
-                tensors[name] = StoredTensor(file, name, shape, header.get_dtype())
+        for tensor in _tensors_in(file):
+            if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ValueError(
+                    f"A tensor must be in one shard. `{tensor.name}` is in {first.file} and in "
+                    f"{file}. Check that all the shards come from the same save."
+                )
     return tensors
 
 
-def weight_files(folder: Path) -> list[str]:
+def weight_files(files: dict[str, Path]) -> list[str]:
     """Returns the files that should hold the weights. As in transformers, a single file wins."""
-    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
-        return [WEIGHTS]
-    return indexed_shards(folder)
+    if WEIGHTS not in files:
+        if INDEX in files:
+            return indexed_shards(files[INDEX])
+        if PYTORCH_WEIGHTS in files:
+            return [PYTORCH_WEIGHTS]
+        if PYTORCH_INDEX in files:
+            return indexed_shards(files[PYTORCH_INDEX], (".bin", ".safetensors"))
+    with contextlib.suppress(KeyError, ValueError):
+        # Tools that put a draft head back give it a file of its own, and list both in an index.
+        if WEIGHTS in (shards := indexed_shards(files[INDEX])):
+            return shards
+    return [WEIGHTS]
 
 
-def indexed_shards(folder: Path) -> list[str]:
-    """Returns the names of the shards that the folder's index lists."""
-    weight_map = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(map(_is_shard_name, weight_map.values())):
+def indexed_shards(index: Path, suffixes: tuple[str, ...] = (".safetensors",)) -> list[str]:
+    """Returns the names of the shards that an index lists."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and name.endswith(suffixes) and Path(name).name == name
+        for name in weight_map.values()
+    ):
         raise ValueError(
-            f"{folder / INDEX} must have a `weight_map` from tensors to .safetensors files in the "
+            f"{index} must have a `weight_map` from tensors to {suffixes[0]} files in the "
             "same folder. Copy or download the checkpoint again."
         )
     return sorted(set(weight_map.values()))
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Returns the object in a JSON file, in any Unicode encoding."""
+    """Returns the object in a JSON file."""
+    return parse_json(str(file), file.read_bytes())
+
+
+def parse_json(name: str, data: bytes) -> dict[str, Any]:
+    """Returns the object in a file's contents, in any Unicode encoding."""
+    rule = f"{name} must hold a JSON object."
     try:
-        value = json.loads(file.read_bytes())
+        value = json.loads(data)
     except ValueError as error:
-        raise ValueError(f"{file} must be JSON. Reading it gave: {error}.") from error
+        raise ValueError(
+            f"{rule} Reading it gave: {error}. Repair it, or copy it again."
+        ) from error
     if not isinstance(value, dict):
-        raise ValueError(f"{file} must hold a JSON object. Received {type(value).__name__}.")
+        raise ValueError(f"{rule} Received {type(value).__name__}. Repair it, or copy it again.")
     return value
 
 
-def find(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    """Returns the files that match, relative to `folder`."""
-    files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
-    return sorted(file.relative_to(folder).as_posix() for file in files)
+def _tensors_in(file: Path) -> list[StoredTensor]:
+    if file.suffix == ".bin":
+        return [
+            StoredTensor(file, name, array.shape, _format(array.dtype), array)
+            for name, array in pytorch_files.map_tensors(file).items()
+        ]
+    with _open(file) as contents:
+        headers = {name: contents.get_slice(name) for name in contents.keys()}  # noqa: SIM118
+        return [
+            StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+            for name, header in headers.items()
+        ]
 
 
-def _is_shard_name(name: Any) -> bool:
-    return isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
+def _format(dtype: np.dtype) -> str:
+    return dtype.name.upper().replace("FLOAT", "F").replace("UINT", "U").replace("INT", "I")
 
 
 def _open(file: Path) -> Any:

@@ -1,6 +1,6 @@
 """The ids that end a completion and that pad it: the caller's, or else the checkpoint's."""
 
-import json
+import functools
 from typing import Any
 
 import jax
@@ -8,8 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusedjax._core import checks
+from fusedjax.models.companions import GENERATION_CONFIG
+from fusedjax.models.llama_config import FAMILIES
 from fusedjax.models.origin import Origin
-from fusedjax.models.reading import GENERATION_CONFIG
+from fusedjax.models.reading import parse_json
+
+# The tokenizer's files give a special token's text, under these keys.
+_NAMING = ("tokenizer_config.json", "special_tokens_map.json")
+_KEYS = {"eos_token_id": ("eos_token", "eot_token"), "pad_token_id": ("pad_token",)}
+# These give its id. The first that knows the token is right, and the small ones come first.
+_NUMBERING = ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "vocab.json")
 
 
 def end_ids(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
@@ -48,15 +56,50 @@ def _ids(name: str, given: Any, vocab_size: int, form: str, max_ndim: int) -> ja
 
 
 def _stored(origin: Origin, name: str, vocab_size: int) -> list[int]:
-    """Returns the checkpoint's ids. Some have placeholders such as -1, which are left out."""
+    """Returns every id that any of the checkpoint's files gives, less placeholders such as -1.
+
+    No one file is enough. Qwen3.5's config has only the end of a document, and only its tokenizer
+    has the end of a turn.
+    """
+    files, settings = dict(origin.companions), origin.settings
+    generation = _parse(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}"))
+    values = [each.get(name) for each in (generation, settings, settings.get("text_config") or {})]
+    tokenizer = tuple(each for each in origin.companions if each[0] in _NAMING + _NUMBERING)
+    ids = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    ids = [each for each in (*ids, *_tokenizer_ids(tokenizer, name)) if each is not None]
+    if not ids and name not in settings and settings["model_type"] in FAMILIES:
+        ids = [FAMILIES[settings["model_type"]].defaults.get(name)]
+    return list(dict.fromkeys(each for each in ids if type(each) is int and 0 <= each < vocab_size))
+
+
+@functools.lru_cache(maxsize=8)  # Every `generate` asks, and a tokenizer.json has megabytes.
+def _tokenizer_ids(companions: tuple[tuple[str, bytes], ...], name: str) -> tuple[int | None, ...]:
+    files = dict(companions)
+    naming = [_parse(file, files[file]) for file in _NAMING if file in files]
+    tokens = (each.get(key) for each in naming for key in _KEYS[name])
+    texts = (token.get("content") if isinstance(token, dict) else token for token in tokens)
+    ids: dict[str, int | None] = dict.fromkeys(text for text in texts if isinstance(text, str))
+    for file in _NUMBERING:
+        if file in files and None in ids.values():
+            known = _vocabulary(file, _parse(file, files[file]))
+            ids = {text: known.get(text) if each is None else each for text, each in ids.items()}
+    return tuple(ids.values())
+
+
+def _vocabulary(file: str, contents: dict[str, Any]) -> dict[str, int]:
+    if file == "tokenizer_config.json":
+        added = contents.get("added_tokens_decoder") or {}
+        return {token["content"]: int(number) for number, token in added.items()}
+    if file != "tokenizer.json":
+        return contents
+    vocabulary = (contents.get("model") or {}).get("vocab") or {}
+    if isinstance(vocabulary, list):  # A unigram model lists each piece with its score.
+        vocabulary = {text: number for number, (text, _) in enumerate(vocabulary)}
+    return vocabulary | {each["content"]: each["id"] for each in contents.get("added_tokens") or ()}
+
+
+def _parse(file: str, data: bytes) -> dict[str, Any]:
     try:
-        generation = dict(json.loads(dict(origin.companions).get(GENERATION_CONFIG, "{}")))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"The checkpoint's {GENERATION_CONFIG} must hold a JSON object. Reading it gave: "
-            f"{error}. Repair it, or pass `eos_token_id` and `pad_token_id`."
-        ) from error
-    sources = generation, origin.settings, origin.settings.get("text_config") or {}
-    value = next((each[name] for each in sources if each.get(name) is not None), None)
-    ids = value if isinstance(value, list) else [value]
-    return [each for each in ids if isinstance(each, int) and 0 <= each < vocab_size]
+        return parse_json(f"The checkpoint's {file}", data)
+    except ValueError as error:
+        raise ValueError(f"{error} Or pass `eos_token_id` and `pad_token_id`.") from error

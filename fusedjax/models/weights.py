@@ -1,7 +1,7 @@
 """Translates between a model's parameters and the tensors of a Hugging Face checkpoint."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +12,12 @@ from jax.sharding import NamedSharding
 
 from fusedjax.models.adapters import merged_projection
 from fusedjax.models.decoder import Decoder
+from fusedjax.models.matching import check_shapes, listed
 from fusedjax.models.reading import StoredTensor
 from fusedjax.models.sharding import on_host, parameters_of
 
 ParameterPath = tuple[Any, ...]
 
-_HEAD = "lm_head.weight"
-_FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
-_COMPARED_ROWS = 4096
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
 
 
@@ -36,26 +34,15 @@ def load_weights(
     tensors: dict[str, StoredTensor],
     shardings: dict[ParameterPath, NamedSharding] | None = None,
 ) -> None:
-    """Fills an abstract model, having checked every tensor's name, shape and format."""
+    """Fills an abstract model from the tensors that `matching` found to be its own."""
     parameters = _parameters(model)
-    tensors, name_of = model.config.own_tensors(tensors), functools.partial(_tensor_name, model)
-    embedding = name_of(("embed_tokens", "embedding"))
     shapes = {
-        name_of(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        _short_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
         for path, parameter in parameters.items()
     }
-    if _HEAD not in shapes and _HEAD in tensors:
-        # `safetensors.torch.save_model` keeps a tied table under the head's name alone.
-        tensors.setdefault(embedding, tensors[_HEAD])
-    tied_copy = None if _HEAD in shapes else tensors.pop(_HEAD, None)
-    _check_tensors(tensors, shapes)
-    if tied_copy is not None and not _are_equal(tied_copy, tensors[embedding]):
-        raise ValueError(
-            f"With `tie_word_embeddings`, `{_HEAD}` must be absent or equal to `{embedding}`. "
-            "They differ. To keep both, set `tie_word_embeddings` to false in config.json."
-        )
+    check_shapes(tensors, shapes, functools.partial(_full_name, model))
     for path, parameter in parameters.items():
-        tensor, is_transposed = tensors[name_of(path)], path[-1] == "kernel"
+        tensor, is_transposed = tensors[_short_name(path)], path[-1] == "kernel"
         if shardings is None:
             array = jnp.asarray(tensor.read(), parameter.dtype)
             parameter.set_value(array.T if is_transposed else array)
@@ -65,8 +52,13 @@ def load_weights(
             )
 
 
-def export_weights(model: Decoder, template: Decoder) -> dict[str, PendingTensor]:
-    """Returns `model`'s tensors with adapters merged, if they fit the abstract `template`."""
+def export_weights(
+    model: Decoder, template: Decoder, dtype: np.dtype | None
+) -> dict[str, PendingTensor]:
+    """Returns `model`'s tensors with adapters merged, if they fit the abstract `template`.
+
+    With no `dtype`, each keeps that of its parameter, whatever its adapter's is.
+    """
     tensors: dict[str, PendingTensor] = {}
     saved: set[int] = set()
     for path, expected in _parameters(template).items():
@@ -79,12 +71,14 @@ def export_weights(model: Decoder, template: Decoder) -> dict[str, PendingTensor
                 f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
             )
         saved.update(map(id, variables))
-        fetch = functools.partial(_fetch, layer, path, is_projection)
-        tensors[_tensor_name(template, path)] = PendingTensor(array.nbytes, array.dtype, fetch)
+        stored = np.dtype(variables[0].dtype if dtype is None else dtype)
+        fetch = functools.partial(_fetch, layer, path, is_projection, stored)
+        name = _full_name(template, _short_name(path))
+        tensors[name] = PendingTensor(array.size * stored.itemsize, stored, fetch)
     extra = [_dotted(path) for path, value in _parameters(model).items() if id(value) not in saved]
     if extra:
         raise ValueError(
-            f"A checkpoint has no place for these parameters: {_listed(extra)}. Merge them into "
+            f"A checkpoint has no place for these parameters: {listed(extra)}. Merge them into "
             "the model's own or remove them, or save the whole state with Orbax."
         )
     return tensors
@@ -105,39 +99,6 @@ def _read_parts(
     return jax.make_array_from_callback(
         shape, sharding, lambda index: read(*map(slice.indices, index or (), shape))
     )
-
-
-def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
-    """Compares two tables, without holding either."""
-    if first.shape != second.shape:
-        return False
-    rows = first.shape[0]
-    starts = range(0, rows, _COMPARED_ROWS)
-    parts = ((slice(start, min(start + _COMPARED_ROWS, rows)),) for start in starts)
-    return all(np.array_equal(first.read(part), second.read(part)) for part in parts)
-
-
-def _check_tensors(tensors: dict[str, StoredTensor], shapes: dict[str, tuple[int, ...]]) -> None:
-    faults = {
-        "Missing": [name for name in shapes if name not in tensors],
-        "Unexpected": [name for name in tensors if name not in shapes],
-        "Wrong shape": [
-            f"{name} is {tensor.shape}, not {shapes[name]}"
-            for name, tensor in tensors.items()
-            if tensor.shape != shapes.get(name, tensor.shape)
-        ],
-        "Quantised": [
-            f"{name} is {tensor.format}"
-            for name, tensor in tensors.items()
-            if tensor.format not in _FLOAT_FORMATS
-        ],
-    }
-    found = [f"{kind}: {_listed(names)}." for kind, names in faults.items() if names]
-    if found:
-        raise ValueError(
-            f"The checkpoint's tensors must be those that its config describes. {' '.join(found)} "
-            "Check that the config and the weights come from the same model."
-        )
 
 
 def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Any:
@@ -180,26 +141,33 @@ def _read_parameter(
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
 
 
-def _fetch(layer: Any, path: ParameterPath, is_projection: bool) -> np.ndarray:
+def _fetch(layer: Any, path: ParameterPath, is_projection: bool, dtype: np.dtype) -> np.ndarray:
     array = _read_parameter(layer, path, is_projection)[0]
-    # safetensors writes an array's buffer as it lies, whatever its strides.
-    return np.ascontiguousarray(on_host(array.T if path[-1] == "kernel" else array))
+    values = on_host(array.T if path[-1] == "kernel" else array)
+    with np.errstate(over="ignore"):
+        # safetensors writes an array's buffer as it lies, whatever its strides.
+        stored = np.ascontiguousarray(values, dtype)
+    if dtype != values.dtype and np.isinf(stored).sum() > np.isinf(values).sum():
+        raise ValueError(
+            f"`dtype` must be able to hold every weight. Received {dtype.name}, and "
+            f"`{_dotted(path)}` reaches {float(abs(values).max()):g}. Pass a wider `dtype`."
+        )
+    return stored
 
 
 def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
     return dict(parameters_of(model))
 
 
-def _tensor_name(model: Decoder, path: ParameterPath) -> str:
-    prefix = {"lm_head": (), "visual": ("model",)}.get(path[0], (model.config.decoder_prefix,))
+def _short_name(path: ParameterPath) -> str:
     name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
-    return _dotted((*prefix, *path[:-1], name))
+    return _dotted((*path[:-1], name))
+
+
+def _full_name(model: Decoder, short_name: str) -> str:
+    prefixes = {"lm_head": "", "visual": "model."}
+    return prefixes.get(short_name.split(".")[0], f"{model.config.decoder_prefix}.") + short_name
 
 
 def _dotted(path: ParameterPath) -> str:
     return ".".join(map(str, path))
-
-
-def _listed(names: Iterable[str], most: int = 8) -> str:
-    names = list(names)
-    return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")

@@ -1,74 +1,82 @@
 """Writes a Hugging Face checkpoint folder, so that it is whole whenever the process stops.
 
-Files are written to a hidden folder and then renamed into place. One rename, or one deletion,
-switches readers from the old weights to the new. Nothing could switch the config at that same
-instant, so the caller makes sure that the old config describes the new weights too.
+Our own reader sees all of the files change at once. Other libraries see them arrive in turn, and
+one rename or deletion switches those from the old weights to the new. So the caller makes sure
+that the old config describes the new weights too.
 """
 
 import contextlib
 import json
-import os
 import re
 import shutil
-import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
-from fusedjax.models import reading
+from fusedjax.models import companions, reading, staging
 from fusedjax.models.extras import require
-from fusedjax.models.reading import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from fusedjax.models.origin import Origin
+from fusedjax.models.reading import CONFIG, FINGERPRINT, INDEX, WEIGHTS
 from fusedjax.models.weights import PendingTensor
 
 # A save holds one shard in host memory.
 MAX_SHARD_BYTES = 4 * 2**30
 
-_STAGING_PREFIX = ".fusedjax-saving-"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 
 
 def write_checkpoint(
-    folder: Path,
-    settings: dict[str, Any],
-    tensors: dict[str, PendingTensor],
-    companions: dict[str, bytes],
+    folder: Path, settings: dict[str, Any], tensors: dict[str, PendingTensor], origin: Origin
 ) -> None:
-    """Writes the config and weights, and the companions that the folder lacks."""
-    safetensors = require("safetensors.numpy", "Saving a checkpoint")
+    """Writes the config, the weights and the origin's files, and deletes what they make stale."""
     folder.mkdir(parents=True, exist_ok=True)
-    old_shards = _existing_shards(folder)
+    staging.finish(folder)
+    files, own = staging.list_files(folder), dict(origin.companions)
+    fingerprint = companions.fingerprint(origin)
+    if _holds_another_checkpoint(files, origin, fingerprint):
+        names, stale = companions.replacing(own, files)
+    else:
+        names, stale = companions.completing(own, files, folder), set()
+
+    old_shards = _existing_shards(files)
     shards = _plan_shards(tensors, taken=old_shards)
-    small_files = _missing_companions(folder, companions)
+    small_files = {name: own[name] for name in sorted(names)}
     if WEIGHTS not in shards:
         small_files[INDEX] = _json(_index(shards, tensors))
-    small_files[CONFIG] = _json(settings)
+    small_files[CONFIG] = _json(settings | {FINGERPRINT: fingerprint})
+    # A new folder is no checkpoint until its config arrives, last.
+    new = [*shards, *small_files]
+    # Readers prefer the single file to the index, and need the shards while the index is there.
+    gone = [name for name in (WEIGHTS, INDEX, *old_shards, *stale) if name not in new]
 
-    for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as temporary:
-        staging = Path(temporary)
-        for file, contents in small_files.items():
-            (staging / file).parent.mkdir(exist_ok=True)
-            (staging / file).write_bytes(contents)
-        for file, names in shards.items():
-            arrays = {name: tensors[name].fetch() for name in names}
-            safetensors.save_file(arrays, staging / file, metadata={"format": "pt"})
-            del arrays
+    with staging.changing(folder, new, gone) as staged:
+        for name, contents in small_files.items():
+            (staged / name).write_bytes(contents)
+        for name, members in shards.items():
+            _write_shard(staged / name, {each: tensors[each].fetch() for each in members})
             # safetensors ignores the umask, and would hide the weights from the user's team.
             with contextlib.suppress(OSError):  # Some mounted drives have no modes.
-                shutil.copymode(staging / CONFIG, staging / file)
-        # A new folder is no checkpoint until its config arrives, last.
-        files = [*shards, *small_files]
-        for file in files:
-            _flush(staging / file)
-        for file in files:
-            (folder / file).parent.mkdir(exist_ok=True)
-            os.replace(staging / file, folder / file)
+                shutil.copymode(staged / CONFIG, staged / name)
 
-    # Readers prefer the single file to the index, and need the shards while the index is there.
-    for stale in (WEIGHTS, INDEX, *old_shards):
-        if stale not in files:
-            (folder / stale).unlink(missing_ok=True)
+
+def _holds_another_checkpoint(files: dict[str, Path], origin: Origin, fingerprint: str) -> bool:
+    """Otherwise, any file that differs from the model's own is one that the user put there."""
+    if CONFIG not in files:
+        return WEIGHTS in files or INDEX in files
+    if reading.stamp(files[CONFIG]) == origin.stamp:
+        return False
+    return reading.read_json(files[CONFIG]).get(FINGERPRINT) != fingerprint
+
+
+def _write_shard(file: Path, arrays: dict[str, Any]) -> None:
+    safetensors = require("safetensors", "Saving a checkpoint")
+    save_file = require("safetensors.numpy", "Saving a checkpoint").save_file
+    try:
+        save_file(arrays, file, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(
+            f"Could not write {file}: {error}. The folder is as it was. Check that its disk has "
+            "room for the new checkpoint beside any old one."
+        ) from error
 
 
 def _plan_shards(tensors: dict[str, PendingTensor], taken: set[str]) -> dict[str, list[str]]:
@@ -93,28 +101,12 @@ def _plan_shards(tensors: dict[str, PendingTensor], taken: set[str]) -> dict[str
         attempt += 1
 
 
-def _existing_shards(folder: Path) -> set[str]:
+def _existing_shards(files: dict[str, Path]) -> set[str]:
     """Returns the shards that the index lists, and any that an interrupted save left."""
-    shards = {file.name for file in folder.iterdir() if _SHARD.fullmatch(file.name)}
-    return shards.union(reading.indexed_shards(folder) if (folder / INDEX).is_file() else ())
-
-
-def _missing_companions(folder: Path, companions: dict[str, bytes]) -> dict[str, bytes]:
-    """Leaves what the user put in the folder alone, and never mixes two tokenizers' files."""
-    missing = {name: data for name, data in companions.items() if not (folder / name).exists()}
-    different = [
-        name
-        for name in reading.find(folder, reading.TOKENIZER_PATTERNS)
-        if (folder / name).read_bytes() != companions.get(name)
-    ]
-    if not different or companions.keys() <= {GENERATION_CONFIG}:
-        return missing
-    warnings.warn(
-        f"Kept the tokenizer that is already in {folder}, although its {', '.join(different)} "
-        "did not come with this model. To get the model's own, save to an empty folder.",
-        stacklevel=6,
-    )
-    return {name: data for name, data in missing.items() if name == GENERATION_CONFIG}
+    shards = set(filter(_SHARD.fullmatch, files))
+    with contextlib.suppress(KeyError, ValueError):  # A broken index is replaced like any other.
+        shards.update(reading.indexed_shards(files[INDEX]))
+    return shards
 
 
 def _index(shards: dict[str, list[str]], tensors: dict[str, PendingTensor]) -> dict[str, Any]:
@@ -126,9 +118,3 @@ def _index(shards: dict[str, list[str]], tensors: dict[str, PendingTensor]) -> d
 
 def _json(value: dict[str, Any]) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()
-
-
-def _flush(file: Path) -> None:
-    # Otherwise a power cut could keep the rename and lose the contents.
-    with file.open("rb+") as stream:
-        os.fsync(stream.fileno())

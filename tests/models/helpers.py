@@ -16,6 +16,7 @@ TINY = {
     "num_hidden_layers": 1,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+    "eos_token_id": None,  # Or Llama's default would end some rows early.
 }
 
 

@@ -102,6 +102,9 @@ def test_log_probs_and_every_gradient(family, tmp_path):
         {"rope_parameters": YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 2.0}},
         {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}},
         {"rope_parameters": YARN | {"attention_factor": 1.5}},
+        {"rope_scaling": YARN | {"attn_factor": 0.88, "finetuned": True}},
+        {"rope_scaling": YARN | {"factor": None}},
+        {"rope_scaling": {"factor": 2.0}},
     ],
 )
 def test_rope_frequencies(rope):
@@ -116,8 +119,11 @@ def test_rope_frequencies(rope):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
 def test_absent_keys_mean_what_they_do_to_transformers(model_type):
     settings = TINY | {"model_type": model_type, "num_attention_heads": 64, "hidden_size": 128}
+    settings |= {"rope_scaling": dict(LLAMA3), "use_sliding_window": True, "num_hidden_layers": 30}
     del settings["num_key_value_heads"]
-    filled = json.loads(transformers.AutoConfig.for_model(**settings).to_json_string())
+    filled = json.loads(
+        transformers.AutoConfig.for_model(**copy.deepcopy(settings)).to_json_string()
+    )
     assert LlamaConfig.from_settings(settings) == LlamaConfig.from_settings(filled)
 
 

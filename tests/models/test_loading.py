@@ -1,5 +1,7 @@
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from fusedjax import models
-from fusedjax.models import writing
+from fusedjax.models import families, writing
 from tests.models.helpers import TINY, same_weights, tiny_model
 
+SERVED = ("owner/name", None), ("owner/tagged", "v2"), ("owner/cached", None)
 EMBEDDING, UP = "model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight"
 
 
@@ -34,10 +37,11 @@ def edit_tensors(folder, changes):
     ("changes", "message"),
     [
         ({UP: None}, f"Missing: {UP}"),
-        ({"score.weight": np.ones(3)}, "Unexpected: score.weight"),
+        ({f"{UP}_scale": np.ones(3)}, f"Unexpected: {UP}_scale"),
+        ({UP.removeprefix("model."): np.ones((37, 24))}, f"stored once.*{UP}"),
         ({UP: np.ones((24, 37))}, rf"{UP} is \(24, 37\), not \(37, 24\)"),
         ({UP: np.ones((37, 24), np.int8)}, f"{UP} is I8"),
-        ({"lm_head.weight": np.ones((131, 24))}, "`tie_word_embeddings`, `lm_head.weight`"),
+        ({"lm_head.weight": np.ones((130, 24))}, r"lm_head.weight is \(130, 24\)"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, changes, message):
@@ -100,16 +104,65 @@ def test_a_path_that_is_no_folder(folder):
         models.from_pretrained(folder / "model.safetensors")
 
 
+@pytest.mark.parametrize("url", ["gs://bucket/run", "s3://bucket/run", Path("gs://bucket/run")])
+def test_a_url_does_not_become_a_local_folder(url, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=r"local path.*bucket"):
+        models.save_pretrained(model, url)
+    with pytest.raises(ValueError, match=r"local path.*bucket"):
+        models.from_pretrained(url)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_adapter_is_neither_ignored_nor_saved_under(model, folder):
+    (folder / "adapter_config.json").write_text("{}")
+    for _ in ("beside the weights", "alone"):
+        with pytest.raises(ValueError, match="PEFT adapter"):
+            models.from_pretrained(folder)
+        with pytest.raises(FileExistsError, match="PEFT adapter"):
+            models.save_pretrained(model, folder)
+        (folder / "config.json").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("name", ["num_hidden_layers", "vocab_size", "intermediate_size"])
+def test_a_config_beyond_its_tensors_is_refused_before_building(name, folder, monkeypatch):
+    (folder / "config.json").write_text(json.dumps(TINY | {name: 50_000}))
+    monkeypatch.delattr(families, "build")
+    with pytest.raises(ValueError, match=f"`{name}`.*Received 50000"):
+        models.from_pretrained(folder)
+
+
+def test_the_work_of_saving_and_loading_is_linear_in_the_layers(tmp_path):
+    def count_calls(layers):
+        model, calls = tiny_model(num_hidden_layers=layers), [0]
+
+        def count(*_):
+            calls[0] += 1
+
+        sys.setprofile(count)
+        try:
+            models.save_pretrained(model, tmp_path / str(layers))
+            models.from_pretrained(tmp_path / str(layers))
+        finally:
+            sys.setprofile(None)
+        return calls[0]
+
+    _, one, three, five = map(count_calls, (1, 1, 3, 5))  # The first fills JAX's caches.
+    assert five - three < 1.03 * (three - one)
+
+
 class TestHub:
     @pytest.fixture
     def cache(self, folder, tmp_path, monkeypatch):
-        """Serves `folder` as owner/name, and returns the folder that downloads go to."""
+        """Serves `folder` under those names, and returns the folder that downloads go to."""
         hub = pytest.importorskip("huggingface_hub")
         cache = tmp_path / "cache"
         cache.mkdir()
 
-        def download(hub_id, allow_patterns):
-            if hub_id != "owner/name":
+        def download(hub_id, allow_patterns, revision=None, local_files_only=False):
+            if hub_id == "owner/cached" and "*.md" in allow_patterns:
+                raise hub.errors.IncompleteSnapshotError("Offline, with no README.md", str(cache))
+            if (hub_id, revision) not in SERVED:
                 raise RuntimeError("404\nNot found")
             for file in (file for pattern in allow_patterns for file in folder.glob(pattern)):
                 shutil.copy(file, cache)
@@ -120,10 +173,30 @@ class TestHub:
 
     def test_only_what_is_needed_is_downloaded(self, model, folder, cache):
         (folder / "consolidated.safetensors").touch()
-        (folder / "tokenizer.json").touch()
+        (folder / "pytorch_model.bin").touch()
+        kept = {"tokenizer.json", "preprocessor_config.json", "LICENSE"}
+        for name in kept:
+            (folder / name).touch()
         assert same_weights(models.from_pretrained("owner/name"), model)
         downloaded = {file.name for file in cache.iterdir()}
-        assert downloaded == {"config.json", "model.safetensors", "tokenizer.json"}
+        assert downloaded == {"config.json", "model.safetensors", *kept}
+
+    def test_a_revision(self, model, folder, cache):
+        assert same_weights(models.from_pretrained("owner/tagged", revision="v2"), model)
+        with pytest.raises(OSError, match="the revision"):
+            models.from_pretrained("owner/tagged", revision="v3")
+        with pytest.raises(ValueError, match="`revision` is for a Hub id"):
+            models.from_pretrained(folder, revision="v2")
+
+    def test_a_cache_without_the_readme_is_enough_offline(self, model, cache):
+        assert same_weights(models.from_pretrained("owner/cached"), model)
+
+    def test_a_repository_with_only_pytorchs_format(self, model, folder, cache):
+        torch = pytest.importorskip("torch")
+        tensors = load_file(folder / "model.safetensors")
+        torch.save({n: torch.tensor(t) for n, t in tensors.items()}, folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+        assert same_weights(models.from_pretrained("owner/name"), model)
 
     def test_an_unsupported_model_fails_before_its_weights_are_fetched(self, folder, cache):
         (folder / "config.json").write_text(json.dumps(TINY | {"model_type": "gpt2"}))

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 from fusedjax import linear_cross_entropy, models, shift_labels
 from tests.models.helpers import (
@@ -93,11 +94,15 @@ def test_a_save_merges_adapters_and_leaves_the_model_as_it_was(tmp_path):
     np.testing.assert_array_equal(jitted_logits(model, TOKENS), want)
 
 
-def test_a_small_update_survives_a_save_over_bfloat16_weights(tmp_path):
+def test_a_save_keeps_the_bases_dtype_unless_a_small_update_needs_float32(tmp_path):
     model = adapted(param_dtype=jnp.bfloat16)
     adapter = model.layers[0].self_attn.q_proj
     adapter.lora_b[...] = jnp.full_like(adapter.lora_b[...], 1e-4)
     models.save_pretrained(model, tmp_path)
+    assert {each.dtype.name for each in load_file(tmp_path / "model.safetensors").values()} == {
+        "bfloat16"
+    }
+    models.save_pretrained(model, tmp_path, dtype=jnp.float32)
     saved = models.from_pretrained(tmp_path).layers[0].self_attn.q_proj.kernel[...]
     update = saved - adapter.base_module.kernel[...]
     assert_close(update, adapter.lora_a[...] @ adapter.lora_b[...], 1e-3)

@@ -1,7 +1,6 @@
 """A model is made, loaded and saved on a mesh, and is never whole on one device."""
 
 import math
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from flax import nnx
 
 from fusedjax import Axes, models
 from fusedjax.models.reading import StoredTensor
-from tests.models.helpers import TINY, assert_close, random_tokens, same_weights, tiny_model
+from tests.models.helpers import TINY, same_weights, tiny_model
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices, part_shape
 
 pytestmark = needs_eight_devices
@@ -104,15 +103,3 @@ def test_axes_need_a_mesh_that_has_them(tmp_path):
         models.from_pretrained(tmp_path, axes=Axes(heads="model"))
     with pytest.raises(ValueError, match="a mesh that has devices"):
         models.from_pretrained(tmp_path, axes=Axes(batch="data", mesh=mesh.abstract_mesh))
-
-
-def test_a_pickle_from_before_axes_opens():
-    model, tokens = tiny_model(), random_tokens(1, 3)
-    call = jax.jit(lambda model: model(tokens))
-    want = call(model)
-    for _, module in nnx.iter_modules(model):
-        if "axes" in vars(module):
-            del module.axes
-    opened = pickle.loads(pickle.dumps(model))
-    assert opened.head.axes is None
-    assert_close(call(opened), want)

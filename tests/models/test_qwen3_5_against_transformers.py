@@ -14,8 +14,16 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 from fusedjax import linear_log_probs, models
-from tests.models.helpers import assert_close, by_name, random_values, randomised, same_weights
-from tests.models.qwen3_5 import MULTIMODAL, ROWS, TEXT, arguments, processed
+from tests.models.helpers import (
+    assert_close,
+    by_name,
+    jitted_logits,
+    random_tokens,
+    random_values,
+    randomised,
+    same_weights,
+)
+from tests.models.qwen3_5 import MULTIMODAL, ROWS, TEXT, arguments, processed, small_qwen
 
 LABELS = np.random.default_rng(1).integers(TEXT["vocab_size"], size=(2, 18))
 COTANGENT = np.random.default_rng(2).standard_normal(LABELS.shape, np.float32)
@@ -153,7 +161,7 @@ def test_transformers_loads_a_save_with_an_adapter(settings, tmp_path):
         assert_close(got, want.numpy() + update, 1e-6, name)
 
 
-def test_a_published_checkpoint_s_draft_head_and_extra_settings_are_passed_over(pair, tmp_path):
+def test_a_published_checkpoint_s_draft_head_and_extra_settings_are_kept(pair, tmp_path):
     models.save_pretrained(pair[1], tmp_path)
     weights = tmp_path / "model.safetensors"
     save_file(load_file(weights) | {"mtp.fc.weight": np.ones((24, 48), np.float32)}, weights)
@@ -162,7 +170,63 @@ def test_a_published_checkpoint_s_draft_head_and_extra_settings_are_passed_over(
         "attn_output_gate": True,
         "mlp_only_layers": [],
         "mtp_num_hidden_layers": 1,
+        "dtype": "bfloat16",
     }
     config["vision_config"] |= {"deepstack_visual_indexes": [], "rope_parameters": None}
     (tmp_path / "config.json").write_text(json.dumps(config))
+    model = models.from_pretrained(tmp_path)
+    assert same_weights(model, pair[1])
+    models.save_pretrained(model, tmp_path)
+    assert load_file(weights)["mtp.fc.weight"].all()
+    assert transformers.AutoConfig.from_pretrained(tmp_path).text_config.mtp_num_hidden_layers == 1
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).dtype == torch.float32
+
+
+def assert_same_text_model(model, folder, auto_class=transformers.AutoModelForCausalLM):
+    loaded, report = auto_class.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    tokens = random_tokens(1, 7)
+    assert_close(jitted_logits(model, tokens), loaded(torch.tensor(tokens)).logits.detach(), 1e-4)
+
+
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_both_of_transformers_classes_read_a_tied_save_of_a_brief_config(where, tmp_path):
+    settings = copy.deepcopy(MULTIMODAL)
+    (settings["text_config"] if where == "inside" else settings)["tie_word_embeddings"] = True
+    del settings["vision_config"]["out_hidden_size"], settings["text_config"]["model_type"]
+    model = small_qwen(settings)
+    models.save_pretrained(model, tmp_path)
+    assert_same_text_model(model, tmp_path)
+    assert_same_text_model(model, tmp_path, transformers.AutoModelForImageTextToText)
+
+    # The config as it was given opens too, and so does one with transformers' outer default.
+    for outer in ({}, {"tie_word_embeddings": where == "outside"}):
+        (tmp_path / "config.json").write_text(json.dumps(settings | outer))
+        assert same_weights(models.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("lacks", ["the tower's tensors", "the tower's config"])
+def test_a_text_model_cut_out_of_a_multimodal_one(lacks, pair, tmp_path):
+    models.save_pretrained(pair[1], tmp_path)
+    file = tmp_path / "model.safetensors"
+    stored = load_file(file)
+    if lacks == "the tower's tensors":
+        stored = {name: each for name, each in stored.items() if ".visual." not in name}
+        save_file(stored, file)
+    else:
+        config = TEXT | {"architectures": ["Qwen3_5ForConditionalGeneration"]}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    model = models.from_pretrained(tmp_path, dtype=jnp.float32)
+    assert model.visual is None
+    assert_same_text_model(model, tmp_path)
+    models.save_pretrained(model, tmp_path)
+    assert len(load_file(file)) == len(stored)
+    assert_same_text_model(model, tmp_path)
+
+
+def test_the_doubled_prefixes_that_transformers_5_5_wrote(pair, tmp_path):
+    models.save_pretrained(pair[1], tmp_path)
+    file = tmp_path / "model.safetensors"
+    prefix = "model.language_model."
+    save_file({n.replace("model.", prefix, 1): t for n, t in load_file(file).items()}, file)
     assert same_weights(models.from_pretrained(tmp_path), pair[1])
