@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks
+from fusedjax._core import checks, masks
 from fusedjax._core.axes import Axes
 from fusedjax._core.sequences import sequence_starts
 from fusedjax.losses.head import Head
@@ -127,7 +127,9 @@ class Decoder(nnx.Module):
             segment_ids: `[..., length]`. A run of one id is a sequence, and attends only to
                 itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
             positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
-                Qwen3.5 also takes `[3, ..., length]`: time, height and width.
+                Without `segment_ids` or a `cache`, a position that is no greater than the one
+                before it starts a new sequence. Qwen3.5 also takes `[3, ..., length]` (time, height
+                and width), or `[4, ..., length]` with the text's own positions first.
             embeddings: `[..., length, hidden_size]`, to use instead of looking `tokens` up.
             vision: From `prepare_vision`, for the placeholders among these `tokens`. A patch with
                 no placeholder is an error or, under `jit`, makes its row NaN.
@@ -179,16 +181,18 @@ class Decoder(nnx.Module):
             x = self._look_up(ids, is_padding)
         if vision is not None:
             x = self._with_vision(x, vision, rows)
+        if segments is not None:
+            x = jnp.where(segments[..., None] == masks.UNREADABLE, jnp.nan, x)
         x = _zero_padding(x, is_padding).astype(self.dtype)
         x = keep_split(self.axes, x, "batch", "sequence")
         if cache is None:
-            x = self._whole_rows(x, rows)
+            x = self._whole_rows(x, rows.with_documents())
         else:
             x, cache = self._continued_rows(x, rows, cache)
         return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
 
     def _whole_rows(self, x: jax.Array, rows: Inputs) -> jax.Array:
-        segment_ids, positions = rows.segment_ids, rows.positions
+        segment_ids, positions = rows.segment_ids, rows.rotary_positions
         starts = None if segment_ids is None else sequence_starts(segment_ids)
         if positions is None and rows.vision is not None:
             positions = rows.vision.positions(x.shape[1], segment_ids, starts)
@@ -201,7 +205,7 @@ class Decoder(nnx.Module):
         return x
 
     def _continued_rows(self, x: jax.Array, rows: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:
-        segment_ids, positions = rows.segment_ids, rows.positions
+        segment_ids, positions = rows.segment_ids, rows.rotary_positions
         if positions is None and rows.vision is not None:
             positions = cache.positions[:, None, None] + rows.vision.positions(
                 x.shape[1], segment_ids, None

@@ -1,6 +1,8 @@
 """Batched sampling, as one compiled loop."""
 
+import contextlib
 import dataclasses
+import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,11 +50,12 @@ def generate(
         key: A JAX random key. It may be `None` if `temperature` is 0.
         max_new_tokens: The most tokens to sample for a row, its end token included.
         segment_ids: A tokenizer's attention mask, `[..., length]`: 1 on a row's prompt, and 0 on
-            any padding to its left or right.
+            any padding to its left or right. Without it, the pad id marks the padding, as in
+            transformers, unless it is also an end id.
         vision: From `prepare_vision`, for the placeholders in the prompts. It serves the returned
             tokens too.
         temperature: Divides the logits. 0 takes the likeliest token.
-        top_k: Sample from only this many of the likeliest tokens.
+        top_k: Sample from only this many of the likeliest tokens. `None`, 0 and -1 mean all.
         top_p: Then from only the fewest that hold this share of the probability.
         eos_token_id: The id, or ids, after which a row stops. By default the checkpoint's.
             With `()`, every row runs to `max_new_tokens`.
@@ -87,7 +90,10 @@ def generate(
         )
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
     mesh = model._mesh(checks.integer_array("tokens", tokens))
-    prompts, shape = Prompts.checked(tokens, segment_ids, vocab_size, mesh)
+    end_ids = special_tokens.end_ids(eos_token_id, model.origin, vocab_size)
+    pad_id = special_tokens.pad_id(pad_token_id, model.origin, vocab_size)
+    marker = None if segment_ids is not None else _padding_marker(model, pad_token_id, end_ids)
+    prompts, shape = Prompts.checked(tokens, segment_ids, marker, vocab_size, mesh)
     _check_placeholders(model, prompts, vision)
     if vision is not None:
         # The loop feeds each prompt's last token as text, so that one can be no placeholder.
@@ -99,11 +105,11 @@ def generate(
         _checked_key(key, temperature),
         jnp.asarray(temperature, dtype),
         None if top_p is None else jnp.asarray(_checked_top_p(top_p), dtype),
-        special_tokens.end_ids(eos_token_id, model.origin, vocab_size),
-        special_tokens.pad_id(pad_token_id, model.origin, vocab_size),
+        end_ids,
+        pad_id,
     )
     steps = checks.size("max_new_tokens", max_new_tokens)
-    sizes = _Sizes(steps, checks.positive_size("top_k", top_k))
+    sizes = _Sizes(steps, _checked_top_k(top_k))
     arguments = prompts, vision, settings, sizes
     if mesh is None:
         results = _generate(model, *arguments)
@@ -200,6 +206,19 @@ def _for_decoding(model: Decoder) -> Decoder:
     return model
 
 
+def _padding_marker(model: Decoder, pad_token_id: Any, end_ids: jax.Array) -> jax.Array | None:
+    """Returns the id that is padding in a prompt with no mask, or -1 or `None` if none is."""
+    origin, vocab_size = model.origin, model.config.vocab_size
+    if pad_token_id is None and not special_tokens._stored(origin, "pad_token_id", vocab_size):
+        return None
+    pad_id = special_tokens.pad_id(pad_token_id, origin, vocab_size)
+    # The checkpoint's end ids close the turns within a prompt, whatever this call stops at.
+    # If its files cannot be read, the caller has given both ids, or they would have raised by now.
+    with contextlib.suppress(ValueError):
+        end_ids = jnp.append(end_ids, special_tokens.end_ids(None, origin, vocab_size))
+    return jnp.where((pad_id == end_ids).any(), -1, pad_id)
+
+
 def _check_placeholders(model: Decoder, prompts: Prompts, vision: Any) -> None:
     """Outside `jit`, refuses a prompt whose images were left out."""
     tower, places = getattr(model, "visual", None), getattr(vision, "places", np.zeros(0))
@@ -226,6 +245,14 @@ def _checked_key(key: Any, temperature: Scalar) -> jax.Array:
             f"{checks.describe(key)}. Pass `jax.random.key(seed)`, or `rngs()` for an `nnx.Rngs`."
         )
     return key
+
+
+def _checked_top_k(top_k: Any) -> int | None:
+    # transformers writes 0 for "off", and vLLM -1.
+    is_int = isinstance(top_k, numbers.Integral) and not isinstance(top_k, bool)
+    if top_k is None or (is_int and top_k in (0, -1)):
+        return None
+    return checks.size("top_k", top_k, otherwise=", or None, 0 or -1 for all tokens")
 
 
 def _checked_top_p(top_p: Any) -> Scalar:

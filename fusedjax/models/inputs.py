@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusedjax._core import checks
+from fusedjax._core import checks, masks
 from fusedjax._core.axes import Axes
 from fusedjax._core.tokens import as_rows
 from fusedjax.models import cache as caching
@@ -14,11 +14,15 @@ from fusedjax.models.cache import Cache
 from fusedjax.models.sharding import keep_split, on_host
 from fusedjax.models.vision_inputs import Vision
 
+# How many kinds of position there are when the text's come before time, height and width.
+_WITH_TEXT = 4
+
 
 class Inputs(NamedTuple):
     """One call's arrays, which all start `[..., length]`. It has `ids` or `embeddings`.
 
-    Multimodal `positions` have a last axis of 3, and `vision` has patches in place of a length.
+    Multimodal `positions` have a last axis of 3, or of 4 with the text's own first. `vision` has
+    patches in place of a length.
     """
 
     ids: jax.Array | None
@@ -36,7 +40,7 @@ class Inputs(NamedTuple):
         return cls(
             # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
             checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
-            checks.segment_ids(segments, shape),
+            segment_ids(segments, shape),
             None if places is None else positions(places, shape, kinds),
             None if embeddings is None else checks.float_array("embeddings", embeddings),
         )
@@ -70,6 +74,24 @@ class Inputs(NamedTuple):
             rows(self.embeddings, "batch", "sequence"),
             jax.tree.map(lambda each: rows(each, "batch"), self.vision),
         )
+
+    def with_documents(self) -> "Inputs":
+        """Returns rows that have `segment_ids`, if only their `positions` mark the documents."""
+        if self.segment_ids is not None or self.positions is None:
+            return self
+        kinds = jnp.atleast_3d(self.positions)
+        if kinds.shape[2] == _WITH_TEXT:
+            kinds = kinds[..., :1]
+        # Within an image one kind may stand still or go back, but then another advances.
+        is_restart = (kinds <= jnp.roll(kinds, 1, axis=1)).all(2)
+        return self._replace(segment_ids=1 + jnp.cumsum(is_restart, axis=1, dtype=jnp.int32))
+
+    @property
+    def rotary_positions(self) -> jax.Array | None:
+        """The `positions` of rows, without the text's own, which only mark documents."""
+        if self.positions is not None and self.positions.shape[2:] == (_WITH_TEXT,):
+            return self.positions[..., 1:]
+        return self.positions
 
     def check_values(self, vocab_size: int, cache: Cache | None) -> None:
         """Raises what an eager call would, before a call on a mesh, which is always compiled."""
@@ -105,10 +127,18 @@ def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ..
     return shape
 
 
+def segment_ids(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    """Returns one id for each token, from ids or from an attention mask of any dtype."""
+    if value is not None:
+        array = checks.as_array("segment_ids", value)
+        value = masks.as_segment_ids(array) if jnp.issubdtype(array.dtype, jnp.floating) else value
+    return checks.segment_ids(value, shape)
+
+
 def positions(value: Any, shape: tuple[int, ...], kinds: int) -> jax.Array:
     """Returns one position for each token, or one of each kind. Rows may share theirs."""
     array = checks.integer_array("positions", value)
-    if kinds > 1 and array.shape == (kinds, *shape):
+    if kinds > 1 and array.shape in ((kinds, *shape), (_WITH_TEXT, *shape)):
         return jnp.moveaxis(array, 0, -1)
     if array.shape not in (shape, shape[-1:], (1,) * (len(shape) - 1) + shape[-1:]):
         multimodal = f"Multimodal ones are {(kinds, *shape)}. " if kinds > 1 else ""

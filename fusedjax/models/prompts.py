@@ -29,9 +29,17 @@ class Prompts(NamedTuple):
 
     @classmethod
     def checked(
-        cls, tokens: Any, segment_ids: Any, vocab_size: int, mesh: ModelMesh | None
+        cls,
+        tokens: Any,
+        segment_ids: Any,
+        pad_id: jax.Array | None,
+        vocab_size: int,
+        mesh: ModelMesh | None,
     ) -> tuple[Self, tuple[int, ...]]:
-        """Returns the prompts as rows, and the shape that they came in."""
+        """Returns the prompts as rows, and the shape that they came in.
+
+        Padding is what `segment_ids` marks or, without them, any `pad_id` that is not negative.
+        """
         ids = checks.integer_array("tokens", tokens)
         shape = ids.shape
         if not shape or not shape[-1]:
@@ -39,16 +47,21 @@ class Prompts(NamedTuple):
                 f"`tokens` must be [..., length], with a length of at least 1. Received shape "
                 f"{shape}. To sample with no prompt, pass the tokenizer's start token."
             )
-        segment_ids = checks.segment_ids(segment_ids, shape)
+        segment_ids = inputs.segment_ids(segment_ids, shape)
         if mesh is not None:
             # Ids are small, and every process must be able to read them to raise the same error.
             ids, segment_ids = jax.tree.map(mesh.put, (ids, segment_ids))
-        rows, is_real, is_refused = _as_rows(ids, segment_ids, vocab_size)
+        rows, is_real, is_refused = _as_rows(ids, segment_ids, pad_id, vocab_size)
         if not isinstance(is_refused, jax.core.Tracer) and np.asarray(is_refused).any():
             if segment_ids is not None:
                 other_sequences(segment_ids)
             inputs.known_tokens(ids.astype(int), vocab_size, ~is_real.reshape(shape))
             row = np.flatnonzero(is_refused)[0]
+            if segment_ids is None:
+                raise ValueError(
+                    f"Each prompt needs a token that is not padding. Row {row} holds only the pad "
+                    f"id, {pad_id}. To read that id as text, pass `segment_ids`."
+                )
             found = "padding within a prompt" if is_real[row].any() else "only padding"
             raise ValueError(
                 f"`segment_ids` must mark one unbroken prompt in each row. Received {found} in row "
@@ -64,7 +77,7 @@ class Prompts(NamedTuple):
 
     def split_last(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns the rows without the prompts' last tokens, their mask, and those tokens."""
-        is_earlier = self.is_real[:, :-1] & self.is_real[:, 1:]
+        is_earlier = self.is_real[:, :-1] & (jnp.arange(1, self.tokens.shape[1]) < self.ends)
         last = jnp.take_along_axis(self.tokens, self.ends - 1, axis=1)[:, 0]
         return self.tokens[:, :-1], is_earlier, last
 
@@ -87,12 +100,17 @@ class Prompts(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="vocab_size")  # One dispatch, and not twenty.
 def _as_rows(
-    tokens: jax.Array, segment_ids: jax.Array | None, vocab_size: int
+    tokens: jax.Array, segment_ids: jax.Array | None, pad_id: jax.Array | None, vocab_size: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the fields of `Prompts`."""
     tokens = as_rows(tokens.astype(int), tokens.ndim - 1)
     segments = jnp.ones_like(tokens) if segment_ids is None else segment_ids.reshape(tokens.shape)
+    if segment_ids is None and pad_id is not None:
+        segments = jnp.where((tokens == pad_id) & (pad_id >= 0), 0, segments)
     is_real = segments != 0
     is_wrong = other_sequences(segments) | ~inputs.known_tokens(tokens, vocab_size, ~is_real)
     runs = is_real[:, 0] + (is_real[:, 1:] & ~is_real[:, :-1]).sum(1)
-    return tokens.astype(jnp.int32), is_real, (runs != 1) | (is_wrong & is_real).any(1)
+    # A pad id is skipped wherever it lies, as in transformers. A gap in a mask would be read again
+    # by the trainer, as the end of a sequence.
+    is_broken = runs == 0 if segment_ids is None else runs != 1
+    return tokens.astype(jnp.int32), is_real, is_broken | (is_wrong & is_real).any(1)

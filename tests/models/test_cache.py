@@ -62,7 +62,8 @@ def test_a_row_goes_on_from_the_positions_and_embeddings_that_it_was_given():
         model, embeddings=embeddings, positions=positions[:, :4], cache=model.init_cache(2, 9)
     )
     got, _ = call(model, tokens[:, 4:], cache=cache)
-    assert_close(got, call(model, tokens, positions=positions)[:, 4:])
+    whole = call(model, tokens, positions=positions, segment_ids=np.ones_like(tokens))
+    assert_close(got, whole[:, 4:])
 
 
 def test_a_cache_can_be_donated_and_its_rows_repeated():

@@ -106,6 +106,60 @@ def test_the_checkpoints_end_and_pad_ids_are_the_defaults():
     assert lengths_and_pad(with_generation_config(settings)) == (3, 9)
     with pytest.raises(ValueError, match=r"generation_config\.json must hold a JSON object"):
         generate(with_generation_config("{"))
+    generate(model, KEY, PROMPTS.clip(0), None, eos_token_id=2, pad_token_id=0)
+
+
+def assert_same(got, want):
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+
+def test_a_float_mask_and_a_top_k_that_is_off_change_nothing():
+    model = tiny_model()
+    want = generate(model)
+    assert_same(generate(model, segment_ids=MASK.astype(np.float32)), want)
+    assert_same(generate(model, top_k=0), want)
+    assert_same(generate(model, top_k=-1), want)
+
+
+def test_without_a_mask_the_pad_id_marks_the_padding():
+    model, prompts = tiny_model(pad_token_id=0, eos_token_id=2), np.where(MASK, PROMPTS, 0)
+    want = generate(model)
+    assert_same(generate(model, prompts=prompts, segment_ids=None), want)
+    traced = jax.jit(lambda prompts, pad: generate(model, KEY, prompts, None, pad_token_id=pad))
+    tokens, mask, log_probs = traced(np.where(MASK, PROMPTS, 7), 7)
+    assert_same((tokens[mask], mask), (want[0][mask], want[1]))
+    assert_close(log_probs, want[2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({"pad_token_id": 0, "eos_token_id": [2, 0]}, {}),
+        ({"pad_token_id": 0, "eos_token_id": 2}, {"eos_token_id": 0}),
+        # A chat's turns end with this id, whatever is to end the completion.
+        ({"pad_token_id": 0, "eos_token_id": 0}, {"eos_token_id": 2}),
+        ({"eos_token_id": 0}, {}),
+        ({"model_type": "qwen2"}, {}),  # It has neither id, and 0 only fills the result.
+    ],
+)
+def test_an_end_id_or_a_made_up_pad_id_is_text(settings, options):
+    model, prompts = tiny_model(**settings), np.where(MASK, PROMPTS, 0)
+    want = generate(model, KEY, prompts, np.ones_like(MASK), **options)
+    assert_same(generate(model, KEY, prompts, None, **options), want)
+
+
+@pytest.mark.parametrize("end_id", [0, 2])
+def test_prompts_without_a_mask_go_on_as_in_transformers(end_id, tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    model = tiny_model(pad_token_id=0, eos_token_id=end_id)
+    models.save_pretrained(model, tmp_path)
+    prompts = np.array([[5, 6, 7, 8, 9], [0, 0, 0, 8, 9], [0, 6, 0, 0, 9], [5, 0, 7, 0, 9]])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    want = reference.generate(torch.tensor(prompts), max_new_tokens=1, **options)
+    tokens, _, log_probs = generate(model, None, prompts, None, temperature=0)
+    np.testing.assert_array_equal(tokens[:, :6], want.sequences)
+    assert_close(log_probs[:, 5], want.logits[0].log_softmax(-1).amax(-1))
 
 
 def test_new_weights_keys_and_numbers_do_not_recompile():
@@ -228,7 +282,10 @@ def test_a_long_prompt_makes_no_logits_and_no_square_array():
         ({"max_new_tokens": 0}, "`max_new_tokens` must be at least 1"),
         ({"max_new_tokens": jnp.int32(3)}, "static argument"),
         ({"temperature": -1}, "`temperature` must be finite and at least 0"),
-        ({"top_k": 0}, "`top_k` must be at least 1"),
+        ({"top_k": -2}, "`top_k` must be at least 1, or None, 0 or -1 .* Received -2"),
+        ({"top_k": False}, "`top_k` sets array shapes"),
+        ({"tokens": [[1, 2], [7, 7]], "pad_token_id": 7}, "Row 1 .* only .* 7.*`segment_ids`"),
+        ({"segment_ids": [[1, 1, 0.5], [1, 1, 1]]}, "Received 0.5"),
         ({"top_p": 0}, "`top_p` must be finite and above 0"),
         ({"top_p": 90}, "`top_p` must be between 0 and 1"),
         ({"eos_token_id": [1, 131]}, "`eos_token_id` must be from 0 to 130. Received 131"),

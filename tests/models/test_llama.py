@@ -70,6 +70,18 @@ def test_embeddings_replace_the_lookup_and_padding_may_hold_nan():
     assert_close(hidden_states(model, tokens * 0, embeddings=embeddings, segment_ids=mask), want)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_mask_may_hold_floats_and_an_additive_one_gives_nan_under_jit(dtype):
+    model, tokens = tiny_model(), random_tokens(2, 9)
+    mask = np.arange(9) >= np.array([[0], [4]])
+    want = hidden_states(model, tokens, segment_ids=mask)
+    np.testing.assert_array_equal(
+        hidden_states(model, tokens, segment_ids=mask.astype(dtype)), want
+    )
+    additive = np.where(mask, 0, -1e9).astype(dtype)
+    assert np.isnan(hidden_states(model, tokens, segment_ids=additive)[1]).any()
+
+
 def test_any_leading_axes_and_narrow_ids():
     model, tokens = tiny_model(vocab_size=300), random_tokens(6, 5)
     want = hidden_states(model, tokens)
@@ -100,7 +112,8 @@ def test_a_token_outside_the_vocabulary_raises_or_gives_nan(token):
         ({"tokens": np.ones((2, 3))}, "`tokens` must hold integer"),
         ({"tokens": 3}, "no length axis"),
         ({"segment_ids": np.ones((2, 1), int)}, r"`segment_ids`.*\(2, 3\).*\(2, 1\)"),
-        ({"segment_ids": np.ones((2, 3))}, "`segment_ids` must hold integer"),
+        ({"segment_ids": np.full((2, 3), 0.5)}, "`segment_ids` must .* 1 .* 0 .* Received 0.5"),
+        ({"segment_ids": np.array([[0, 0, -np.inf]] * 2)}, "Received -inf"),
         ({"positions": np.ones(2, int)}, r"`positions`.*\(2, 3\).*\(2,\)"),
         ({"embeddings": np.ones((2, 3, 5))}, r"`embeddings`.*\(2, 3, 24\).*\(2, 3, 5\)"),
     ],
@@ -177,9 +190,9 @@ def test_the_default_dtype_on_a_cpu_is_float32():
 
 
 @pytest.mark.gpu
-def test_the_default_dtype_on_a_gpu_is_half_precision():
+def test_the_default_dtype_on_a_gpu_needs_no_loss_scaling():
     has_bfloat16 = float(jax.devices()[0].compute_capability) >= 8
-    assert tiny_model(dtype=None).dtype == (jnp.bfloat16 if has_bfloat16 else jnp.float16)
+    assert tiny_model(dtype=None).dtype == (jnp.bfloat16 if has_bfloat16 else jnp.float32)
 
 
 def test_a_new_model_is_initialised_as_its_config_says():
