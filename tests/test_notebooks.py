@@ -16,6 +16,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
+from tests.donation import assert_updates_in_place
 from tests.smollm2 import why_unavailable
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -57,6 +58,11 @@ def test_it_uses_only_public_names(name):
             names.update((getattr(node, field, None) or "").split("."))
     assert not {each for each in names - {"__init__", "__call__"} if each.startswith("_")}
     assert "demo" not in names
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_never_picks_float16(name):
+    assert "jnp.float16" not in "".join(code_cells(name))
 
 
 @pytest.fixture
@@ -123,31 +129,15 @@ def run(monkeypatch, quick_cpu_compilation):
         shown.append(plt.gcf())
         plt.close()
 
-    def run(name, dtype=None):
+    def run(name):
         variables = {"__name__": "__main__"}
         for number, cell in enumerate(code_cells(name)):
             exec(compile(cell, f"{name}, code cell {number}", "exec"), variables)
-            if dtype and "DTYPE" in variables:
-                variables["DTYPE"] = dtype
         assert shown
         return types.SimpleNamespace(**variables)
 
     monkeypatch.setattr(plt, "show", show)
     return run
-
-
-def check_that_an_overflow_is_skipped(step, model, optimizer):
-    def state(model, optimizer):
-        return [np.array(x) for x in jax.tree.leaves((model, optimizer.opt_state.inner_state))]
-
-    before = state(model, optimizer)
-    model, optimizer, _, _ = step(model, optimizer)
-    for got, want in zip(state(model, optimizer), before, strict=True):
-        np.testing.assert_array_equal(got, want)
-
-
-def overflowing(scale):
-    return scale.replace(scale=jnp.float32(jnp.inf))
 
 
 def test_two_lines_save_memory_and_keep_the_loss(run, monkeypatch):
@@ -159,11 +149,8 @@ def test_two_lines_save_memory_and_keep_the_loss(run, monkeypatch):
     assert n.losses["fusedjax"][-1] < n.losses["fusedjax"][0] - 2
     rtol = 1e-4 if jnp.float32 == n.DTYPE else 3e-2
     np.testing.assert_allclose(n.losses["fusedjax"], n.losses["Optax"], rtol=rtol)
-    check_that_an_overflow_is_skipped(
-        lambda *state: n.train_step(n.fused_loss, *state, overflowing(n.scale), n.batch),
-        n.model,
-        n.optimizer,
-    )
+    state = n.model, n.optimizer
+    assert_updates_in_place(n.train_step.lower(n.fused_loss, *state, n.batch), state)
 
 
 def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
@@ -174,11 +161,9 @@ def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
     at_first, fine_tuned, after_grpo = n.accuracy.values()
     assert at_first < fine_tuned < after_grpo - 0.1
     assert after_grpo > 0.8
-    check_that_an_overflow_is_skipped(
-        lambda *state: n.train_step(n.grpo_loss, *state, overflowing(n.scale), n.frozen, n.batch),
-        n.adapters,
-        n.optimizer,
-    )
+    state = n.adapters, n.optimizer
+    assert_updates_in_place(n.train_step.lower(n.grpo_loss, *state, n.frozen, n.batch), state)
+    assert n.batch[-1].old_log_probs is None
 
 
 def test_the_student_nears_its_teacher_and_learns_the_preference(run):
@@ -189,12 +174,8 @@ def test_the_student_nears_its_teacher_and_learns_the_preference(run):
     assert n.dpo_metrics["margin"] > 0.05
     pairs = n.make_pairs(n.held_out)
     np.testing.assert_array_equal(pairs[:, 0], n.held_out)
-
-    # The optimizer is private to `train`, so here only the weights show that a step is skipped.
-    n.train.__globals__["DynamicScale"] = lambda scale: overflowing(n.DynamicScale())
-    before = [np.array(x) for x in jax.tree.leaves(n.student)]
-    student, _ = n.train(n.dpo_loss, n.student, [(n.reference, pairs)], 1.0)
-    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(student), before)
+    state = n.student, n.nnx.Optimizer(n.student, n.optax.adamw(1e-3), wrt=n.nnx.Param)
+    assert_updates_in_place(n.train_step.lower(n.dpo_loss, *state, (n.reference, pairs)), state)
 
 
 def test_qwen3_5_learns_and_neither_packing_nor_ulysses_changes_it(run):
@@ -204,19 +185,14 @@ def test_qwen3_5_learns_and_neither_packing_nor_ulysses_changes_it(run):
     assert n.packing_gap < (1e-5 if n.model.dtype == jnp.float32 else 3e-2)
     assert n.ulysses_gap < 2e-5
     assert n.memory[4] < n.memory[1] / 2
-    check_that_an_overflow_is_skipped(
-        lambda *state: n.train_step(*state, overflowing(n.scale), n.pack()), n.model, n.optimizer
-    )
+    state = n.model, n.optimizer
+    assert_updates_in_place(n.train_step.lower(*state, n.pack()), state)
 
 
-@pytest.mark.parametrize("dtype", [None, jnp.float16])
-def test_your_own_losses_learn_and_match_pytorch(run, dtype):
-    n = run(OWN_LOSS, dtype)
+def test_your_own_losses_learn_and_match_pytorch(run):
+    n = run(OWN_LOSS)
     assert n.losses[-1] < n.losses[0] - 1.5
     assert len(n.errors) == 6
     assert all(error < 1e-5 for error in n.errors.values()), n.errors
-    check_that_an_overflow_is_skipped(
-        lambda *state: n.train_step(*state, overflowing(n.scale), (n.x, n.bins)),
-        n.model,
-        n.optimizer,
-    )
+    state = n.model, n.optimizer
+    assert_updates_in_place(n.train_step.lower(*state, (n.x, n.bins)), state)

@@ -25,6 +25,7 @@ from fusedjax.demo import (
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.side_by_side import Experiment
 from fusedjax.models.decoder import Decoder
+from fusedjax.models.hardware import default_dtype
 
 _VOCAB_SIZE = 4096
 _LENGTH = 32
@@ -181,7 +182,7 @@ def _starter(
     mesh.check_model(config)
 
     def start() -> tuple[Decoder, nnx.Optimizer]:
-        model = models.from_config(config, rngs=nnx.Rngs(0), dtype=plan.dtype(), axes=axes)
+        model = models.from_config(config, rngs=nnx.Rngs(0), axes=axes)
         return model, training.make_optimizer(model, learning_rate, updates)
 
     # One program compiles sooner than one for each initialiser and shape. But under `jit`, on an
@@ -218,4 +219,4 @@ def _describe(architecture: str, config: dict[str, Any]) -> str:
 
 
 def _steps(steps: int, size: str) -> str:
-    return f"{steps:,} of {size}, in {plan.dtype()} on {mesh.describe()}"
+    return f"{steps:,} of {size}, in {default_dtype()} on {mesh.describe()}"

@@ -19,24 +19,39 @@ TEMPERATURE = 1.0
 MINI_BATCHES = 2  # Only the first is on-policy, so the others may be clipped.
 OBJECTIVE = objectives.grpo(epsilon_low=0.2, epsilon_high=0.2, beta=0.05)
 
-Batch = tuple[jax.Array, Rollout]
+Batch = tuple[jax.Array, jax.Array, Rollout]  # Tokens, labels, and what lines up with the labels.
 Metrics = dict[str, Any]
 LossFn = Callable[[Any, Any, Batch], tuple[jax.Array, Metrics]]
 RewardFn = Callable[[list[int], list[int]], float]
 
 
+def log_probs_of(model: Any, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+    """Returns each label's log-probability, computed as the loss computes it."""
+    # Prompts that are padded on the left would need `segment_ids` here and in the loss.
+    return fusedjax.linear_log_probs(model(tokens), model.head, labels, temperature=TEMPERATURE)
+
+
 def fused_loss(model: Any, reference: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
     """Returns the loss and its metrics, without ever holding either model's logits."""
-    tokens, rollout = batch
-    labels = fusedjax.shift_labels(tokens, where=rollout.mask)
-    # Prompts that are padded on the left would need `segment_ids` in both models' calls.
-    ref_log_probs = fusedjax.linear_log_probs(
-        reference(tokens), reference.head, labels, temperature=TEMPERATURE
-    )
-    rollout = dataclasses.replace(rollout.shift(), ref_log_probs=ref_log_probs)
+    tokens, labels, rollout = batch
+    rollout = dataclasses.replace(rollout, ref_log_probs=log_probs_of(reference, tokens, labels))
     return fusedjax.linear_policy_loss(
         model(tokens), model.head, labels, rollout, OBJECTIVE, temperature=TEMPERATURE
     )
+
+
+@jax.jit
+def as_batch(model: Any, tokens: jax.Array, sampled: Rollout) -> Batch:
+    """Lines a rollout up with the labels, and adds the policy's own log-probabilities."""
+    labels, rollout = fusedjax.shift_labels(tokens, where=sampled.mask), sampled.shift()
+    # The sampler rounds differently. As `old_log_probs`, its numbers would look like a change in
+    # the policy, and be clipped. So they only weigh each token, by the gap between the two.
+    old = log_probs_of(model, tokens, labels)
+    assert rollout.sampler_log_probs is not None
+    ratio = fusedjax.sampler_ratio(
+        old, rollout.sampler_log_probs, rollout.mask, mode="token_truncate"
+    )
+    return tokens, labels, dataclasses.replace(rollout, old_log_probs=old, sampler_ratio=ratio)
 
 
 def collect(
@@ -55,7 +70,7 @@ def collect(
     pairs = zip(unpadded(prompts, prompt_mask), unpadded(tokens, mask), strict=True)
     rewards = np.array([reward_fn(prompt, completion) for prompt, completion in pairs], np.float32)
     advantages = fusedjax.group_advantages(rewards, group_size=GROUP_SIZE)
-    return (tokens, Rollout(mask, advantages, old_log_probs=log_probs)), rewards
+    return as_batch(model, tokens, Rollout(mask, advantages, sampler_log_probs=log_probs)), rewards
 
 
 def unpadded(tokens: Any, mask: Any) -> list[list[int]]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -13,7 +12,6 @@ from fusedjax import Axes, models
 from fusedjax.demo import mesh, tokens
 from fusedjax.demo.errors import DemoError
 from fusedjax.models.decoder import Decoder
-from fusedjax.models.hardware import default_dtype
 
 # The values of --architecture, and what the report calls each.
 ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}
@@ -79,7 +77,7 @@ def from_scratch(architecture: str, axes: Axes | None = None) -> Plan:
     mesh.check_model(config)
     return Plan(
         f"a new {ARCHITECTURES[architecture]}",
-        lambda: models.from_config(config, rngs=nnx.Rngs(0), dtype=dtype(), axes=axes),
+        lambda: models.from_config(config, rngs=nnx.Rngs(0), axes=axes),
         lambda model, text: tokens.encode_words(text, model.config.vocab_size),
         schedule,
     )
@@ -94,7 +92,7 @@ def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
 
     def load() -> Decoder:
         try:
-            return models.from_pretrained(checkpoint, dtype=dtype(), remat=not _on_cpu(), axes=axes)
+            return models.from_pretrained(checkpoint, remat=not _on_cpu(), axes=axes)
         except (ImportError, OSError, ValueError) as error:
             raise DemoError(str(error)) from error
 
@@ -109,9 +107,3 @@ def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
 
 def _on_cpu() -> bool:
     return jax.default_backend() == "cpu"
-
-
-def dtype() -> np.dtype:
-    """Returns what the demos compute in."""
-    # float16 would need loss scaling, which the short loop leaves out.
-    return jnp.dtype(jnp.float32) if default_dtype() == jnp.float16 else default_dtype()

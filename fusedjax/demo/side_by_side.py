@@ -14,9 +14,9 @@ from flax import nnx
 from tqdm import tqdm
 
 from fusedjax._core.implementation import choose
-from fusedjax.demo import plan
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.models.decoder import Decoder
+from fusedjax.models.hardware import default_dtype
 
 _STRETCHES = 10
 # Curves follow each other if no two means differ by more than this share of their whole range.
@@ -60,7 +60,7 @@ class Run:
 
 def run(experiment: Experiment) -> None:
     """Trains twice from the same weights on the same data, and prints the results."""
-    choice = choose(None, plan.dtype())
+    choice = choose(None, default_dtype())
     lines = experiment.description | {"Implementation": f"{choice.name}, because {choice.reason}"}
     print(*(f"{label + ':':16}{text}" for label, text in lines.items()), "", sep="\n", flush=True)
 

@@ -17,15 +17,16 @@ _Result = tuple[jax.Array, dict[str, Any]]
 
 def grpo_loss(model: Any, reference: Any, batch: grpo.Batch) -> _Result:
     """Returns the clipped surrogate with a KL penalty, averaged within each completion."""
-    tokens, rollout = batch
-    mask, advantages = rollout.mask[:, 1:], rollout.advantages[:, None]
+    tokens, _, rollout = batch
+    mask, advantages = rollout.mask[:, :-1], rollout.advantages[:, None]
     log_probs = _of_next(_log_softmax(model, tokens, grpo.TEMPERATURE), tokens)
     ref_log_probs = _of_next(_log_softmax(reference, tokens, grpo.TEMPERATURE), tokens)
-    ratio = jnp.exp(jnp.where(mask, log_probs - rollout.old_log_probs[:, 1:], 0))
+    ratio = jnp.exp(jnp.where(mask, log_probs - rollout.old_log_probs[:, :-1], 0))
     clipped = ratio.clip(1 - _GRPO_EPSILON, 1 + _GRPO_EPSILON)
     gap = jnp.where(mask, ref_log_probs - log_probs, 0)
     kl = jnp.expm1(gap) - gap
-    terms = _GRPO_BETA * kl - jnp.minimum(ratio * advantages, clipped * advantages)
+    surrogate = jnp.minimum(ratio * advantages, clipped * advantages)
+    terms = _GRPO_BETA * kl - rollout.sampler_ratio[:, :-1] * surrogate
     return terms.mean(1, where=mask).mean(), {"kl": kl.mean(where=mask)}
 
 

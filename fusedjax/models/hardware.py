@@ -10,11 +10,11 @@ from fusedjax._core.hardware import find_gpu
 
 
 def default_dtype() -> np.dtype:
-    """Returns the fastest dtype to train in."""
+    """Returns the fastest dtype that trains without loss scaling, which rules float16 out."""
     if _default_device().platform == "cpu":
         return jnp.dtype(jnp.float32)
     lacks_bfloat16 = find_gpu() is not None and not is_ampere_or_newer()
-    return jnp.dtype(jnp.float16 if lacks_bfloat16 else jnp.bfloat16)
+    return jnp.dtype(jnp.float32 if lacks_bfloat16 else jnp.bfloat16)
 
 
 def is_ampere_or_newer() -> bool:

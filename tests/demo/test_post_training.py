@@ -6,10 +6,23 @@ import jax
 import numpy as np
 import pytest
 
-from fusedjax.demo import experiments, plan, side_by_side, sorting, tokens, training
+from fusedjax import models
+from fusedjax.demo import (
+    distill,
+    dpo,
+    experiments,
+    grpo,
+    plan,
+    side_by_side,
+    sorting,
+    tokens,
+    training,
+)
 from fusedjax.demo.command_line import main
 from fusedjax.demo.side_by_side import Run
+from fusedjax.models import hardware
 from tests.demo.test_command_line import error_of
+from tests.donation import assert_updates_in_place
 from tests.models.conftest import _compile_quickly  # noqa: F401
 
 
@@ -47,9 +60,40 @@ def run(capsys, *arguments):
 
 def test_grpo_raises_the_reward(capsys, monkeypatch):
     # In bfloat16 the two runs soon sample different tokens, and 3 seeds in 10 then part by chance.
-    monkeypatch.setattr(plan, "dtype", lambda: np.dtype("float32"))
+    monkeypatch.setattr(hardware, "default_dtype", lambda: np.dtype("float32"))
     figures = run(capsys, "grpo", "--steps", "40", "--batch-size", "16")
     assert (figures["Reward, steps 37 to 40"] > figures["Reward, steps 1 to 4"] + 0.1).all()
+
+
+def test_grpo_s_first_step_is_on_policy_however_the_sampler_rounds(monkeypatch):
+    generate = models.generate
+
+    def rounded_differently(*arguments, **options):
+        tokens, mask, log_probs = generate(*arguments, **options)
+        return tokens, mask, log_probs - 0.3 * mask
+
+    monkeypatch.setattr(models, "generate", rounded_differently)
+    monkeypatch.setattr(hardware, "default_dtype", lambda: np.dtype("float32"))
+    model, _ = experiments.sorting_with_grpo("llama").start()
+    batch, _ = grpo.collect(model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0))
+    _, metrics = jax.jit(grpo.fused_loss)(model, model, batch)
+    assert metrics["clip_ratio"] == 0
+    rollout = batch[-1]
+    np.testing.assert_allclose(rollout.sampler_ratio[rollout.mask], np.exp(0.3), rtol=1e-4)
+
+
+def test_every_step_updates_its_model_and_optimizer_in_place():
+    model, _ = state = experiments.sorting_with_grpo("llama").start()
+    batch, _ = grpo.collect(model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0))
+    rows, other = batch[0], jax.tree.map(np.array, model)
+    pairs = next(tokens.shuffled_pairs([np.asarray(rows)]))
+    for demo, arguments in [
+        (training, [rows]),
+        (grpo, [other, batch]),
+        (dpo, [other, pairs]),
+        (distill, [other, rows]),
+    ]:
+        assert_updates_in_place(demo.train_step.lower(*state, *arguments, demo.fused_loss), state)
 
 
 def test_dpo_widens_the_margin(text, capsys):
