@@ -1,8 +1,10 @@
 """Text to token ids, and token ids to batches."""
 
 import collections
+import json
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -23,22 +25,31 @@ def encode_words(text: str, vocab_size: int) -> np.ndarray:
 
 def encode_pretrained(text: str, tokenizer_json: bytes, vocab_size: int) -> np.ndarray:
     """Encodes the whole text with a checkpoint's tokenizer."""
-    try:
-        tokenizer = require("tokenizers", "--model").Tokenizer.from_buffer(tokenizer_json)
-    except ImportError as error:
-        raise DemoError(str(error)) from error
-    except ValueError as error:
-        raise DemoError(f"The tokenizer.json of --model cannot be read: {error}") from error
-    # A saved tokenizer remembers these from its last use.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    tokens = np.array(_load_tokenizer(tokenizer_json).encode(text).ids, np.int32)
     if tokens.max(initial=0) >= vocab_size:
         raise DemoError(
             f"The tokenizer of --model must give ids below the model's {vocab_size}. It gave "
             f"{tokens.max()}. Put the model's own tokenizer.json in its folder."
         )
     return tokens
+
+
+def _load_tokenizer(tokenizer_json: bytes) -> Any:
+    """Works with tokenizers 1, and with the 0.x that transformers asks for."""
+    try:
+        tokenizers = require("tokenizers", "--model")
+    except ImportError as error:
+        raise DemoError(str(error)) from error
+    try:
+        # A saved tokenizer remembers these from its last use.
+        settings = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # tokenizers 0.x raises nothing narrower.
+        raise DemoError(
+            f"The tokenizer.json of --model cannot be read: {error}. Put the model's own "
+            "tokenizer.json in its folder."
+        ) from error
 
 
 def hold_out(

@@ -24,16 +24,33 @@ def test_every_way_of_saving_reads_the_same(encoding, mark, newline, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "sample"),
+    [
+        ("cp1252", "The “naïve” señor paid €5 at the café… déjà vu.\n"),
+        ("cp1252", "Où est passé cet élève ? Il a mangé une crème brûlée près du château.\n"),
+        ("cp1252", "Plain words come first.\n" * 20_000 + "Then a café, for £5.\n"),
+        ("utf-8", "Plain words come first.\n" * 20_000 + "Then a café, for £5.\n"),
+        ("cp1251", "Сегодня хорошая погода, и мы идём гулять по городу.\n"),
+        ("shift_jis", "これは日本語の文章です。今日は天気がいいですね。\n"),
+    ],
+    ids=["English", "French", "late accent", "late accent in UTF-8", "Russian", "Japanese"],
+)
+def test_a_file_is_read_in_its_own_encoding(encoding, sample, tmp_path):
+    file = tmp_path / "text.txt"
+    file.write_bytes(sample.encode(encoding))
+    assert text.read_text(file) == sample
+
+
+@pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (gzip.compress(SAMPLE.encode(), mtime=0), "binary"),
+        (gzip.compress(str(list(range(300))).encode(), mtime=0), "binary"),
         (bytes(100), "binary"),
-        (b"One stray \0 is no sign of UTF-16.\n", "control characters"),
-        ("one\ntwo\ncafé au lait".encode("cp1252"), "Line 3 .* not valid utf-8"),
-        (SAMPLE.encode("utf-16")[:-1], "Line 2 .* not valid utf-16"),
+        (SAMPLE.encode("utf-16")[:-1], "looks like UTF-16, but byte .* is not valid"),
     ],
+    ids=["empty", "blank", "gzip", "zeros", "half a character"],
 )
 def test_a_file_that_is_not_text_is_named(data, message, tmp_path):
     file = tmp_path / "text.txt"

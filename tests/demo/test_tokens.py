@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -23,11 +25,14 @@ def test_held_out_tokens_are_never_trained_on(size, held_rows):
 def test_a_pretrained_tokenizer_encodes_everything_and_must_fit_the_model():
     tokenizers = pytest.importorskip("tokenizers")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1}, []))
-    tokenizer.enable_truncation(2)
-    tokenizer.enable_padding(length=8)
-    saved = tokenizer.to_str().encode()
+    truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    padding = {"strategy": {"Fixed": 8}, "direction": "Right", "pad_to_multiple_of": None}
+    padding |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "a"}
+    last_use = {"truncation": truncation, "padding": padding}
+    saved = json.dumps(json.loads(tokenizer.to_str()) | last_use).encode()
     assert tokens.encode_pretrained("abba", saved, vocab_size=2).tolist() == [0, 1, 1, 0]
     with pytest.raises(DemoError, match="below the model's 1"):
         tokens.encode_pretrained("abba", saved, vocab_size=1)
-    with pytest.raises(DemoError, match="cannot be read"):
-        tokens.encode_pretrained("abba", saved[:-9], vocab_size=2)
+    for damaged in (saved[:-9], b"[]", b"{}", saved.replace(b"BPE", b"Unheard")):
+        with pytest.raises(DemoError, match="cannot be read"):
+            tokens.encode_pretrained("abba", damaged, vocab_size=2)
