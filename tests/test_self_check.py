@@ -15,6 +15,7 @@ from fusedjax._core import hardware, implementation
 from fusedjax._kernels.launch import Launch
 from fusedjax._self_check import comparison, report
 from fusedjax._self_check.cases import CASES, Case
+from fusedjax._self_check.worker import Worker
 
 
 def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_compilation):
@@ -25,6 +26,7 @@ def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_comp
         return launch(self, *arrays)
 
     monkeypatch.setattr(Launch, "__call__", record)
+    monkeypatch.setattr(Worker, "run", lambda self, function, *arguments: function(*arguments))
     jax.clear_caches()
     assert report.main([]) == 0
     assert capsys.readouterr().out.count("  ok\n") == len(CASES)
@@ -33,27 +35,56 @@ def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_comp
     assert launched == set(re.findall(r"^def (_\w+_kernel)\(", text, re.MULTILINE))
 
 
-def faulty(fault):
+POISONED = []
+
+
+def poison(y):
+    """As after an illegal address, nothing more works in this process."""
+    POISONED.append(True)
+    raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+
+FAULTS = {
+    "gradient": lambda y: 1.1 * y - jax.lax.stop_gradient(0.1 * y),
+    "nan": lambda y: y + jnp.nan,
+    "poison": poison,
+    "after poison": lambda y: poison(y) if POISONED else y,
+    "crash": lambda y: os._exit(7),
+    "after crash": lambda y: y,
+}
+
+
+def distance_with_fault(name, dtype):
     def call(x, implementation):
-        y = fusedjax.swiglu(x, x, implementation=implementation)
-        return fault(y) if implementation == "triton" else y
+        return FAULTS[name](x) if implementation == "triton" else x
 
-    return Case(call, ((3, 4),))
+    return comparison.distance(Case(call, ((3, 4),)), dtype)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (lambda y: 1.1 * y - jax.lax.stop_gradient(0.1 * y), r"e-0[12]  FAILED"),
-        (lambda y: y + jnp.nan, "nan  FAILED"),
-        (lambda y: 1 / 0, "FAILED with ZeroDivisionError"),
-    ],
-    ids=["only the gradient", "nan", "cannot run"],
-)
-def test_a_fault_is_named_and_the_rest_are_still_checked(monkeypatch, capsys, fault, message):
-    monkeypatch.setattr(report, "CASES", {"bad": faulty(fault), "good": faulty(lambda y: y)})
+def test_each_fault_is_named_and_the_rest_are_judged_on_their_own(monkeypatch, capsys):
+    monkeypatch.setattr(report, "CASES", FAULTS)
+    monkeypatch.setattr(report, "_distance", distance_with_fault)
     assert report.main([]) == 1
-    assert re.search(rf"bad .*{message}.*\n  good .* ok\n\n1 of 2 failed", capsys.readouterr().out)
+    lines = [
+        "gradient .*e-0[12]  FAILED",
+        "nan .*nan  FAILED",
+        "poison .*FAILED with RuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS",
+        "after poison .* ok",
+        "crash .*FAILED with a crash .*7",
+        "after crash .* ok\n\n4 of 6 failed",
+    ]
+    assert re.search("\n  ".join(lines), capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("cuda", [12, 13])
+def test_a_plugin_that_does_not_match_jaxlib_is_named_with_its_fix(cuda, monkeypatch, capsys):
+    plugin = hardware.CudaPlugin(cuda, pathlib.Path())
+    monkeypatch.setattr(hardware, "cuda_plugin", lambda: plugin)
+    monkeypatch.setattr(hardware, "version", {plugin.name: (0, 12, 1), "jaxlib": (0, 11, 0)}.get)
+    assert report.main([]) == 1
+    printed = capsys.readouterr().out
+    assert f"jax-cuda{cuda}-plugin is 0.12.1" in printed
+    assert f'pip install "jax-cuda{cuda}-plugin[with-cuda]==0.11.0"' in printed
 
 
 @pytest.mark.parametrize(
@@ -97,6 +128,5 @@ def test_without_a_gpu(platform, status, message):
 def test_the_interpreter_without_triton_is_one_message(monkeypatch, capsys):
     monkeypatch.setattr(hardware, "interpreter_requested", lambda: True)
     monkeypatch.setattr(hardware, "version", lambda package: ())
-    monkeypatch.setattr(hardware, "find_gpu", lambda: None)
     assert report.main([]) == 1
     assert capsys.readouterr().out.count("triton is not installed") == 1

@@ -32,14 +32,17 @@ def distance(case: Case, dtype: np.dtype) -> float:
     return float(np.max([np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs]))
 
 
-def _results(case: Case, implementation: Implementation, inputs: list[Any]) -> list[np.ndarray]:
-    def both_passes(*arrays: jax.Array) -> Any:
-        call = functools.partial(case.call, implementation=implementation)
-        outputs, pull_back = jax.vjp(call, *arrays)
-        return outputs, pull_back(jax.tree.map(_cotangent, outputs))
+def both_passes(case: Case, implementation: Implementation, *arrays: jax.Array) -> Any:
+    """Returns the case's outputs, and its inputs' gradients."""
+    call = functools.partial(case.call, implementation=implementation)
+    outputs, pull_back = jax.vjp(call, *arrays)
+    return outputs, pull_back(jax.tree.map(_cotangent, outputs))
 
+
+def _results(case: Case, implementation: Implementation, inputs: list[Any]) -> list[np.ndarray]:
+    run = functools.partial(both_passes, case, implementation)
     # Tuning these tiny matmuls would take most of the run.
-    results = jax.jit(both_passes, compiler_options={"xla_gpu_autotune_level": 0})(*inputs)
+    results = jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0})(*inputs)
     return [np.asarray(each, np.float64) for each in jax.tree.leaves(results)]
 
 
