@@ -22,12 +22,13 @@ from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm
 from torch_ref.policy import linear_policy_loss, policy_loss
 from torch_ref.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.recurrent import causal_conv1d, gated_delta_rule
-from torch_ref.rollout import Rollout, group_advantages, sampler_ratio
+from torch_ref.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
 from torch_ref.rope import rope
 
 __all__ = [
     "Head",
     "Rollout",
+    "SequenceRatio",
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",

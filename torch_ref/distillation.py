@@ -26,6 +26,8 @@ class TopKTeacher:
     log_probs: Tensor
     indices: Tensor
     temperature: Scalar = 1.0
+    tail_log_prob: Tensor | None = None
+    vocab_size: int | None = None
 
 
 @dataclasses.dataclass
@@ -52,7 +54,8 @@ def linear_top_k(
     ranked = every.sort(dim=-1, descending=True, stable=True)
     log_probs = torch.where(counted[..., None], ranked.values[..., :k], 0)
     indices = torch.where(counted[..., None], ranked.indices[..., :k], -1)
-    return TopKTeacher(log_probs, indices, temperature)
+    tail = torch.where(counted[..., None], ranked.values[..., k:].logsumexp(-1, keepdim=True), 0)
+    return TopKTeacher(log_probs, indices, temperature, tail, every.shape[-1])
 
 
 def distillation_loss(
@@ -73,10 +76,12 @@ def distillation_loss(
         loss, metrics["hard_loss"] = loss + objective.hard_weight * hard, hard.detach()
     if objective.soft_weight is not None:
         if isinstance(teacher_logits, TopKTeacher):
+            tail = teacher_logits.tail_log_prob
             student, teacher = _buckets(
-                _cool(logits[counted], objective.temperature),
+                _cool(logits[counted][:, : teacher_logits.vocab_size], objective.temperature),
                 teacher_logits.log_probs[counted].detach().to(logits.dtype),
                 teacher_logits.indices[counted].long(),
+                None if tail is None else tail[counted].detach().to(logits.dtype),
             )
         else:
             shared = min(logits.shape[-1], teacher_logits.shape[-1])
@@ -122,7 +127,9 @@ def _cool(logits: Tensor, temperature: Scalar) -> Tensor:
     return (logits.masked_fill(absent, 0) / temperature).masked_fill(absent, -torch.inf)
 
 
-def _buckets(logits: Tensor, log_probs: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+def _buckets(
+    logits: Tensor, log_probs: Tensor, indices: Tensor, tail: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Returns both models' log-probabilities of the K tokens, and of all the others as one."""
     vocab = logits.shape[-1]
     every = torch.log_softmax(logits, dim=-1)
@@ -135,11 +142,18 @@ def _buckets(logits: Tensor, log_probs: Tensor, indices: Tensor) -> tuple[Tensor
     student_rest = others.masked_fill(exhausted, 0).logsumexp(-1, keepdim=True)
     student = torch.cat([every.gather(-1, indices.clamp(0, vocab - 1)), student_rest], dim=-1)
 
-    listed = torch.where(indices >= 0, log_probs.exp(), 0).sum(-1, keepdim=True)
-    teacher_rest = (1 - listed).clamp(min=torch.finfo(torch.float32).eps).log()
-    teacher = torch.cat([log_probs, teacher_rest], dim=-1)
     # Where the student has nothing left, the teacher's remainder may be padding or mere rounding.
-    unreal = exhausted & ((shared.sum(-1, keepdim=True) == vocab) | (1 - listed < 1e-5))
+    unreal = shared.sum(-1, keepdim=True) == vocab
+    if tail is None:
+        ranked = log_probs.masked_fill(indices < 0, -torch.inf).sort(descending=True).values
+        below_top = -ranked[..., :1].expm1()
+        remainder = below_top - ranked[..., 1:].exp().sum(-1, keepdim=True)
+        # The least that float32 can show: of 1 or, if that was kept, of the top token's shortfall.
+        step = torch.finfo(torch.float32).eps
+        least = step * torch.where((below_top > 0) & (below_top < step / 4), below_top, 1)
+        tail = torch.maximum(remainder, least).log()
+        unreal = unreal | exhausted & (remainder < 1e-5)
+    teacher = torch.cat([log_probs, tail], dim=-1)
     return (
         student.masked_fill(torch.cat([~shared, exhausted], dim=-1), -torch.inf),
         teacher.masked_fill(torch.cat([~shared, unreal], dim=-1), -torch.inf).log_softmax(-1),

@@ -1,15 +1,17 @@
 """What every policy loss shares: masks, the KL penalty, the entropy bonus and the reduction."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_ref.exponential import finite_exp
 from torch_ref.head import Head, Scalar, logits_of
 from torch_ref.log_probs import log_probs as log_probs_of
-from torch_ref.rollout import Rollout, difference
+from torch_ref.rollout import Rollout, SequenceRatio, difference
 from torch_ref.sequences import Sequences
 from torch_ref.tokens import Denominator, divide, mean_over
 
@@ -21,7 +23,7 @@ class Step(NamedTuple):
     log_ratio: Tensor
     rollout: Rollout
     sequences: Sequences
-    sampler_ratio_is_per_row: bool
+    sampler_ratio_is_per_sequence: bool
 
 
 @dataclasses.dataclass
@@ -79,8 +81,8 @@ def policy_loss(
 
     if step.rollout.ref_log_probs is not None:
         x = step.rollout.ref_log_probs - step.log_probs
-        kl = {"k1": -x, "k2": x**2 / 2, "k3": x.expm1() - x}[objective.kl_estimator]
-        per_token["kl"] = kl * step.log_ratio.exp() if objective.bias_corrected_kl else kl
+        kl = {"k1": -x, "k2": x**2 / 2, "k3": _k3(x)}[objective.kl_estimator]
+        per_token["kl"] = kl * finite_exp(step.log_ratio) if objective.bias_corrected_kl else kl
     if objective.beta is not None:
         losses = losses + objective.beta * per_token["kl"]
     bonus = torch.zeros_like(losses)
@@ -136,20 +138,26 @@ def linear_policy_loss(
     )
 
 
+def _k3(x: Tensor) -> Tensor:
+    """Returns `expm1(x) - x`, and its tangent above 20."""
+    tangent = math.expm1(20) - 20 + math.expm1(20) * (x - 20)
+    return torch.where(x > 20, tangent, x.clamp(max=20).expm1() - x)
+
+
 def _step(log_probs: Tensor, rollout: Rollout) -> Step:
     sequences = Sequences(rollout.mask, rollout.segment_ids)
-    counted = sequences.counted
+    counted, ratio = sequences.counted, rollout.sampler_ratio
     fields = {"old_log_probs": log_probs} | rollout.values()
     for name, array in fields.items():
         array = array[..., None] if array.ndim < counted.ndim else array
-        fields[name] = torch.where(counted, array.detach().to(log_probs.dtype), 0)
+        fields[name] = torch.where(counted, array.detach().as_subclass(Tensor).to(log_probs), 0)
     log_probs = torch.where(counted, log_probs, 0)
     return Step(
         log_probs,
         log_probs - fields["old_log_probs"],
         dataclasses.replace(rollout, mask=counted, **fields),
         sequences,
-        rollout.sampler_ratio is not None and rollout.sampler_ratio.shape != counted.shape,
+        isinstance(ratio, SequenceRatio) or (ratio is not None and ratio.shape != counted.shape),
     )
 
 

@@ -6,9 +6,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torch_ref.exponential import HIGHEST_EXPONENT
 from torch_ref.head import Scalar
 from torch_ref.labels import shift_labels
 from torch_ref.sequences import Sequences
+
+
+class SequenceRatio(Tensor):
+    """One ratio for each packed sequence, repeated over its tokens."""
 
 
 @dataclasses.dataclass
@@ -65,12 +70,13 @@ def sampler_ratio(
     gap = torch.where(sequences.counted, difference(old_log_probs, sampler_log_probs), 0)
     if level == "sequence":
         gap = gap.sum(-1, keepdim=True) if segment_ids is None else sequences.sum(gap)
-    ratio = bounded = gap.exp()
+    ratio, bounded = gap.exp(), gap.clamp(max=HIGHEST_EXPONENT).exp()
     if low is not None:
         bounded = torch.where(ratio < low, low if treatment == "truncate" else 0, bounded)
     if high is not None:
         bounded = torch.where(ratio > high, high if treatment == "truncate" else 0, bounded)
-    return bounded.detach()
+    is_packed_sequences = level == "sequence" and segment_ids is not None
+    return bounded.detach().as_subclass(SequenceRatio if is_packed_sequences else Tensor)
 
 
 def group_advantages(

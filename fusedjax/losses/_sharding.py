@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from fusedjax._core import checks, shard, varying
 from fusedjax._core.axes import Axes, Dims, Names, among, without
 from fusedjax._core.shard import Shard
-from fusedjax.losses.head import Head, as_head, with_weights
+from fusedjax.losses.head import Head, as_head, vocabulary_of, with_weights
 from fusedjax.parallel._placement import Placement, typed_dims
 from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays
 
@@ -26,6 +26,7 @@ def on_head(
     *,
     teacher_head: Any = None,
     needs_whole_logits: bool = False,
+    check_values: Callable[[int], None] = lambda _: None,
     **options: Any,
 ) -> Any:
     """Returns `loss(shard, hidden, head, **per_token, **options)`.
@@ -40,6 +41,7 @@ def on_head(
         per_token: The arguments that start with the token axes.
         teacher_head: If given, `loss` gets it too, with the same columns as `head` on each device.
         needs_whole_logits: Whether to gather the head along its vocabulary too.
+        check_values: Gets the whole vocabulary's size, once `loss` has checked the shapes.
         **options: The other arguments.
     """
     hidden, heads = checks.float_array("hidden", hidden), {"head": as_head(head)}
@@ -47,12 +49,15 @@ def on_head(
         heads["teacher_head"] = as_head(teacher_head)
     placement = Placement.of(axes, (hidden, heads, per_token), heads["head"].axes)
     if placement.mesh.empty:
-        return loss(Shard(), hidden=hidden, **heads, **per_token, **options)
+        result = loss(Shard(), hidden=hidden, **heads, **per_token, **options)
+        check_values(heads["head"].vocab_size)
+        return result
 
     per_token = as_arrays({"hidden": hidden, **per_token})
     unknown = placement.guess("a loss splits its tokens along them all, and gathers the head")
     tokens = TokenSplit.of(placement, per_token, hidden.shape[:-1]).spread(unknown)
     own = _HeadSplit.of(placement, heads["head"], tokens.names)
+    vocab_size = vocabulary_of(heads["head"], among(own.vocab, placement.mesh.manual_axes)).size
     if needs_whole_logits:
         tokens, own = tokens.spread(own.parallel), own.whole()
     splits = {"head": own.checked(placement)}
@@ -71,7 +76,9 @@ def on_head(
 
     tokens.check_common(own.parallel, per_token, but=("hidden", "teacher"))
     dims = [each for name in sorted(heads) for each in splits[name].dims(heads[name])]
-    return tokens.run(local, per_token, options, (heads, dims))
+    result = tokens.run(local, per_token, options, (heads, dims))
+    check_values(vocab_size)
+    return result
 
 
 class _HeadSplit(NamedTuple):

@@ -1,12 +1,13 @@
 """Cross-entropy, from logits or straight from the hidden states. One formula serves both."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, tokens
+from fusedjax._core import checks, concrete, tokens
 from fusedjax._core import reduction as reductions
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
@@ -45,7 +46,7 @@ def cross_entropy(
     Args:
         logits: `[..., vocab]`. Entries may be `-inf`.
         labels: Token ids, `[...]`, lined up with `logits`. A negative id does not count, and one
-            past the vocabulary gives NaN.
+            past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
         reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
@@ -102,7 +103,7 @@ def linear_cross_entropy(
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
-            not count, and one past the vocabulary gives NaN.
+            not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no
             gradient. Such tokens are packed together and skipped, a chunk at a time.
         weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
@@ -128,6 +129,7 @@ def linear_cross_entropy(
         hidden,
         head,
         {"labels": labels, "where": where, "weights": weights},
+        check_values=functools.partial(concrete.check_labels, labels, where),
         reduction=reduction,
         denominator=reductions.check(reduction, denominator),
         terms=_Terms.of(label_smoothing, z_loss),

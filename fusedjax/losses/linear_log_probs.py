@@ -1,11 +1,12 @@
 """Per-token log-probabilities and entropy, straight from the hidden states."""
 
+import functools
 from typing import Any, Literal, overload
 
 import jax
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks
+from fusedjax._core import checks, concrete
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.implementation import Implementation, choose
@@ -69,7 +70,7 @@ def linear_log_probs(
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
-            not count, and one past the vocabulary gives NaN.
+            not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no
             gradient. Such tokens are packed together and skipped, a chunk at a time.
         temperature: Divides the logits, after the head's softcap. It may be traced.
@@ -97,6 +98,7 @@ def linear_log_probs(
         hidden,
         head,
         {"labels": labels, "where": where},
+        check_values=functools.partial(concrete.check_labels, labels, where),
         temperature=temperature,
         return_entropy=return_entropy,
         chunk_size=checks.positive_size("chunk_size", chunk_size),

@@ -60,7 +60,7 @@ def log_probs(
     Args:
         logits: `[..., vocab]`. Entries may be `-inf`.
         labels: Token ids, `[...]`, lined up with `logits`. A negative id does not count, and one
-            past the vocabulary gives NaN.
+            past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         temperature: Divides the logits. It may be traced.
         return_entropy: Whether to return each row's entropy too. It is differentiable.

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fusedjax._core import checks, shard, varying
+from fusedjax._core import checks, concrete, shard, varying
 from fusedjax._core.axes import Axes, among, without
 from fusedjax._core.shard import Shard
 from fusedjax.parallel._placement import Placement, typed_dims
@@ -23,12 +23,16 @@ def on_logits(
 ) -> Any:
     """Returns `loss(shard, **logits, **per_token, **options)`.
 
-    Where the vocabulary is split, the other `logits` get the columns of the first.
+    Where the vocabulary is split, the other `logits` get the columns of the first. `per_token`
+    has `labels` and `where`, whose values are checked once `loss` has checked their shapes.
     """
     logits = {name: checks.float_array(name, value) for name, value in logits.items()}
     placement, first = Placement.of(axes, (logits, per_token)), next(iter(logits.values()))
+    labels, where = per_token["labels"], per_token["where"]
     if placement.mesh.empty or not all(each.ndim for each in logits.values()):
-        return loss(Shard(), **logits, **per_token, **options)
+        result = loss(Shard(), **logits, **per_token, **options)
+        concrete.check_labels(labels, where, first.shape[-1])
+        return result
 
     per_token = as_arrays(per_token)
     tokens = TokenSplit.of(placement, logits | per_token, first.shape[:-1])
@@ -59,4 +63,7 @@ def on_logits(
         parallel = () if needs_whole_logits else split["logits"]
         return loss(tokens.shard(logits | per_token, parallel), **logits, **per_token, **options)
 
-    return tokens.run(local, per_token, options, (logits, [dims[name] for name in sorted(dims)]))
+    result = tokens.run(local, per_token, options, (logits, [dims[name] for name in sorted(dims)]))
+    shards = jax.lax.axis_size(among(vocab, placement.mesh.manual_axes))
+    concrete.check_labels(labels, where, columns * shards)
+    return result

@@ -170,11 +170,19 @@ def test_a_position_that_was_not_stored_teaches_nothing():
     assert float(loss) == near(0)
 
 
-def test_logits_stored_in_place_of_log_probabilities_give_nan():
+def test_logits_stored_in_place_of_log_probabilities_raise_or_give_nan():
     stored = TopKTeacher(jnp.array([[3.0, 2.0]]), jnp.array([[0, 1]]))
-    assert jnp.isnan(
-        fusedjax.distillation_loss(jnp.zeros((1, 9)), stored, None, objectives.jsd())[0]
-    )
+    arguments = jnp.zeros((1, 9)), stored, None, objectives.jsd()
+    with pytest.raises(ValueError, match="must add up to at most 1"):
+        fusedjax.distillation_loss(*arguments)
+    assert jnp.isnan(jax.jit(fusedjax.distillation_loss)(*arguments)[0])
+
+
+@pytest.mark.parametrize("mask", [-1e30, float(np.finfo(np.float32).min)])
+def test_the_cosine_of_huge_logits(run, mask):
+    loss, _, gradient = run(objectives.cosine(), [mask, mask / 2, 1], [mask, 0, 2])
+    assert_close(loss, 1 - 2 / np.sqrt(5))
+    assert np.isfinite(gradient).all()
 
 
 @pytest.mark.parametrize("soft_weight", [None, 1.0])
@@ -182,7 +190,8 @@ def test_a_64_bit_label_does_not_wrap_round_to_a_valid_one(soft_weight):
     hidden, kernel = jnp.ones((1, 2)), jnp.ones((2, 3))
     objective = objectives.jsd(hard_weight=1.0, soft_weight=soft_weight)
     rest = Teacher(hidden, kernel), np.array([2**32 + 1]), objective
-    assert jnp.isnan(fusedjax.linear_distillation_loss(hidden, kernel, *rest)[0])
+    with pytest.raises(ValueError, match="Received 4294967297"):
+        fusedjax.linear_distillation_loss(hidden, kernel, *rest)
 
 
 def test_top_k_never_picks_padding_over_a_banned_token(api):

@@ -189,7 +189,11 @@ def test_a_temperature_near_zero(api):
 
 
 def test_a_64_bit_label_does_not_wrap_round_to_a_valid_one():
-    near(Api(None).log_probs(jnp.zeros((2, 3)), np.array([2**32 + 1, -(2**32)])), [np.nan, 0])
+    labels = np.array([2**32 + 1, -(2**32)])
+    with pytest.raises(ValueError, match="Received 4294967297"):
+        Api(None).log_probs(jnp.zeros((2, 3)), labels)
+    masked = jax.jit(lambda where: Api(None).log_probs(jnp.zeros((2, 3)), labels, where=where))
+    near(masked(jnp.ones(2)), [np.nan, 0])
 
 
 def test_a_short_last_chunk(mean_loss):
@@ -228,12 +232,12 @@ def test_unsigned_tokens_can_be_ignored():
 
 
 @pytest.mark.parametrize("label", [3, 16, 2**31 - 1])
-def test_a_label_past_the_vocabulary_gives_nan(api, label):
+def test_a_traced_label_past_the_vocabulary_gives_nan(api, label):
     head = Head(jnp.zeros((2, 5)), vocab_size=3)
     hidden, labels = jnp.ones((2, 2)), ids(label, 1)
-    near(api.linear_log_probs(hidden, head, labels), [np.nan, -1.099])
-    near(api.log_probs(jnp.zeros((2, 3)), labels), [np.nan, -1.099])
-    assert np.isnan(jax.value_and_grad(api.linear_cross_entropy)(hidden, head, labels)[0])
+    near(jax.jit(api.linear_log_probs)(hidden, head, labels), [np.nan, -1.099])
+    near(jax.jit(api.log_probs)(jnp.zeros((2, 3)), labels), [np.nan, -1.099])
+    assert np.isnan(jax.jit(jax.value_and_grad(api.linear_cross_entropy))(hidden, head, labels)[0])
 
 
 def test_a_banned_label_costs_infinity_with_a_finite_gradient(mean_loss):

@@ -7,7 +7,7 @@ import pytest
 
 import fusedjax
 from fusedjax import Rollout, objectives
-from tests.parity import Api
+from tests.parity import Api, assert_close
 
 LOG_HALF = np.log(0.5)
 
@@ -85,8 +85,52 @@ def test_a_dropped_token_s_ratio_may_overflow(run):
     assert (loss, gradient) == (near(0.5), near([0, 0.5]))
 
 
-def test_a_penalty_scheduled_to_zero_may_overflow(run):
-    loss, _, gradient = run(objectives.dapo(beta=jnp.zeros(())), [0], 1.0, x=[100.0])
+def test_the_kl_follows_its_tangent_above_20(run):
+    loss, metrics, gradient = run(objectives.grpo(beta=0.04), [0] * 3, 0.0, x=[0.0, 95.0, 0.0])
+    slope = np.expm1(20.0)
+    kl = (slope - 20 + 75 * slope) / 3
+    assert_close([loss, metrics["kl"]], [0.04 * kl, kl])
+    assert_close(np.array(gradient), np.array([0, -0.04 * slope / 3, 0]))
+
+
+@pytest.mark.parametrize(
+    ("objective", "advantage", "x", "factor"),
+    [
+        (objectives.grpo(), -1.0, None, 1.0),
+        (objectives.gspo(), -1.0, None, 1.0),
+        (objectives.grpo(beta=1.0, kl_estimator="k1", bias_corrected_kl=True), 0.0, [-2.0], 2.0),
+    ],
+)
+def test_a_ratio_that_nothing_clips_follows_its_tangent(run, objective, advantage, x, factor):
+    loss, _, gradient = run(objective, [100], advantage, x=x)
+    slope = factor + (0 if x is None else 61)
+    assert_close([loss, gradient[0]], [factor * 61 * np.exp(40), slope * np.exp(40)])
+
+
+def test_vespo_with_no_decay_stays_finite(run):
+    loss, _, gradient = run(objectives.vespo(k_pos=5.0, lambda_pos=0.0), [20], 1.0)
+    assert_close([loss, gradient[0]], [-LOG_HALF * 61 * np.exp(40), -61 * np.exp(40)])
+
+
+@pytest.mark.parametrize("mode", ["sequence_truncate", "sequence_mask"])
+def test_a_sampler_ratio_with_no_bound_stays_finite(mode):
+    ones = jnp.ones((1, 1000))
+    ratio = fusedjax.sampler_ratio(-ones, -1.1 * ones, ones, mode=mode, high=None)
+    assert_close(ratio, np.exp([[40.0]]))
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", None])
+@pytest.mark.parametrize("worst", [-1e20, float(np.finfo(np.float32).min)])
+def test_a_huge_reward_does_not_overflow_the_deviation(worst, scale):
+    rewards = np.array([[worst, worst, 0, 1], [0, 1, 0, 1]])
+    expected = rewards - rewards.mean(axis=1, keepdims=True)
+    if scale:
+        expected /= rewards.std(1 if scale == "group" else None, ddof=1, keepdims=True) + 1e-4
+    assert_close(fusedjax.group_advantages(rewards.astype(np.float32), scale=scale), expected)
+
+
+def test_a_penalty_scheduled_to_zero_may_be_infinite(run):
+    loss, _, gradient = run(objectives.dapo(beta=jnp.zeros(())), [0], 1.0, x=[np.inf])
     assert (loss, gradient) == (near(-1), near([-1]))
 
 
@@ -143,11 +187,12 @@ def test_the_kl_s_gradient_keeps_its_digits_near_the_reference():
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1])
-def test_a_negative_label_under_the_mask_gives_nan(api, chunk_size):
+def test_a_traced_negative_label_under_the_mask_gives_nan(api, chunk_size):
     """Even if the token has no advantage, and the sampler's ratio drops it."""
     rollout = Rollout(jnp.ones((1, 2)), jnp.zeros(1), sampler_ratio=jnp.zeros(1))
-    arguments = (jnp.ones((1, 2, 4)), jnp.ones((4, 3)), [[0, -100]], rollout, objectives.gspo())
-    assert jnp.isnan(api.linear_policy_loss(*arguments, chunk_size=chunk_size)[0])
+    arguments = (jnp.ones((1, 2, 4)), jnp.ones((4, 3)), jnp.array([[0, -100]]), rollout)
+    loss = jax.jit(api.linear_policy_loss, static_argnames="chunk_size")
+    assert jnp.isnan(loss(*arguments, objectives.gspo(), chunk_size=chunk_size)[0])
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (0, 3), (2, 0)])

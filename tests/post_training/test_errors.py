@@ -58,7 +58,7 @@ CASES = {
     "`term_fn` must be a function": lambda: objectives.policy("grpo"),
     "`mode` must be one of": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, mode="token"),
     "`low` must be at most `high`": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, low=4),
-    "`mode` has no default": lambda: fusedjax.sampler_ratio(ROWS, ROWS, ROWS, segment_ids=IDS),
+    "rounds one model out of the mixture": lambda: objectives.jsd(1e-9),
     "is a group of one": lambda: fusedjax.group_advantages(ROWS[:, :1]),
     "multiple of group_size=2": lambda: fusedjax.group_advantages(ROWS, group_size=2),
     "`log_probs` must hold pairs": lambda: prefer(log_probs=ROWS),
@@ -82,6 +82,9 @@ CASES = {
     "`teacher_logits` must have a row": lambda: fusedjax.distillation_loss(HIDDEN, ROWS, IDS, JSD),
     "the objective's temperature.*2 and 1": lambda: distil(STORED),
     "holds none": lambda: distil(STORED, objectives.cosine(temperature=2)),
+    "`teacher.tail_log_prob` must have the shape": lambda: distil(
+        TopKTeacher(HIDDEN, HIDDEN.astype(int), tail_log_prob=ROWS)
+    ),
     "`teacher.indices` must have the shape": lambda: distil(TopKTeacher(HIDDEN, IDS)),
     "`divergence_fn` must return one loss": lambda: distil(
         Teacher(HIDDEN, KERNEL), objectives.distillation(lambda own, other: own - other)

@@ -7,6 +7,7 @@ import pytest
 
 import fusedjax
 from fusedjax import objectives
+from tests.parity import assert_parity
 from tests.preference.problems import OBJECTIVES, objective_and_reference
 
 
@@ -41,10 +42,12 @@ def test_no_counted_token_gives_zero(api, shape):
     assert not any(np.any(each) for each in jax.tree.leaves(results))
 
 
-def test_a_label_past_the_vocabulary_gives_nan(api):
+def test_a_traced_label_past_the_vocabulary_gives_nan(api):
     arrays = jnp.ones((1, 2, 1, 4)), jnp.ones((4, 3)), jnp.array([[[0], [3]]])
     hinge, reference = objectives.dpo(loss_type="hinge"), jnp.zeros((1, 2))
-    assert jnp.isnan(api.linear_preference_loss(*arrays, hinge, ref_log_probs=reference)[0])
+    assert jnp.isnan(
+        jax.jit(api.linear_preference_loss)(*arrays, hinge, ref_log_probs=reference)[0]
+    )
 
 
 def test_long_rows_keep_the_digits_of_a_small_change():
@@ -56,6 +59,15 @@ def test_long_rows_keep_the_digits_of_a_small_change():
         log_probs, 1, objectives.dpo(1.0), ref_log_probs=reference
     )
     assert float(metrics["margin"]) == pytest.approx(2.0**-14, rel=0.01)
+
+
+def test_discopop_with_a_wide_blend_stays_finite():
+    def call(lib, log_probs, mask):
+        objective = lib.objectives.dpo(loss_type="discopop", discopop_tau=2.0)
+        return lib.preference_loss(log_probs, mask, objective, ref_log_probs=0 * mask)[0]
+
+    inputs = {"log_probs": np.array([[[-2000.0], [-1.0]]], np.float32)}
+    assert is_finite(assert_parity(fusedjax, call, inputs, {"mask": np.ones((1, 2, 1))}))
 
 
 def test_minus_one_is_undesirable():

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ref.exponential import finite_exp
 from torch_ref.head import Scalar
 from torch_ref.objectives._weights import unless_zero
 from torch_ref.policy import PolicyObjective, Step
@@ -26,8 +27,7 @@ def _ratio(step: Step, level: str) -> Tensor:
     log_ratio = step.log_ratio if level == "token" else step.sequences.mean(step.log_ratio)
     if level == "sequence_token":
         log_ratio = log_ratio.detach() + (step.log_probs - step.log_probs.detach())
-    # An infinite ratio, even a clipped one, would make its gradient 0 * inf.
-    return log_ratio.clamp(max=math.log(torch.finfo(log_ratio.dtype).max) - 1).exp()
+    return finite_exp(log_ratio)
 
 
 def _smaller(first: Tensor, second: Scalar) -> Tensor:
@@ -125,11 +125,11 @@ def vespo(
         kept = sampler != 0
         log_w = step.sequences.sum(torch.where(kept, step.log_ratio.clamp(-20, 20), 0))
         correction = torch.where(kept, sampler.log().clamp(floor, 20), 0)
-        if not step.sampler_ratio_is_per_row:
+        if not step.sampler_ratio_is_per_sequence:
             correction = step.sequences.sum(correction)
         w = (log_w + correction).clamp(floor, 20).exp()
         positive, negative = (
-            torch.exp(k * w.log() + rate * (1 - w))
+            finite_exp(k * w.log() + rate * (1 - w))
             for k, rate in ((k_pos, lambda_pos), (k_neg, lambda_neg))
         )
         phi = torch.where(advantages >= 0, positive, negative).detach()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
+from torch_ref.exponential import finite_exp
 from torch_ref.head import Scalar
 from torch_ref.objectives._weights import unless_zero
 from torch_ref.preference import PreferenceObjective, Rows
@@ -57,7 +58,7 @@ def dpo(
                 return sigmoid(better) + sigmoid(-margin)
             case "discopop":
                 gate = margin / discopop_tau
-                return sigmoid(-gate) * _logistic(margin) + (logsigmoid(gate) - margin).exp()
+                return sigmoid(-gate) * _logistic(margin) + finite_exp(logsigmoid(gate) - margin)
         raise ValueError(f"Unknown `loss_type` {loss_type!r}.")
 
     return PreferenceObjective(term, lambda rows: beta * rows.sum, unless_zero(nll_weight))

@@ -11,6 +11,8 @@ from fusedjax.losses.distillation.objective import (
     cosine_distances,
 )
 
+_LEAST_SHARE = 5e-8
+
 
 def jsd(
     beta: float = 0.5,
@@ -40,6 +42,11 @@ def jsd(
             "value. Under `jax.jit`, make it a static argument."
         )
     share = float(checks.scalar("beta", beta, 0.0, 1.0))
+    if 0 < min(share, 1 - share) < _LEAST_SHARE:
+        raise ValueError(
+            f"`beta` must be 0, 1, or at least {_LEAST_SHARE:g} from both, or float32 rounds one "
+            f"model out of the mixture. Received {share!r}. Pass {round(share)} for the KL."
+        )
     divergence = Divergence("jsd", share)
     if share in (0, 1):
         divergence = Divergence("reverse_kl" if share else "forward_kl")

@@ -1,6 +1,7 @@
 """Distillation losses, from logits or straight from the hidden states."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, derivatives, varying
+from fusedjax._core import checks, concrete, derivatives, varying
 from fusedjax._core import reduction as reductions
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
@@ -29,10 +30,12 @@ from fusedjax.losses._sharding import on_head
 from fusedjax.losses.distillation import chunk
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
-from fusedjax.losses.distillation.top_k import TopKTeacher, nan_unless_normalised
+from fusedjax.losses.distillation.top_k import TopKTeacher
 from fusedjax.losses.head import Head, as_head
 from fusedjax.ops.log_probs import logits_as_rows
 from fusedjax.parallel._logits import on_logits
+
+_MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.
 
 
 @jax.tree_util.register_dataclass
@@ -67,7 +70,8 @@ def distillation_loss(
         teacher_logits: `[..., vocab]`, or a `TopKTeacher`. They get no gradient. If the
             vocabularies differ, the soft term cuts both to the smaller.
         labels: Token ids, `[...]`, or `None` if there is no hard term. A token with a negative id
-            counts in neither term, and an id past the vocabulary gives NaN.
+            counts in neither term, and an id past the vocabulary is an error, or
+            gives NaN if it is traced.
         objective: Such as `objectives.jsd()`.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
@@ -95,7 +99,7 @@ def distillation_loss(
         arrays["teacher_logits"] = teacher = checks.float_array("teacher_logits", teacher_logits)
         if teacher.shape[-1:] < arrays["logits"].shape[-1:]:
             shared_size = teacher.shape[-1] if teacher.ndim else None
-    return on_logits(
+    result = on_logits(
         _of_logits,
         axes,
         arrays,
@@ -106,6 +110,8 @@ def distillation_loss(
         denominator=reductions.check("mean", denominator),
         implementation=implementation,
     )
+    _check_normalised(teacher_logits, labels, where)
+    return result
 
 
 def linear_distillation_loss(
@@ -132,7 +138,8 @@ def linear_distillation_loss(
         head: Its output projection: a `Head`, or its `[features, vocab]` kernel.
         teacher: A `Teacher`, whose features and vocabulary may differ, or a `TopKTeacher`.
         labels: Token ids, `[...]`, already shifted, or `None` if there is no hard term. A token
-            with a negative id counts in neither term, and an id past the vocabulary gives NaN.
+            with a negative id counts in neither term, and an id past the vocabulary is an error, or
+            gives NaN if it is traced.
         objective: Such as `objectives.jsd()`.
         where: Booleans or 0/1, `[...]`. Tokens that do not count are skipped.
         denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
@@ -160,19 +167,22 @@ def linear_distillation_loss(
     if isinstance(teacher, Teacher):
         rows = checks.float_array("teacher.hidden", teacher.hidden)
         teacher_head = as_head(teacher.head)
-    return on_head(
+    result = on_head(
         _of_hidden,
         axes,
         hidden,
         head,
         {"labels": labels, "where": where, "teacher": rows},
         teacher_head=teacher_head,
+        check_values=functools.partial(concrete.check_labels, labels, where),
         needs_whole_logits=formulas.needs_whole_logits(objective, teacher),
         objective=objective,
         denominator=reductions.check("mean", denominator),
         chunk_size=checks.positive_size("chunk_size", chunk_size),
         implementation=implementation,
     )
+    _check_normalised(teacher, labels, where)
+    return result
 
 
 def _of_logits(
@@ -191,7 +201,7 @@ def _of_logits(
     layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
     teacher: Any
     if isinstance(teacher_logits, TopKTeacher):
-        teacher, shared = TopKTeacher(*_top_k_rows(teacher_logits, layout, objective)), vocab
+        teacher, shared = _top_k_rows(teacher_logits, layout, objective), vocab
     else:
         teacher = _teacher_rows("teacher_logits", teacher_logits, layout)
         rows = rows.astype(jnp.float64) if teacher.dtype == jnp.float64 else rows
@@ -270,8 +280,11 @@ def _of_hidden(
         total, terms = one_pass.total_loss(plan, operands, counted, counted.astype(wide))
     else:
 
-        def of_logits(logits: jax.Array, *per_token: Any) -> Outcome:
-            return chunk.of_logits(choice, vocab, logits, Extras(per_token, operands.extras.shared))
+        def of_logits(logits: jax.Array, labels: jax.Array, teacher: Any) -> Outcome:
+            if isinstance(teacher, TopKTeacher):  # A chunk takes it as its fields.
+                teacher = [getattr(teacher, each.name) for each in dataclasses.fields(teacher)]
+            extras = Extras((labels, teacher), operands.extras.shared)
+            return chunk.of_logits(choice, vocab, logits, extras)
 
         own = operands._replace(extras=operands.extras._replace(shared=()))
         total, terms = traced.run(of_logits, own, counted, choice, chunk_size, is_summed=True)
@@ -321,7 +334,8 @@ def _teacher_rows(name: str, value: Any, layout: TokenLayout, least: int = 1) ->
 
 def _top_k_rows(
     teacher: TopKTeacher, layout: TokenLayout, objective: DistillationObjective
-) -> tuple[jax.Array, jax.Array]:
+) -> TopKTeacher:
+    """Returns the checked teacher with one token axis, and without its temperature."""
     if objective.divergence is formulas.cosine_distances:
         raise ValueError(
             "`objectives.cosine` compares whole vectors of logits. Received a `TopKTeacher`, which "
@@ -331,6 +345,11 @@ def _top_k_rows(
     indices = checks.integer_array("teacher.indices", teacher.indices)
     shape = (*layout.shape, log_probs.shape[1])
     checks.same_shape("teacher.indices", indices, "teacher.log_probs", shape)
+    indices, tail = layout.flatten(checks.token_ids(indices)), teacher.tail_log_prob
+    if tail is not None:
+        tail = checks.float_array("teacher.tail_log_prob", tail)
+        checks.same_shape("teacher.tail_log_prob", tail, "log_probs[..., :1]", (*layout.shape, 1))
+        tail = layout.flatten(jax.lax.stop_gradient(tail))
     stored, asked = (
         checks.positive("teacher.temperature", teacher.temperature),
         objective.temperature,
@@ -343,8 +362,28 @@ def _top_k_rows(
             f"lost. Received {float(stored):g} and {float(asked):g}. Make it again with "
             "`linear_top_k(..., temperature=...)`."
         )
-    indices = layout.flatten(checks.token_ids(indices))
-    return nan_unless_normalised(log_probs, indices), indices
+    mass = jnp.where(indices >= 0, jnp.exp(log_probs.astype(jnp.float32)), 0).sum(1, keepdims=True)
+    log_probs = jnp.where(mass > _MOST_MASS, jnp.nan, log_probs)
+    vocab_size = checks.positive_size("teacher.vocab_size", teacher.vocab_size)
+    return TopKTeacher(log_probs, indices, tail_log_prob=tail, vocab_size=vocab_size)
+
+
+def _check_normalised(teacher: Any, labels: Any, where: Any) -> None:
+    """Refuses a stored teacher whose concrete numbers cannot be log-probabilities."""
+    if not isinstance(teacher, TopKTeacher):
+        return
+    log_probs, indices = concrete.values(teacher.log_probs), concrete.values(teacher.indices)
+    counted, ids = concrete.counted(where), concrete.values(0 if labels is None else labels)
+    if log_probs is None or indices is None or counted is None or ids is None:
+        return
+    with np.errstate(over="ignore"):
+        mass = np.where(indices >= 0, np.exp(log_probs.astype(np.float32)), 0).sum(axis=-1)
+    if (is_wrong := counted & (ids >= 0) & (mass > _MOST_MASS)).any():
+        raise ValueError(
+            "The probabilities of a `TopKTeacher` must add up to at most 1. Received a sum of "
+            f"{concrete.first(mass, is_wrong)}. If `log_probs` are logits, take their "
+            "`log_softmax` over the whole vocabulary before choosing the K."
+        )
 
 
 def _means(

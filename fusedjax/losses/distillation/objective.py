@@ -16,13 +16,15 @@ from fusedjax._core.softmax import Needs, wide_dtype
 from fusedjax._core.transform import Transform
 from fusedjax._core.vocabulary import Vocabulary
 from fusedjax.losses._chunks.one_pass import Outcome
-from fusedjax.losses.distillation.top_k import TopKTeacher, buckets
+from fusedjax.losses.distillation.buckets import buckets
+from fusedjax.losses.distillation.top_k import TopKTeacher
 from fusedjax.ops.divergence import divergences
 from fusedjax.ops.log_probs import logits_statistics
 
 DivergenceFn = Callable[[jax.Array, jax.Array], jax.Array]
 
 _LEAST_NORM = 1e-8
+_LARGEST_SQUARED = 2.0**20  # The gradient of a norm takes its cube.
 
 
 @jax.tree_util.register_dataclass
@@ -82,10 +84,10 @@ def soft_losses(
         return Transform(gain, None).logits(_filled(counted, raw).astype(wide_dtype(student.dtype)))
 
     if isinstance(teacher, TopKTeacher):
-        log_probs, indices = (
-            _filled(counted, each) for each in (teacher.log_probs, teacher.indices)
-        )
-        own, target = buckets(prepared(student), log_probs, indices, vocab)
+        stored = jax.tree.map(lambda rows: _filled(counted, rows), teacher)
+        vocab = vocab.first(teacher.vocab_size or vocab.size)
+        logits = vocab.fill_padding(prepared(student[:, : vocab.width]), -jnp.inf)
+        own, target = buckets(logits, stored.log_probs, stored.indices, stored.tail_log_prob, vocab)
         vocab = Vocabulary.of(own.shape[1])
     else:
         own, target = prepared(student[:, : vocab.width]), prepared(teacher[:, : vocab.width])
@@ -102,8 +104,9 @@ def cosine_distances(
 ) -> jax.Array:
     """Returns 1 less the cosine of each pair of rows, over the columns that neither bans."""
     is_banned = jnp.isneginf(student) | jnp.isneginf(teacher)
-    rows = [jnp.where(is_banned, 0, each) for each in (student, teacher)]
-    add_up = (vocab or Vocabulary.of(student.shape[1])).sum
+    vocab = vocab or Vocabulary.of(student.shape[1])
+    rows = [_shrunk(jnp.where(is_banned, 0, each), vocab) for each in (student, teacher)]
+    add_up = vocab.sum
     squares = add_up([jnp.square(each).sum(axis=1, keepdims=True) for each in rows])
     own, target = (
         each * jax.lax.rsqrt(jnp.maximum(square, _LEAST_NORM**2))
@@ -113,6 +116,12 @@ def cosine_distances(
     has_zero = jnp.minimum(*squares)[:, 0] < _LEAST_NORM**2
     cosine, distance = add_up(((own * target).sum(1), jnp.square(own - target).sum(1)))
     return jnp.where(has_zero, 1 - cosine, distance / 2)
+
+
+def _shrunk(rows: jax.Array, vocab: Vocabulary) -> jax.Array:
+    """Scales down a row whose norm could overflow, as one with a mask of -1e30 would."""
+    largest = vocab.max(jnp.abs(rows).max(axis=1, keepdims=True))
+    return rows / jnp.maximum(largest / _LARGEST_SQUARED, 1)
 
 
 def _filled(counted: jax.Array, rows: jax.Array) -> jax.Array:

@@ -19,17 +19,12 @@ from fusedjax._core.implementation import Choice, Implementation, choose_triton_
 from fusedjax._core.projection import Projection
 from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
-from fusedjax._core.vocabulary import Vocabulary
 from fusedjax.losses._chunks.backends import backend_for
 from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses._sharding import on_head
+from fusedjax.losses.distillation.buckets import unlisted_logsumexp
 from fusedjax.losses.head import Head
-
-# Stored probabilities cannot show a remainder below float32's epsilon, and their rounding can fake
-# one of many times that.
-_LEAST_REMAINDER, _ROUNDED_REMAINDER = 2.0**-23, 1e-5
-_MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -37,34 +32,45 @@ _MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.
 class TopKTeacher:
     """A teacher's log-probabilities of K tokens at each position. The rest form one more bucket.
 
-    It is a pytree. A `temperature` given as a Python number is not a leaf, so `jax.tree.map` can
-    slice a batch.
+    It is a pytree. Neither `vocab_size` nor a `temperature` given as a Python number is a leaf, so
+    `jax.tree.map` can slice a batch.
 
     Attributes:
-        log_probs: `[..., K]`, normalised over the whole vocabulary. Store them in float32: the
-            remaining mass is 1 less their sum. A sum well above 1 makes the loss NaN.
+        log_probs: `[..., K]`, normalised over the whole vocabulary. Probabilities that add up to
+            well above 1 are an error, or make the loss NaN if they are traced.
         indices: Distinct token ids, `[..., K]`. A negative one is an absent entry.
         temperature: What the teacher's logits were divided by. It must be the objective's.
+        tail_log_prob: `[..., 1]`, the log-probability of all the other tokens together. Without
+            it they have 1 less the sum of the K, as far as float32 can show that.
+        vocab_size: The teacher's. The soft term cuts a larger student's vocabulary to it.
     """
 
     log_probs: Any
     indices: Any
     temperature: Scalar = 1.0
+    tail_log_prob: Any = None
+    vocab_size: int | None = None
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], float | None]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], tuple[Any, ...]]:
         """Splits the teacher for JAX."""
-        # An unflattened teacher remembers if its temperature was a leaf, whatever now stands there.
-        is_leaf = vars(self).get("_has_leaf") or isinstance(self.temperature, jax.Array)
-        names = ("log_probs", "indices", "temperature")[: 2 + is_leaf]
-        children = [(GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, None if is_leaf else float(self.temperature)
+        # An unflattened teacher remembers which fields were leaves, whatever now stands in them.
+        leaves = vars(self).get("_leaves") or (
+            "log_probs",
+            "indices",
+            *["temperature"] * isinstance(self.temperature, jax.Array),
+            *["tail_log_prob"] * (self.tail_log_prob is not None),
+        )
+        temperature = None if "temperature" in leaves else float(self.temperature)
+        children = [(GetAttrKey(name), getattr(self, name)) for name in leaves]
+        return children, (leaves, temperature, self.vocab_size)
 
     @classmethod
-    def tree_unflatten(cls, temperature: float | None, children: Any) -> Self:
+    def tree_unflatten(cls, structure: tuple[Any, ...], children: Any) -> Self:
         """Rebuilds a teacher for JAX."""
-        log_probs, indices, *leaf = children
-        teacher = cls(log_probs, indices, leaf[0] if temperature is None else temperature)
-        vars(teacher)["_has_leaf"] = temperature is None
+        leaves, temperature, vocab_size = structure
+        static = {"temperature": temperature, "vocab_size": vocab_size}
+        teacher = cls(**static | dict(zip(leaves, children, strict=True)))
+        vars(teacher)["_leaves"] = leaves
         return teacher
 
 
@@ -93,14 +99,15 @@ def linear_top_k(
             which is XLA.
 
     Returns:
-        Log-probabilities and ids, each `[..., k]` with the likeliest first, without gradients.
+        Log-probabilities and ids, each `[..., k]` with the likeliest first, and the
+        log-probability of all the other tokens. None has a gradient.
 
     Examples:
         >>> linear_top_k(jnp.ones((1, 1)), jnp.array([[1.0, 3.0, 2.0]]), 2).indices.tolist()
         [[1, 2]]
     """
     temperature = checks.positive("temperature", temperature)
-    log_probs, indices = on_head(
+    teacher = on_head(
         _of_hidden,
         axes,
         hidden,
@@ -111,7 +118,7 @@ def linear_top_k(
         chunk_size=checks.positive_size("chunk_size", chunk_size),
         implementation=implementation,
     )
-    return TopKTeacher(log_probs, indices, temperature)
+    return dataclasses.replace(teacher, temperature=temperature)
 
 
 def _of_hidden(
@@ -123,7 +130,7 @@ def _of_hidden(
     temperature: Scalar,
     chunk_size: int | None,
     implementation: Implementation,
-) -> tuple[jax.Array, ...]:
+) -> TopKTeacher:
     layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
     vocab = projection.vocab
     if k is None or (checks.positive_size("k", k) or 0) > vocab.size:
@@ -133,41 +140,9 @@ def _of_hidden(
     counted = layout.flatten(tokens.mask(where, layout.shape))
     choice = choose_triton_if_named(implementation, rows.dtype)
     own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
-    return tuple(map(layout.unflatten, _top_k(choice, int(k), chunk_size, *own, counted)))
-
-
-def nan_unless_normalised(log_probs: jax.Array, indices: jax.Array) -> jax.Array:
-    """Makes rows NaN whose probabilities clearly add up to more than 1, as raw logits' would."""
-    listed = jnp.where(indices >= 0, jnp.exp(log_probs.astype(jnp.float32)), 0)
-    return jnp.where(listed.sum(axis=1, keepdims=True) > _MOST_MASS, jnp.nan, log_probs)
-
-
-def buckets(
-    logits: jax.Array, log_probs: jax.Array, indices: jax.Array, vocab: Vocabulary
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the student's and the teacher's log-probabilities of the K + 1 buckets."""
-    vocab_size, log_probs = vocab.size, log_probs.astype(logits.dtype)
-    is_listed = (indices >= 0) & (indices < vocab_size)
-    columns = vocab.columns(jnp.where(is_listed, indices, vocab_size))
-    listed = vocab.sum(jnp.take_along_axis(logits, columns, axis=1, mode="fill", fill_value=0))
-    listed = jnp.where(is_listed, listed, -jnp.inf)
-    is_other = jnp.ones(logits.shape, bool)
-    is_other = is_other.at[jnp.arange(len(logits))[:, None], columns].set(False, mode="drop")
-    # Summed from its own columns, since 1 less the listed ones would cancel.
-    is_other &= logits != -jnp.inf
-    has_rest = vocab.sum(is_other.sum(axis=1, keepdims=True)) > 0
-    others = jnp.where(is_other, logits, jnp.where(has_rest, -jnp.inf, 0).astype(logits.dtype))
-    maximum, log_total = Normalizer.of_logits(others, vocab)
-    rest = jnp.where(has_rest, (maximum + log_total)[:, None], -jnp.inf)
-
-    given = jnp.where(indices >= 0, log_probs, -jnp.inf)
-    remainder = -jnp.expm1(jax.nn.logsumexp(given, axis=1, keepdims=True))
-    # If the whole of the student's vocabulary is listed, the teacher's remainder is padding.
-    is_padding = is_listed.sum(axis=1, keepdims=True) == vocab_size
-    is_empty = ~has_rest & (is_padding | (remainder < _ROUNDED_REMAINDER))
-    target_rest = jnp.where(is_empty, -jnp.inf, jnp.log(jnp.maximum(remainder, _LEAST_REMAINDER)))
-    target = jnp.concatenate([jnp.where(is_listed, log_probs, -jnp.inf), target_rest], axis=1)
-    return jax.nn.log_softmax(jnp.concatenate([listed, rest], axis=1)), jax.nn.log_softmax(target)
+    rows = _top_k(choice, int(k), chunk_size, *own, counted)
+    log_probs, indices, tail = map(layout.unflatten, rows)
+    return TopKTeacher(log_probs, indices, tail_log_prob=tail, vocab_size=vocab.size)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -185,13 +160,23 @@ def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
                 largest, indices = map(vocab.gather, (largest, indices + vocab.start()))
                 largest, places = jax.lax.top_k(largest, k)
                 indices = jnp.take_along_axis(indices, places, axis=1)
-            return None, (Normalizer.of_logits(logits, vocab).log_softmax(largest), indices)
+            log_probs, tail = _normalised(largest, unlisted_logsumexp(logits, indices, vocab))
+            return None, (log_probs, indices, tail)
 
         schedule = Schedule.of(counted, chunk_rows(counted.size, chunk_size, bytes_per_row))
-        log_probs, indices = restore(counted, schedule.scan(step, lambda: None)[1])
-        return log_probs, jnp.where(counted[:, None], indices, -1)
+        log_probs, indices, tail = restore(counted, schedule.scan(step, lambda: None)[1])
+        return log_probs, jnp.where(counted[:, None], indices, -1), tail
 
     return choice.run_loop(loop, *inputs)
+
+
+def _normalised(largest: jax.Array, rest: Normalizer) -> tuple[jax.Array, jax.Array]:
+    """Returns the log-probabilities of the sorted `largest` logits, and of the rest together."""
+    tail = (rest.maximum - largest[:, 0]) + rest.log_total
+    shifted = jnp.concatenate([largest - largest[:, :1], tail[:, None]], axis=1)
+    # The likeliest token's 1 stays out of the sum, where it would round a peaked row's others away.
+    log_probs = shifted - jnp.log1p(jnp.exp(shifted[:, 1:]).sum(axis=1, keepdims=True))
+    return log_probs[:, :-1], log_probs[:, -1:]
 
 
 def _largest(logits: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

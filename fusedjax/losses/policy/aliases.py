@@ -39,7 +39,7 @@ def grpo(
     Keyword Args:
         beta: The weight of an added KL penalty. It needs the rollout's `ref_log_probs`.
         kl_estimator: With `x = ref_log_probs - log_probs`, `"k1"` is `-x`, `"k2"` is `x**2 / 2`,
-            and `"k3"`, the default, is `expm1(x) - x`.
+            and `"k3"`, the default, is `expm1(x) - x`, and its tangent above `x = 20`.
         bias_corrected_kl: Whether to multiply the penalty by the token's own ratio. Off by default.
         entropy_coef: The weight of a subtracted mean entropy.
         top_entropy_quantile: Only this share of the call's tokens, those of the highest entropy,
@@ -157,8 +157,8 @@ def vespo(
 ) -> PolicyObjective:
     """Weights each log-probability by `w**k * exp(lambda * (1 - w))`, averaged over the tokens.
 
-    `w` is the product of the sequence's ratios and its `sampler_ratio`, which on packed rows must
-    be of a token mode. Negative advantages take the `_neg` pair. See `grpo` for the other options.
+    `w` is the product of the sequence's ratios and its `sampler_ratio`, which counts once if it is
+    of a sequence mode. Negative advantages take the `_neg` pair. See `grpo` for the other options.
     """
     given = {"k_pos": k_pos, "lambda_pos": lambda_pos, "k_neg": k_neg, "lambda_neg": lambda_neg}
     numbers: Any = {name: checks.scalar(name, value, 0.0) for name, value in given.items()}

@@ -5,19 +5,23 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, sequences, tokens
+from fusedjax._core import checks, concrete, sequences, tokens
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.shard import Shard
 from fusedjax._core.softmax import wide_dtype
+from fusedjax.losses._exponential import HIGHEST_EXPONENT
 from fusedjax.losses.policy.rollout import mask_and_segments
+from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.parallel._tokens import on_tokens
 
 Mode = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
 
 _DEVIATION_FLOOR = 1e-4
+_LARGEST_SQUARED = 2.0**50  # Millions of such squares add up within float32.
 
 
 def sampler_ratio(
@@ -30,7 +34,7 @@ def sampler_ratio(
     high: Scalar | None = 3.0,
     segment_ids: ArrayLike | None = None,
     axes: Axes | None = None,
-) -> jax.Array:
+) -> jax.Array | SequenceRatio:
     """Returns the importance ratio that corrects for a sampler whose numerics differ from ours.
 
     Args:
@@ -39,32 +43,28 @@ def sampler_ratio(
         mask: Booleans or 0/1, `[B, T]`. A token that does not count has no difference either.
         mode: The ratio is `exp(old_log_probs - sampler_log_probs)` for each `"token_..."`, or its
             product over each `"sequence_..."`. Outside `[low, high]`, `"..._truncate"` moves it to
-            the bound and `"..._mask"` makes it 0. The default is `"sequence_mask"`, but packed rows
-            have none.
+            the bound and `"..._mask"` makes it 0. The default is `"sequence_mask"`.
         low: The lower bound, if any.
-        high: The upper bound, if any.
+        high: The upper bound, if any. Without one, the ratio stops at `exp(40)`.
         segment_ids: For packed rows, `[B, T]`.
         axes: Inside `shard_map`, its `sequence` names the devices that a product spans.
 
     Returns:
-        `[B, T]`, or `[B, 1]` for a sequence mode without `segment_ids`. It has no gradient.
+        `[B, T]` for a token mode. A sequence mode gives `[B, 1]` or, with `segment_ids`, a
+        `SequenceRatio` of `[B, T]`, which reads as an array. It has no gradient.
 
     Examples:
         >>> old, sampled = jnp.array([[0.0, 0.0]]), jnp.array([[0.0, -5.0]])
         >>> sampler_ratio(old, sampled, jnp.ones((1, 2)), mode="token_truncate").tolist()
         [[1.0, 3.0]]
     """
-    if mode is None and segment_ids is not None:
-        raise ValueError(
-            "With `segment_ids`, `mode` has no default. Received None. VESPO multiplies tokens' "
-            'ratios together, so it needs "token_truncate" or "token_mask". Other objectives also '
-            'take "sequence_truncate" and "sequence_mask".'
-        )
     mode = "sequence_mask" if mode is None else mode
     checks.one_of("mode", mode, get_args(Mode))
     arrays = {"mask": mask, "segment_ids": segment_ids}
     arrays |= {"old_log_probs": old_log_probs, "sampler_log_probs": sampler_log_probs}
-    return on_tokens(_ratio, axes, arrays, mode=mode, low=low, high=high)
+    ratio = on_tokens(_ratio, axes, arrays, mode=mode, low=low, high=high)
+    is_packed_sequences = mode.startswith("sequence") and segment_ids is not None
+    return SequenceRatio(ratio) if is_packed_sequences else ratio
 
 
 def _ratio(
@@ -95,10 +95,10 @@ def _ratio(
     elif mode.startswith("sequence"):
         rows = shard.gather((difference, segments), shard.rows)
         difference = shard.cut(sequences.totals(*rows), shard.rows)
-    ratio = jnp.exp(difference)
+    ratio, finite = jnp.exp(difference), jnp.exp(jnp.minimum(difference, HIGHEST_EXPONENT))
     if mode.endswith("truncate"):
-        return jax.lax.stop_gradient(jnp.clip(ratio, low, high))
-    return jnp.where((ratio < low) | (ratio > high), 0, ratio)
+        return jax.lax.stop_gradient(jnp.clip(finite, low, high))
+    return jnp.where((ratio < low) | (ratio > high), 0, finite)
 
 
 def group_advantages(
@@ -112,6 +112,7 @@ def group_advantages(
 
     Args:
         rewards: `[..., samples]`. A NaN is left out of the statistics, and gets advantage 0.
+            An infinite one is an error, or gives NaN if it is traced.
         group_size: Each run of this many along the last axis is a group. By default, all of it.
         scale: Divides by the sample standard deviation, plus 1e-4, of the `"group"` or of the
             whole `"batch"`. `"none"` or `None` does not.
@@ -128,7 +129,14 @@ def group_advantages(
     size = checks.positive_size("group_size", group_size)
     # Rewards have no axis of tokens.
     axes = dataclasses.replace(axes, sequence=()) if isinstance(axes, Axes) else axes
-    return on_tokens(_shard_advantages, axes, {"rewards": rewards}, size=size, scale=scale)
+    advantages = on_tokens(_shard_advantages, axes, {"rewards": rewards}, size=size, scale=scale)
+    known = concrete.values(rewards)
+    if known is not None and (is_wrong := np.abs(known) > jnp.finfo(advantages.dtype).max).any():
+        raise ValueError(
+            f"`rewards` must be finite or NaN. Received {concrete.first(known, is_wrong)}. Give a "
+            "failed sample a finite low reward, or NaN to leave it out of its group."
+        )
+    return advantages
 
 
 def _shard_advantages(shard: Shard, rewards: Any, size: int | None, scale: str | None) -> jax.Array:
@@ -150,21 +158,28 @@ def _advantages(values: jax.Array, size: int | None, scale: str | None) -> jax.A
     values = values.astype(wide_dtype(values.dtype))
     if values.size == 0:
         return values
-    advantages, deviation = _centred(values.reshape(-1, size or values.shape[-1]))
+    centred, deviation, unit = _centred(values.reshape(-1, size or values.shape[-1]))
+    if scale not in ("group", "batch"):
+        return (centred * unit).reshape(values.shape)
     if scale == "batch":
-        _, deviation = _centred(values.reshape(1, -1))
-    if scale in ("group", "batch"):
-        advantages /= deviation + _DEVIATION_FLOOR
-    return advantages.reshape(values.shape)
+        _, deviation, batch_unit = _centred(values.reshape(1, -1))
+        centred, unit = centred * (unit / batch_unit), batch_unit
+    return (centred / (deviation + _DEVIATION_FLOOR / unit)).reshape(values.shape)
 
 
-def _centred(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns each row less its mean, and its sample standard deviation."""
+def _centred(groups: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns each row less its mean, its sample standard deviation, and the unit of both."""
     is_scored = ~jnp.isnan(groups)
     count = is_scored.sum(axis=1, keepdims=True)
+    # A huge reward would overflow the variance, and so make its group's advantages 0.
+    largest = tokens.keep(is_scored, jnp.abs(groups)).max(axis=1, keepdims=True)
+    unit = jax.lax.stop_gradient(jnp.maximum(largest / _LARGEST_SQUARED, 1))
+    groups /= unit
     # Equal rewards must give exactly 0, since the mean's rounding would be divided by 1e-4.
     offsets = tokens.keep(is_scored, groups - jnp.nanmax(groups, axis=1, keepdims=True))
     mean = offsets.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
     centred = tokens.keep(is_scored, offsets - mean)
     variance = jnp.square(centred).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1)
-    return centred, jnp.sqrt(variance)
+    is_flat = variance == 0  # The square root has no finite slope there.
+    deviation = jnp.where(is_flat, 0, jnp.sqrt(jnp.where(is_flat, 1, variance)))
+    return centred, deviation, unit

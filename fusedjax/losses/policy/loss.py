@@ -1,5 +1,6 @@
 """Policy losses, from log-probabilities or straight from the hidden states."""
 
+import functools
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from fusedjax.losses._inputs import head_inputs, with_arrays
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.losses.policy import objective as formulas
+from fusedjax.losses.policy import value_checks
 from fusedjax.losses.policy.objective import PolicyObjective
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout
 from fusedjax.losses.policy.terms import Own
@@ -65,7 +67,7 @@ def policy_loss(
         -1.5
     """
     check_name(implementation)
-    return on_tokens(
+    result = on_tokens(
         _of_given,
         axes,
         {
@@ -77,6 +79,8 @@ def policy_loss(
         reduction=reduction,
         denominator=denominator,
     )
+    value_checks.check_against_log_probs(rollout, log_probs)
+    return result
 
 
 def linear_policy_loss(
@@ -105,7 +109,8 @@ def linear_policy_loss(
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: The sampled tokens, `[B, T]`, already shifted to line up with `hidden`.
         rollout: Lined up with `labels`. Its mask alone says which tokens count, and the others
-            are skipped. A negative label that it counts gives NaN: the two are out of step.
+            are skipped. A label that it counts must be in the vocabulary: a negative one means
+            that the two are out of step. That is an error, or gives NaN if either is traced.
         objective: Such as `objectives.grpo()`.
         temperature: Divides the logits. Give the one that the tokens were sampled at.
         denominator: Replaces the divisor. With `objective.denominator(whole_rollout)`,
@@ -133,6 +138,7 @@ def linear_policy_loss(
         hidden,
         head,
         {"labels": labels, "rollout": check_rollout(rollout)},
+        check_values=functools.partial(value_checks.check_against_labels, rollout, labels),
         objective=_check_objective(objective, rollout),
         temperature=temperature,
         denominator=denominator,

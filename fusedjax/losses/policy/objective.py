@@ -13,6 +13,7 @@ from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.reduction import Counts, Metrics
 from fusedjax._core.shard import Shard
+from fusedjax.losses._exponential import finite_exp
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout, mask_and_segments
 from fusedjax.losses.policy.terms import Own, Term
 from fusedjax.parallel._tokens import check_varies, on_tokens
@@ -21,6 +22,7 @@ Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum"]
 KlEstimator = Literal["k1", "k2", "k3"]
 
 _STATIC = {"static": True}
+_K3_BEND = 20.0  # Above this gap `k3` follows its tangent, so that it stays finite.
 
 
 @jax.tree_util.register_dataclass
@@ -137,7 +139,7 @@ def token_losses(
     if rollout.ref_log_probs is not None:
         metrics["kl"] = kl = jax.lax.stop_gradient(_kl(objective, fixed, rollout))
         if objective.beta is not None:
-            # A schedule that reaches 0 turns even an overflowed penalty off.
+            # A schedule that reaches 0 turns even an infinite penalty off.
             is_on = (objective.beta != 0) | jnp.isfinite(kl)
             kept = jax.tree.map(lambda values: tokens.keep(is_on, values), (log_probs, rollout))
             losses += objective.beta * _kl(objective, *kept)
@@ -163,13 +165,16 @@ def _kl(objective: PolicyObjective, log_probs: jax.Array, rollout: Rollout) -> j
         kl = jnp.square(gap) / 2
     else:
         kl = _k3(gap)
-    return kl * jnp.exp(log_probs - rollout.old_log_probs) if objective.bias_corrected_kl else kl
+    if objective.bias_corrected_kl:
+        kl *= finite_exp(log_probs - rollout.old_log_probs)
+    return kl
 
 
 @jax.custom_jvp
 def _k3(gap: jax.Array) -> jax.Array:
-    return jnp.expm1(gap) - gap
+    bent, excess = jnp.minimum(gap, _K3_BEND), jnp.maximum(gap - _K3_BEND, 0)
+    return jnp.expm1(bent) * (1 + excess) - bent
 
 
 # JAX's own rule gives `exp(gap) - 1`, which cancels while the policy is near its reference.
-_k3.defjvps(lambda tangent, _, gap: jnp.expm1(gap) * tangent)
+_k3.defjvps(lambda tangent, _, gap: jnp.expm1(jnp.minimum(gap, _K3_BEND)) * tangent)

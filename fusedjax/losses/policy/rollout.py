@@ -11,6 +11,7 @@ from fusedjax._core import checks, sequences, tokens, varying
 from fusedjax._core.axes import Axes
 from fusedjax._core.shard import Shard
 from fusedjax._core.tokens import TokenLayout
+from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.parallel._tokens import check_varies, on_tokens
 
 _PER_ROW_OR_TOKEN = ("advantages", "sampler_ratio")
@@ -28,9 +29,11 @@ class Rollout:
     Attributes:
         mask: Booleans or 0/1, `[B, T]`. This alone says which tokens count, but for segment 0.
         advantages: `[B]` or `[B, 1]` for one value a row, or `[B, T]`.
-        old_log_probs: `[B, T]`, of the policy when it sampled. By default the current ones.
+        old_log_probs: `[B, T]`, of the policy when it sampled, as the trainer computes them and
+            not as the sampler reported them. By default the current ones.
         ref_log_probs: `[B, T]`, of the model that the KL penalty keeps the policy near.
-        sampler_ratio: `[B]`, `[B, 1]` or `[B, T]`, as `fusedjax.sampler_ratio` gives it.
+        sampler_ratio: `[B]`, `[B, 1]` or `[B, T]`, as `fusedjax.sampler_ratio` gives it. A plain
+            `[B, T]` array holds each token's ratio, and a `SequenceRatio` each sequence's.
         segment_ids: For packed rows, `[B, T]`. A sequence is a run of one id, and 0 is padding.
         sampler_log_probs: `[B, T]`, of the inference engine. The off-policy mask prefers these.
 
@@ -55,7 +58,10 @@ class Rollout:
             axes: Inside `shard_map`, its `sequence` carries entries across the seams.
         """
         check_varies("`shift`", axes, self, "sequence")
-        return dataclasses.replace(self, **on_tokens(_shifted, axes, {"rollout": self}))
+        fields = on_tokens(_shifted, axes, {"rollout": self})
+        if isinstance(self.sampler_ratio, SequenceRatio) and "sampler_ratio" in fields:
+            fields["sampler_ratio"] = SequenceRatio(fields["sampler_ratio"])
+        return dataclasses.replace(self, **fields)
 
 
 def check_rollout(rollout: Any) -> Rollout:
@@ -72,12 +78,12 @@ class Batch:
     Attributes:
         rollout: Its mask is boolean.
         lengths: The counted tokens of each token's sequence, and at least 1.
-        is_ratio_per_row: Whether `sampler_ratio` came as one value a row.
+        is_ratio_per_sequence: Whether `sampler_ratio` came as one value a sequence.
     """
 
     rollout: Rollout
     lengths: jax.Array
-    is_ratio_per_row: bool = dataclasses.field(metadata={"static": True})
+    is_ratio_per_sequence: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
@@ -97,10 +103,10 @@ class Batch:
         }
         mask, segments, fields = shard.gather((mask, segments, fields), shard.rows)
         lengths = jnp.maximum(sequences.totals(mask.astype(dtype), segments), 1)
-        is_per_row = "sampler_ratio" in numbers and _is_per_row(
-            shard, numbers["sampler_ratio"], shape
+        is_per_sequence = isinstance(rollout.sampler_ratio, SequenceRatio) or (
+            "sampler_ratio" in numbers and _is_per_row(shard, numbers["sampler_ratio"], shape)
         )
-        return cls(Rollout(mask, segment_ids=segments, **fields), lengths, is_per_row)
+        return cls(Rollout(mask, segment_ids=segments, **fields), lengths, is_per_sequence)
 
     def only(self, counted: jax.Array) -> Self:
         """Makes `counted` the mask, and zeroes the other tokens' numbers, NaN included."""
@@ -164,10 +170,15 @@ def _per_row(name: str, values: jax.Array, shape: tuple[int, ...], is_packed: bo
             f"shape {shape}. Received shape {values.shape}."
         )
     if is_packed:
+        fix = (
+            "Pass `segment_ids` to `fusedjax.sampler_ratio` too"
+            if name == "sampler_ratio"
+            else "Repeat each sequence's value over its tokens"
+        )
         raise ValueError(
             f"With `segment_ids` a row holds several sequences, so `{name}` must have one value a "
-            f"token, shape {shape}. Received shape {values.shape}. Repeat each sequence's value "
-            "over its tokens or, if the rows are not packed, leave `segment_ids` out."
+            f"token, shape {shape}. Received shape {values.shape}. {fix} or, if the rows are not "
+            "packed, leave `segment_ids` out."
         )
     return values.reshape(*rows, 1)
 
@@ -184,7 +195,7 @@ def _shifted(shard: Shard, rollout: Rollout) -> dict[str, jax.Array]:
         name: values
         for name, values in _numbers(rollout, mask.shape).items()
         if values.shape == mask.shape
-        and jnp.ndim(getattr(rollout, name)) == mask.ndim
+        and checks.as_array(name, getattr(rollout, name)).ndim == mask.ndim
         and not (
             shard.sequence and name in _PER_ROW_OR_TOKEN and _is_per_row(shard, values, mask.shape)
         )

@@ -14,6 +14,7 @@ from jax.lax import stop_gradient
 
 from fusedjax._core import checks
 from fusedjax._core.checks import Scalar
+from fusedjax.losses._exponential import finite_exp
 from fusedjax.losses.policy.rollout import Batch, Rollout
 
 Level = Literal["token", "sequence", "sequence_token"]
@@ -78,7 +79,7 @@ class Clipped(Term):
         is_above, is_below = ratio > upper, ratio < lower
         # Selected, since `minimum` would halve the gradient on a bound, and a clipped ratio that
         # overflows would make its zero gradient NaN.
-        free = jnp.exp(jnp.where(is_above | is_below, 0, log_ratio))
+        free = finite_exp(jnp.where(is_above | is_below, 0, log_ratio))
         return -advantages * jnp.where(is_above, upper, jnp.where(is_below, lower, free))
 
     def is_clipped(self, log_probs: jax.Array, batch: Batch) -> jax.Array:
@@ -133,7 +134,7 @@ class Vespo(Term):
         log_weight = self._log_weight(stop_gradient(log_probs), batch)
         power = jnp.where(advantages >= 0, self.k_pos, self.k_neg)
         decay = jnp.where(advantages >= 0, self.lambda_pos, self.lambda_neg)
-        phi = jnp.exp(power * log_weight - decay * jnp.expm1(log_weight))
+        phi = finite_exp(power * log_weight - decay * jnp.expm1(log_weight))
         return -stop_gradient(phi) * advantages * log_probs
 
     @property
@@ -151,7 +152,7 @@ class Vespo(Term):
             total = batch.sequence_sum(steps)
         else:
             correction = jnp.clip(jnp.log(ratio), _VESPO_LOWEST, _VESPO_HIGHEST)
-            each, once = (0, correction) if batch.is_ratio_per_row else (correction, 0)
+            each, once = (0, correction) if batch.is_ratio_per_sequence else (correction, 0)
             total = batch.sequence_sum(jnp.where(ratio == 0, 0, steps + each)) + once
         return jnp.clip(total, _VESPO_LOWEST, _VESPO_HIGHEST)
 

@@ -1,12 +1,13 @@
 """Losses on pairs, from log-probabilities or straight from the hidden states."""
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, sequences, tokens
+from fusedjax._core import checks, concrete, sequences, tokens
 from fusedjax._core import reduction as reductions
 from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
@@ -98,7 +99,7 @@ def linear_preference_loss(
         hidden: Final hidden states, `[pairs, 2, T, features]`, the chosen row first.
         head: The output projection: a `Head`, or its `[features, vocab]` kernel.
         labels: Token ids, `[pairs, 2, T]`, already shifted to line up with `hidden`. A negative id
-            does not count, and one past the vocabulary gives NaN.
+            does not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         objective: Such as `objectives.dpo()`.
         where: Booleans or 0/1, `[pairs, 2, T]`. Tokens that do not count are skipped.
         ref_log_probs: For DPO: `linear_log_probs` of the reference model, or each row's sum.
@@ -124,6 +125,7 @@ def linear_preference_loss(
         hidden,
         head,
         {"labels": labels, "where": where, "ref_log_probs": ref_log_probs},
+        check_values=functools.partial(concrete.check_labels, labels, where),
         objective=objective,
         denominator=denominator,
         chunk_size=checks.positive_size("chunk_size", chunk_size),

@@ -15,6 +15,7 @@ from fusedjax._core.axes import Axes
 from fusedjax._core.checks import Scalar
 from fusedjax._core.reduction import Counts
 from fusedjax._core.shard import Shard
+from fusedjax.losses._exponential import finite_exp
 from fusedjax.parallel._tokens import check_varies, on_tokens
 
 # ORPO's odds are infinite at a mean log-probability of 0, which an empty row has.
@@ -139,7 +140,8 @@ def _sppo_hard(reward: Pair, objective: PreferenceObjective) -> jax.Array:
 def _discopop(reward: Pair, objective: PreferenceObjective) -> jax.Array:
     gate = reward.margin / jnp.asarray(objective.discopop_tau)
     # One exponential, since `exp(-margin)` overflows just where its gate is 0.
-    return jnp.exp(log_sigmoid(gate) - reward.margin) - sigmoid(-gate) * log_sigmoid(reward.margin)
+    exponential = finite_exp(log_sigmoid(gate) - reward.margin)
+    return exponential - sigmoid(-gate) * log_sigmoid(reward.margin)
 
 
 _OF_REWARDS: dict[str, Callable[[Pair, PreferenceObjective], jax.Array]] = {
