@@ -1,5 +1,6 @@
 """Saves a model that several processes hold. All of them fetch each tensor, and one writes."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -35,7 +36,8 @@ def write_once(model: nnx.Module, tensors: Tensors, write: Callable[[Tensors], N
     finally:
         # A writer that has failed must still take its part, or the others would wait for ever.
         for name in list(unfetched):
-            fetch(name)
+            with contextlib.suppress(ValueError):  # The writer meets it too, and reports it.
+                fetch(name)
         has_failed = _is_true_anywhere(mesh, has_failed)
     if has_failed:
         raise OSError(f"Process {writer} could not write the checkpoint. Its own error says why.")
