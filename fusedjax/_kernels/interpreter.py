@@ -1,14 +1,17 @@
 """Runs a kernel on NumPy buffers through Triton's interpreter, without PyTorch."""
 
+import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import GridExecutor, InterpretedFunction
+from triton.runtime import interpreter
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction, TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # The interpreter patches `triton.language` while it runs, and virtual devices run in threads.
@@ -58,19 +61,52 @@ def interpret(
     def run(given: dict[str, jax.Array]) -> dict[str, np.ndarray]:
         # NaN shows up any element that the kernel fails to write.
         poison = {name: np.full(out.shape, np.nan, out.dtype) for name, out in fresh.items()}
-        arrays = {name: _widened_copy(array) for name, array in {**given, **poison}.items()}
+        arrays = {name: np.array(array, order="C") for name, array in {**given, **poison}.items()}
         arguments = {name: _argument(arrays[name], descriptors.get(name)) for name in arrays}
-        with np.errstate(all="ignore"), _LOCK:
+        with np.errstate(all="ignore"), _LOCK, _true_bfloat16():
             _HostExecutor(kernel.rewrite(), kernel.arg_names, (programs,))(**arguments, **constants)
-            return {name: arrays[name].astype(out.dtype) for name, out in results.items()}
+        return {name: arrays[name] for name in results}
 
     return jax.pure_callback(run, results, read | updated)
 
 
-def _widened_copy(array: Any) -> np.ndarray:
-    # The interpreter truncates casts to bfloat16, and gets its dot products wrong.
-    array = np.asarray(array)
-    return np.array(array, np.float32 if array.dtype == jnp.bfloat16 else array.dtype, order="C")
+@contextlib.contextmanager
+def _true_bfloat16() -> Iterator[None]:
+    """Makes bfloat16 round as on a GPU. Triton holds it as integers, which it then multiplies."""
+    stock_dtype, memory = interpreter._get_np_dtype, interpreter._interpreter
+
+    def numpy_dtype(dtype: Any) -> np.dtype:
+        return np.dtype(jnp.bfloat16) if dtype.scalar == tl.bfloat16 else stock_dtype(dtype)
+
+    def bits(array: np.ndarray) -> np.ndarray:
+        """The compiled loads and stores know only NumPy's own dtypes."""
+        return array.view(np.uint16) if array.dtype == jnp.bfloat16 else array
+
+    def load(
+        _: Any, pointers: Any, mask: Any, other: Any, *hints: Any, **more: Any
+    ) -> TensorHandle:
+        element = pointers.get_element_ty()
+        fill = np.zeros_like(pointers.data, numpy_dtype(element))
+        fill[...] = 0 if other is None else other.data
+        loaded = memory.load(pointers.data, mask.data, bits(fill), bits(fill).dtype)
+        return TensorHandle(loaded.view(fill.dtype), element)
+
+    def store(_: Any, pointers: Any, values: Any, mask: Any, *hints: Any, **more: Any) -> None:
+        memory.store(pointers.data, bits(values.data), mask.data)
+
+    def cast(_: Any, source: TensorHandle, dtype: Any) -> TensorHandle:
+        return TensorHandle(source.data.astype(numpy_dtype(dtype)), dtype.scalar)
+
+    def constant(_: Any, value: float) -> TensorHandle:
+        return TensorHandle(np.array([value], jnp.bfloat16), tl.bfloat16)
+
+    methods = {"create_masked_load": load, "create_masked_store": store}
+    methods |= {"cast_impl": cast, "get_bf16": constant}
+    with (
+        mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype),
+        mock.patch.multiple(interpreter.InterpreterBuilder, create=True, **methods),
+    ):
+        yield
 
 
 def _argument(array: np.ndarray, block_shape: tuple[int, ...] | None) -> Any:
