@@ -7,12 +7,13 @@ import triton.language as tl
 from fusedjax._core.delta_rule import Operands
 from fusedjax._core.hardware import Gpu
 from fusedjax._core.spans import Spans
-from fusedjax._kernels import delta_forward
+from fusedjax._kernels import delta_forward, delta_repair
 from fusedjax._kernels.delta_tile import (
     LEAST_LOG_DECAY,
     Sizes,
     decays,
     dot,
+    find_chunk,
     find_tokens,
     find_walk,
     inverse_norms,
@@ -64,7 +65,9 @@ def _delta_walk_back_kernel(
         scores = tl.load(scores_ptr + square_places(index, SIZES))
         d_updates = write * dot(key, d_state, key, SIZES)
         d_updates += dot(tl.trans(scores), d_output, key, SIZES)
-        d_errors = solve(inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True)
+        d_errors = solve(
+            inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True, FOR_GRADIENTS=True
+        )
         tl.store(d_errors_ptr + places, d_errors, mask=mask)
         d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
         d_state += dot(tl.trans(key), -beta * key_read * d_errors, key, SIZES)
@@ -106,11 +109,8 @@ def _delta_gradient_kernel(
 
     Summing a group's shares here would leave too few registers, and take twice as long.
     """
-    head, row_chunk = tl.program_id(0) % SIZES.heads, tl.program_id(0) // SIZES.heads
-    row, chunk = row_chunk // SIZES.chunks, row_chunk % SIZES.chunks
-    index = (row * SIZES.heads + head) * SIZES.chunks + chunk
+    index, row, chunk, head, key_head = find_chunk(SIZES)
     tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
-    key_head = head // (SIZES.heads // SIZES.key_heads)
     query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
     beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
     log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
@@ -215,13 +215,16 @@ def backward(
     launch = Launch(
         _delta_gradient_kernel, gpu, programs, {"SIZES": sizes}, num_warps=8, num_stages=stages
     )
+    inputs = token_inputs(operands, spans, *names, "numbers") | d_output | walked_back
+    inputs |= {"updates_ptr": walked["result_ptr"], "states_ptr": walked["states_ptr"]}
     gradients = launch(
-        token_inputs(operands, spans, *names, "numbers")
-        | {"updates_ptr": walked["result_ptr"], "states_ptr": walked["states_ptr"]}
-        | d_output
-        | walked_back,
+        inputs,
         outputs | {f"d_{name}_ptr": like(getattr(operands, name)) for name in names[2:]},
     )
+    if "state_remainders_ptr" in walked:
+        inputs |= prepared | {"state_remainders_ptr": walked["state_remainders_ptr"]}
+        del inputs["value_ptr"], inputs["scores_ptr"]
+        gradients |= delta_repair.repair(gpu, sizes, inputs, gradients)
     for name in outputs:
         groups = gradients[name].reshape(*operands.key.shape[:3], -1, sizes.key_dim)
         gradients[name] = groups.sum(3)

@@ -19,11 +19,13 @@ from fusedjax._kernels.delta_tile import (
     find_tokens,
     find_walk,
     inverse_norms,
+    is_delicate,
     load_factors,
     load_gate,
     load_keys,
     solve,
     square_places,
+    squared_norms,
     state_tile,
     token_inputs,
     value_tile,
@@ -36,6 +38,8 @@ Prepared = dict[str, jax.Array | None]
 
 # Up to this many tokens a row, as in decoding, the recurrence itself is less work than a chunk.
 _MOST_RECURRENT_TOKENS = 8
+# Vectors further apart leave so much of each other unerased that no gradient cancels.
+_PARALLEL_COSINE = tl.constexpr(0.9)
 
 
 @triton.jit
@@ -56,12 +60,6 @@ def _unit_lower_inverse(lower: tl.tensor, PRECISION: tl.constexpr, SIZE: tl.cons
 
 
 @triton.jit
-def _leading_bits(x: tl.tensor) -> tl.tensor:
-    """Keeps bfloat16's digits. A cast would do, but the interpreter widens that dtype."""
-    return (x.to(tl.int32, bitcast=True) & -(2**16)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _inverse_through_float16(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Inverts in float16, and doubles the digits with one step of Newton's method."""
     narrow = lower.to(tl.float16)
@@ -71,6 +69,18 @@ def _inverse_through_float16(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     excess = tl.where(rows == columns, 0.0, rough.to(tl.float32))
     excess = tl.dot(rest, rough, tl.dot(narrow, rough, excess))
     return rough - tl.dot(rough, excess.to(tl.float16))
+
+
+@triton.jit
+def _has_parallel_pair(
+    query: tl.tensor, key: tl.tensor, scores: tl.tensor, overlaps: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    """Returns whether a key is nearly parallel to another key, or to its own query."""
+    rows, columns = tl.arange(0, SIZES.chunk)[:, None], tl.arange(0, SIZES.chunk)[None, :]
+    query_squares, key_squares = squared_norms(query)[:, None], squared_norms(key)
+    products = tl.where(rows == columns, scores, overlaps)
+    squares = tl.where(rows == columns, query_squares, key_squares[:, None]) * key_squares[None, :]
+    return tl.max(products * products - _PARALLEL_COSINE * _PARALLEL_COSINE * squares) > 0
 
 
 @triton.jit
@@ -101,18 +111,18 @@ def _delta_prepare_kernel(
     between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
     between *= key_scale[None, :]
 
-    scores = dot(query, tl.trans(key), key, SIZES) * between * query_scale[:, None]
-    tl.store(scores_ptr + square_places(index, SIZES), scores)
+    scores, overlaps = dot(query, tl.trans(key), key, SIZES), dot(key, tl.trans(key), key, SIZES)
+    delicate = _has_parallel_pair(query, key, scores, overlaps, SIZES)
+    tl.store(scores_ptr + square_places(index, SIZES), scores * between * query_scale[:, None])
     places = tl.arange(0, SIZES.chunk)
-    lower = dot(key, tl.trans(key), key, SIZES) * between * (beta * key_scale)[:, None]
+    lower = overlaps * between * (beta * key_scale)[:, None]
     lower = tl.where(places[:, None] > places[None, :], lower, 0.0)
     if INVERTS_IN_FLOAT16:
         inverse = _inverse_through_float16(lower, SIZES.chunk)
     else:
         inverse = _unit_lower_inverse(lower, INVERSE_PRECISION, SIZES.chunk)
     if remainder_ptr is not None:
-        tl.store(remainder_ptr + square_places(index, SIZES), inverse - _leading_bits(inverse))
-        inverse = _leading_bits(inverse)
+        tl.store(remainder_ptr + square_places(index, SIZES), inverse - inverse.to(key.dtype))
     tl.store(inverse_ptr + square_places(index, SIZES), inverse)
 
     factors_ptr += factor_places(index, SIZES)
@@ -120,7 +130,8 @@ def _delta_prepare_kernel(
     tl.store(factors_ptr + SIZES.chunk, from_state * query_scale)
     tl.store(factors_ptr + 2 * SIZES.chunk, from_state * key_scale)
     tl.store(factors_ptr + 3 * SIZES.chunk, to_state * key_scale)
-    tl.store(factors_ptr + 4 * SIZES.chunk, from_state)
+    tl.store(factors_ptr + 4 * SIZES.chunk, tl.where(delicate, 1.0, 0.0))
+    tl.store(factors_ptr + 5 * SIZES.chunk, from_state)
 
 
 @triton.jit
@@ -136,6 +147,7 @@ def _delta_walk_kernel(
     factors_ptr: tl.tensor,
     result_ptr: tl.tensor,  # The output or, for the backward pass, the updates
     states_ptr: tl.tensor,  # For the backward pass, the state before each chunk
+    state_remainders_ptr: tl.tensor,  # In 16 bits their further digits, for delicate chunks alone
     last_state_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
@@ -150,14 +162,21 @@ def _delta_walk_kernel(
         places, mask = value_tile(tokens, exists, head, block, SIZES)
         value = load_wide(value_ptr + places, mask & is_real[:, None])
         errors = beta * (value - key_read * dot(key, state, key, SIZES))
-        updates = solve(inverse_ptr, remainder_ptr, index, errors, SIZES, TRANSPOSED=False)
+        updates = solve(
+            inverse_ptr, remainder_ptr, index, errors, SIZES,
+            TRANSPOSED=False, FOR_GRADIENTS=states_ptr is not None,
+        )  # fmt: skip
         if states_ptr is None:
             scores = tl.load(scores_ptr + square_places(index, SIZES))
             output = query_read * dot(query, state, key, SIZES) + dot(scores, updates, key, SIZES)
             tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
         else:
             tl.store(result_ptr + places, updates, mask=mask)
-            tl.store(states_ptr + state_tile(index, block, SIZES)[0], state, mask=state_mask)
+            kept_places = state_tile(index, block, SIZES)[0]
+            tl.store(states_ptr + kept_places, state, mask=state_mask)
+            if state_remainders_ptr is not None and is_delicate(factors_ptr, index, SIZES):
+                rest = state - state.to(key.dtype)
+                tl.store(state_remainders_ptr + kept_places, rest, mask=state_mask)
         state = kept * state + dot(tl.trans(key), write * updates, key, SIZES)
     tl.store(last_state_ptr + state_places, state, mask=state_mask)
 
@@ -238,7 +257,8 @@ def walk(
 ) -> Arrays:
     """Takes the state along each row. Given a shape for the `states`, it keeps them all."""
     outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}
+    remainders = None if prepared["remainder_ptr"] is None else states
     return walk_launch(_delta_walk_kernel, gpu, sizes)(
         token_inputs(operands, spans, "query", "key", "value", "state") | prepared,
-        outputs | {"states_ptr": states},
+        outputs | {"states_ptr": states, "state_remainders_ptr": remainders},
     )

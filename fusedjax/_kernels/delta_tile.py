@@ -22,7 +22,7 @@ from fusedjax._kernels.matmul import dot_precision
 _EPSILON = tl.constexpr(delta_rule.NORM_EPSILON)
 _GRID = tl.constexpr(delta_rule.DECAY_GRID)
 LEAST_LOG_DECAY = tl.constexpr(delta_rule.LEAST_LOG_DECAY)
-FACTORS = tl.constexpr(5)
+FACTORS = tl.constexpr(6)
 
 
 class Sizes(NamedTuple):
@@ -171,16 +171,21 @@ def solve(
     right: tl.tensor,
     SIZES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    FOR_GRADIENTS: tl.constexpr,
 ) -> tl.tensor:
     """Multiplies by a chunk's inverse, which in 16 bits is the sum of two matrices.
 
     When keys repeat, the roundings of one alone add up, and can make the state grow without bound.
+    The inverse then takes differences of nearly equal rows, so gradients need `right` in two parts.
     """
     inverse = tl.load(inverse_ptr + square_places(index, SIZES))
-    result = dot(tl.trans(inverse) if TRANSPOSED else inverse, right, inverse, SIZES)
+    inverse = tl.trans(inverse) if TRANSPOSED else inverse
+    result = dot(inverse, right, inverse, SIZES)
     if remainder_ptr is not None:
         remainder = tl.load(remainder_ptr + square_places(index, SIZES))
         result += dot(tl.trans(remainder) if TRANSPOSED else remainder, right, inverse, SIZES)
+        if FOR_GRADIENTS:
+            result += dot(inverse, right - right.to(inverse.dtype), inverse, SIZES)
     return result
 
 
@@ -204,6 +209,21 @@ def load_factors(factors_ptr: tl.tensor, index: tl.tensor, SIZES: tl.constexpr) 
 
 
 @triton.jit
+def is_delicate(factors_ptr: tl.tensor, index: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns whether a chunk has such nearly parallel keys that its gates need `delta_repair`."""
+    return tl.load(factors_ptr + (index.to(tl.int64) * FACTORS + 4) * SIZES.chunk) > 0
+
+
+@triton.jit
+def find_chunk(SIZES: tl.constexpr) -> Any:
+    """Returns the flat index, row, chunk, value head and key head of a program that has a chunk."""
+    head, row_chunk = tl.program_id(0) % SIZES.heads, tl.program_id(0) // SIZES.heads
+    row, chunk = row_chunk // SIZES.chunks, row_chunk % SIZES.chunks
+    index = (row * SIZES.heads + head) * SIZES.chunks + chunk
+    return index, row, chunk, head, head // (SIZES.heads // SIZES.key_heads)
+
+
+@triton.jit
 def load_keys(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -219,9 +239,14 @@ def load_keys(
 
 
 @triton.jit
+def squared_norms(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+
+
+@triton.jit
 def inverse_norms(x: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """Returns what normalising multiplies each row by."""
-    squares = tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+    squares = squared_norms(x)
     return (
         tl.rsqrt(squares + _EPSILON) if SIZES.normalize else tl.full(squares.shape, 1, tl.float32)
     )

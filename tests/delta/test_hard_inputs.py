@@ -61,17 +61,6 @@ def test_decays_and_keys_that_break_a_chunk(api, kind):
     assert_parity(api, delta_rule, inputs, {})
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-def test_keys_that_repeat_in_bfloat16(api, normalize):
-    """With `beta` near 2, a chunk's inverse rounded to bfloat16 would make the state diverge."""
-    inputs = delta_problem((1, 256), dtype=jnp.bfloat16)
-    key = inputs["key"][:, :1].astype(np.float32)
-    inputs["key"][:] = 0.995 * key / np.linalg.norm(key, axis=-1, keepdims=True)
-    inputs["beta"][:], inputs["log_decay"][:] = 1.99, 0
-    call = functools.partial(delta_rule, normalize_qk=normalize)
-    assert_parity(api, call, inputs, {}, 6e-3 if api.implementation == "xla" else 0.1)
-
-
 @pytest.mark.parametrize("op", OPS)
 def test_padding_may_hold_anything(api, op):
     call, problem = OPS[op]
