@@ -27,7 +27,7 @@ from fusedjax._kernels.softmax_tile import (
     load_rows,
     to_logits,
 )
-from fusedjax._kernels.stored import Blocks, StoredLogits, locate
+from fusedjax._kernels.stored import Blocks, StoredLogits, locate, unpack_far_logits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class _Pair:
     teacher_columns: int
     student_tile: int
     teacher_tile: int
+    has_far_teacher: bool
 
 
 @triton.jit
@@ -52,13 +53,14 @@ def _load_logits(
     counted: tl.tensor,
     COLUMNS: tl.constexpr,
     TILE: tl.constexpr,
+    HAS_FAR_LOGITS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> tl.tensor:
     first_column = column_block * BLOCKS.block_columns
     columns = first_column + tl.arange(0, BLOCKS.block_columns)[None, :]
     pointers = values_ptr + rows[:, None] * COLUMNS + columns
     logits = tl.load(pointers, mask=counted[:, None] & (columns < COLUMNS), other=BANNED)
-    logits = logits.to(tl.float32)
+    logits = unpack_far_logits(logits, HAS_FAR_LOGITS)
     if shift_ptr is not None:
         # Past a narrower teacher's last tile the logits are banned, so any shift will do.
         tile = tl.minimum(first_column, COLUMNS - 1) // TILE
@@ -148,11 +150,11 @@ def _compare_block(
     rows, column_block, columns, labels = locate(labels_ptr, BLOCKS)
     student = _load_logits(
         student_ptr, student_shift_ptr, rows, column_block, labels >= 0,
-        BLOCKS.columns, PAIR.student_tile, BLOCKS,
+        BLOCKS.columns, PAIR.student_tile, BLOCKS.has_far_logits, BLOCKS,
     )  # fmt: skip
     teacher = _load_logits(
         teacher_ptr, teacher_shift_ptr, rows, column_block, labels >= 0,
-        PAIR.teacher_columns, PAIR.teacher_tile, BLOCKS,
+        PAIR.teacher_columns, PAIR.teacher_tile, PAIR.has_far_teacher, BLOCKS,
     )  # fmt: skip
     if label_logit_ptr is not None:
         at_label = load_rows(label_logit_ptr, rows, labels >= 0)[:, None]
@@ -348,5 +350,6 @@ class DivergenceKernels:
             teacher.values.shape[1],
             student.tile_columns or blocks.block_columns,
             teacher.tile_columns or blocks.block_columns,
+            teacher.has_far_logits,
         )
         return blocks.launch(kernel, self.gpu, num_warps=4, PAIR=pair)(inputs, outputs)

@@ -26,7 +26,7 @@ from fusedjax._kernels.softmax_tile import (
     to_exponents,
     to_logits,
 )
-from fusedjax._kernels.stored import StoredLogits
+from fusedjax._kernels.stored import StoredLogits, pack_far_logits
 
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
@@ -87,6 +87,7 @@ def _head_statistics_kernel(
     moment_ptr: tl.tensor,
     logit_sum_ptr: tl.tensor,
     TILING: tl.constexpr,
+    PACKS_FAR: tl.constexpr,
 ) -> None:
     vocab_size = TILING.vocab_size
     if limit_ptr is not None:
@@ -133,7 +134,8 @@ def _head_statistics_kernel(
             exponents = to_exponents(others, shift, TILING.fuses_shift)
             store_sums(exponents, total_ptr, moment_ptr, slots, in_rows, MAY_BE_BANNED=True)
             if kept is not None:
-                store(kept, exponents * LN_2, first_row, first_column, TILING)
+                shifted = pack_far_logits(exponents * LN_2, PACKS_FAR)
+                store(kept, shifted, first_row, first_column, TILING)
 
 
 @triton.jit
@@ -148,6 +150,7 @@ def _head_logits_kernel(
     maximum_ptr: tl.tensor,
     total_ptr: tl.tensor,
     TILING: tl.constexpr,
+    PACKS_FAR: tl.constexpr,
 ) -> None:
     vocab_size = TILING.vocab_size
     if limit_ptr is not None:
@@ -167,7 +170,7 @@ def _head_logits_kernel(
         shift = store_maximum(tl.max(logits, axis=1), maximum_ptr + slots, in_rows)
         exponents = to_exponents(logits, shift, TILING.fuses_shift)
         store_sums(exponents, total_ptr, None, slots, in_rows, MAY_BE_BANNED=True)
-        store(kept, exponents * LN_2, first_row, first_column, TILING)
+        store(kept, pack_far_logits(exponents * LN_2, PACKS_FAR), first_row, first_column, TILING)
 
 
 @triton.jit
@@ -227,12 +230,18 @@ def _head_scores_kernel(
 
 
 class HeadKernels:
-    """The kernels, for one chunk of rows."""
+    """The kernels, for one chunk of rows.
 
-    def __init__(self, gpu: Gpu, projection: Projection, rows: jax.Array) -> None:
+    With `keeps_far_logits`, stored logits keep their size however improbable they are.
+    """
+
+    def __init__(
+        self, gpu: Gpu, projection: Projection, rows: jax.Array, *, keeps_far_logits: bool = False
+    ) -> None:
         self._gpu, self._vocab = gpu, projection.vocab
         self._tiling = Tiling.of(gpu, projection, rows)
         self._dtype = rows.dtype
+        self._packs_far = keeps_far_logits and rows.dtype != jnp.float32
         self._operands = {"hidden": rows, "weight": projection.weight, "bias_ptr": projection.bias}
         self._transform = {
             "gain_ptr": projection.transform.gain,
@@ -259,7 +268,7 @@ class HeadKernels:
         """The same without labels, for this shard alone. Padding is kept as `-inf`."""
         tiling = self._tiling
         plane = jax.ShapeDtypeStruct((tiling.column_tiles, tiling.rows), jnp.float32)
-        results = tiling.launch(_head_logits_kernel, self._gpu, "kept")(
+        results = tiling.launch(_head_logits_kernel, self._gpu, "kept", PACKS_FAR=self._packs_far)(
             self._operands | self._transform | {"limit_ptr": self._vocab.limit()},
             {"kept": self._logits_matrix(), "maximum_ptr": plane, "total_ptr": plane},
         )
@@ -312,6 +321,7 @@ class HeadKernels:
             softmax_tile.read_partials(results).shift,
             self._tiling.block_columns,
             results.get("label_logit_ptr"),
+            self._packs_far,
         )
 
     def _outputs(self, needs: Needs, kept: jax.ShapeDtypeStruct | None) -> dict[str, Any]:
@@ -328,7 +338,9 @@ class HeadKernels:
         enabled: jax.Array | None = None,
     ) -> dict[str, jax.Array]:
         matrix = None if outputs["kept"] is None else "kept"
-        launch = self._tiling.launch(_head_statistics_kernel, self._gpu, matrix)
+        launch = self._tiling.launch(
+            _head_statistics_kernel, self._gpu, matrix, PACKS_FAR=self._packs_far
+        )
         inputs = {"limit_ptr": self._vocab.limit(), "labels_ptr": self._vocab.columns(labels)}
         inputs |= {"shift_ptr": shift, "enabled_ptr": enabled}
         return launch(self._operands | self._transform | inputs, outputs)

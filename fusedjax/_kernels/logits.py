@@ -22,7 +22,7 @@ from fusedjax._kernels.softmax_tile import (
     to_exponents,
     to_logits,
 )
-from fusedjax._kernels.stored import Blocks, StoredLogits, locate
+from fusedjax._kernels.stored import Blocks, StoredLogits, locate, unpack_far_logits
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def _logits_statistics_kernel(
     in_rows, in_vocab = rows < BLOCKS.rows, columns < BLOCKS.vocab_size
     offsets = rows[:, None] * BLOCKS.columns + columns[None, :]
     raw = tl.load(raw_ptr + offsets, mask=(labels >= 0)[:, None] & in_vocab[None, :], other=0.0)
-    raw = raw.to(tl.float32)
+    raw = unpack_far_logits(raw, BLOCKS.has_far_logits)
     slots = column_block.to(tl.int64) * BLOCKS.rows + rows
     if shift_ptr is not None:
         raw += tl.load(shift_ptr + slots, mask=in_rows, other=0.0)[:, None]

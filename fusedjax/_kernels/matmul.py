@@ -83,7 +83,7 @@ class Tiling:
         """A persistent program has a multiprocessor, and loads a tile as it finishes the last."""
         return min(self.tiles, self.multiprocessors) if self.is_persistent else self.tiles
 
-    def launch(self, kernel: Any, gpu: Gpu, output: str | None) -> Launch:
+    def launch(self, kernel: Any, gpu: Gpu, output: str | None, **constants: Any) -> Launch:
         """Returns the launch of a kernel that passes `output`, if any, to `store`."""
         descriptors = {}
         if self.has_descriptors:
@@ -96,7 +96,7 @@ class Tiling:
             kernel,
             gpu,
             self.programs,
-            {"TILING": self},
+            {"TILING": self, **constants},
             descriptors,
             self.num_warps,
             self.num_stages,

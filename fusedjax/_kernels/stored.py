@@ -12,6 +12,9 @@ from fusedjax._kernels.launch import Launch, interpreter_block
 
 # Small programs, so that many share a multiprocessor and its loads never pause.
 _BLOCK_ELEMENTS = 2048
+# Shifted logits below this are far. The offset takes their fourth roots to float16's normal range.
+_FAR = tl.constexpr(-(2.0**15))
+_FAR_OFFSET = tl.constexpr(283 << 22)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,7 @@ class StoredLogits:
             largest logits exact in float16.
         tile_columns: The width of those tiles.
         label_logit: `[rows]`, if the labels' columns hold `-inf` in their place.
+        has_far_logits: Whether `values` went through `pack_far_logits`.
     """
 
     values: jax.Array
@@ -32,6 +36,7 @@ class StoredLogits:
     shift: jax.Array | None = None
     tile_columns: int | None = None
     label_logit: jax.Array | None = None
+    has_far_logits: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Blocks:
     block_rows: int
     block_columns: int
     column_blocks: int
+    has_far_logits: bool
 
     @classmethod
     def of(cls, gpu: Gpu, logits: StoredLogits, *, skips_padding: bool = False) -> "Blocks":
@@ -55,12 +61,37 @@ class Blocks:
             elements = interpreter_block(rows, 32) * block_columns
         block_rows = min(elements // block_columns, triton.next_power_of_2(rows))
         column_blocks = triton.cdiv(logits.vocab_size if skips_padding else columns, block_columns)
-        return cls(rows, columns, logits.vocab_size, block_rows, block_columns, column_blocks)
+        sizes = rows, columns, logits.vocab_size, block_rows, block_columns, column_blocks
+        return cls(*sizes, logits.has_far_logits)
 
     def launch(self, kernel: Any, gpu: Gpu, num_warps: int, **constants: Any) -> Launch:
         """Returns the launch of one program a block."""
         programs = triton.cdiv(self.rows, self.block_rows) * self.column_blocks
         return Launch(kernel, gpu, programs, {"BLOCKS": self, **constants}, num_warps=num_warps)
+
+
+@triton.jit
+def pack_far_logits(shifted: tl.tensor, IS_ON: tl.constexpr) -> tl.tensor:
+    """Readies logits of at most 0 for float16, in which one below -65,504 would become `-inf`.
+
+    A KL needs their true size. The positive numbers are free, so a far logit is kept as one: its
+    bits over four, which is roughly a fourth root, and comes back within 0.2%.
+    """
+    if IS_ON:
+        root = (shifted.to(tl.int32, bitcast=True) >> 2) + _FAR_OFFSET
+        # Rounding can leave a tile's largest logit just above 0.
+        shifted = tl.where(shifted < _FAR, root.to(tl.float32, bitcast=True), -tl.abs(shifted))
+    return shifted
+
+
+@triton.jit
+def unpack_far_logits(stored: tl.tensor, IS_ON: tl.constexpr) -> tl.tensor:
+    """Undoes `pack_far_logits`, and widens to float32."""
+    stored = stored.to(tl.float32)
+    if IS_ON:
+        far = (stored.to(tl.int32, bitcast=True) - _FAR_OFFSET) << 2
+        stored = tl.where(stored > 0, far.to(tl.float32, bitcast=True), stored)
+    return stored
 
 
 @triton.jit

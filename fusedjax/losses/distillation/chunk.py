@@ -129,16 +129,22 @@ class DivergenceLoss:
         rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
         vocab = projection.vocab.first(teacher_head.vocab.size)
 
-        def side(head: Projection, hidden: jax.Array) -> Side:
+        def side(head: Projection, hidden: jax.Array, keeps_far_logits: bool) -> Side:
             cut = dataclasses.replace(head, vocab=vocab)
-            normalizer, stored = HeadKernels(gpu, cut, hidden).normalizer_and_logits()
+            kernels = HeadKernels(gpu, cut, hidden, keeps_far_logits=keeps_far_logits)
+            normalizer, stored = kernels.normalizer_and_logits()
             return Side(stored, None, normalizer)
 
-        teacher, softmax = side(teacher_head, teacher_rows), None
+        # A KL weighs one model's log-probabilities by the other's probabilities.
+        far_student, far_teacher = (
+            self.divergence.kind == kind for kind in ("forward_kl", "reverse_kl")
+        )
+        teacher, softmax = side(teacher_head, teacher_rows, far_teacher), None
         if objective.hard_weight is None:
-            student = side(projection, rows)
+            student = side(projection, rows, far_student)
         else:
-            softmax, stored = HeadKernels(gpu, projection, rows).softmax_and_logits(labels, Needs())
+            kernels = HeadKernels(gpu, projection, rows, keeps_far_logits=far_student)
+            softmax, stored = kernels.softmax_and_logits(labels, Needs())
             student = Side(stored, gain)
         columns = projection.vocab.columns(labels)
         return DivergenceKernels(gpu, self.divergence, student, teacher, columns, vocab), softmax
