@@ -103,6 +103,8 @@ def test_the_checkpoints_end_and_pad_ids_are_the_defaults():
         return model
 
     settings = f'{{"eos_token_id": [999, {free[7]}], "pad_token_id": 9}}'
+    assert lengths_and_pad(with_generation_config(settings)) == (2, 9)  # Both files' ids end a row.
+    model = tiny_model(eos_token_id=None)
     assert lengths_and_pad(with_generation_config(settings)) == (3, 9)
     with pytest.raises(ValueError, match=r"generation_config\.json must hold a JSON object"):
         generate(with_generation_config("{"))
