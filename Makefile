@@ -2,6 +2,8 @@
 
 has_version = $(shell $(1) -c 'import sys; sys.version_info >= $(2) and print(sys.executable)' 2>/dev/null)
 find_python = $(firstword $(foreach each,$(2),$(call has_version,$(each),$(1))))
+exact_python = $(or $(call find_python,(3, 11),python$(1) $(wildcard $(HOME)/.pyenv/versions/$(1).*/bin/python)),\
+	$(error This check needs Python $(1). Put python$(1) on PATH))
 
 # The compiled kernels need Python 3.12, so look for it wherever they are wanted.
 NEWER_PYTHON ?= $(call find_python,(3, 12),python3 python3.12 python3.13 python3.14 \
@@ -13,9 +15,10 @@ CUDA ?= $(if $(GPU),$(shell nvidia-smi --query-gpu=driver_version,compute_cap --
 	| awk -F, 'NR == 1 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? "cuda" : "cuda12" }'))
 VENV ?= .venv
 BIN := $(VENV)/bin
+UV := .venv-uv/bin/uv
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint docs lower tunix benchmark
+.PHONY: demo test lint docs lower installs wheel tunix benchmark
 
 demo: $(VENV)/with-models
 	$(BIN)/python -m fusedjax.demo $(ARGS)
@@ -32,12 +35,26 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 docs: $(VENV)/with-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-LOWER := TRITON_INTERPRET=0 JAX_PLATFORMS=cpu .venv-lower/bin/python -m pytest $(WORKERS) \
+lower_in = TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(1)/bin/python -m pytest $(WORKERS) \
 	--confcutdir tests/lowering tests/lowering/test_lowering.py
 
-lower: .venv-lower/ready
-	$(LOWER)
-	PYTHONPATH=.venv-lower/oldest-triton $(LOWER) -k 'compiles and 90'
+# The self-check's cases launch every kernel, so they are enough to try a second assembler.
+lower: .venv-lower/ready .venv-lower-cuda12/ready .venv-lower-oldest/ready
+	$(call lower_in,.venv-lower) -k 'not self_check'
+	$(call lower_in,.venv-lower-cuda12) -k self_check
+	$(call lower_in,.venv-lower-oldest) -k 'compiles and 90'
+
+installs:
+	$(MAKE) --jobs 2 --output-sync install-3.13 install-3.12 install-3.11 install-lowest
+
+install-3.%: wheel
+	.ci/check_install $(UV) dist/*.whl $(call exact_python,3.$*) highest
+
+install-lowest: wheel
+	.ci/check_install $(UV) dist/*.whl $(call exact_python,3.11) lowest-direct
+
+wheel: $(UV)
+	$(UV) build --quiet --wheel --clear
 
 # The root conftest.py is named as a plugin, since the one in tests/ needs PyTorch.
 tunix: .venv-tunix/ready
@@ -57,14 +74,21 @@ $(VENV)/with-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*$(CUDA:%=,%)]'
 	@touch $@
 
-# The CUDA plugin without its libraries is enough to compile kernels.
-.venv-lower/ready: pyproject.toml
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
+
+.venv-lower/ready: RESOLVE := --extra cuda
+.venv-lower-cuda12/ready: RESOLVE := --extra cuda12
+.venv-lower-oldest/ready: RESOLVE := --extra cuda12 --resolution lowest-direct
+# What the extra installs, less its gigabytes of libraries: the plugin and ptxas compile kernels.
+.venv-lower/ready .venv-lower-cuda12/ready .venv-lower-oldest/ready: pyproject.toml | $(UV)
 	@test -n "$(NEWER_PYTHON)" || { echo "Lowering needs Python 3.12. Set NEWER_PYTHON to one." >&2; exit 1; }
-	$(NEWER_PYTHON) -m venv .venv-lower
-	.venv-lower/bin/pip install --quiet jax==0.11.2 jax-triton==0.4.1 triton==3.9.0 pytest pytest-xdist
-	.venv-lower/bin/pip install --quiet --no-deps jax-cuda13-plugin==0.11.2 \
-		nvidia-cuda-nvcc nvidia-cuda-nvcc-cu12
-	.venv-lower/bin/pip install --quiet --no-deps --upgrade --target .venv-lower/oldest-triton triton==3.7.1
+	$(UV) venv --quiet --clear --python $(NEWER_PYTHON) $(@D)
+	$(UV) pip compile --quiet --python $(@D) $(RESOLVE) --output-file $(@D)/extra.txt pyproject.toml
+	awk '/^nvidia-cuda-nvcc/ || !/^(nvidia-|jax-cuda.*-pjrt)/' $(@D)/extra.txt \
+		| $(UV) pip install --quiet --python $(@D) --no-deps --requirement -
+	$(UV) pip install --quiet --python $(@D) pytest pytest-xdist
 	@touch $@
 
 # Tunix 0.1.8 needs Python 3.12, and a JAX older than 0.11.1.

@@ -1,20 +1,19 @@
-"""Makes the kernels meet the ptxas that one of the GPU extras installs."""
+"""Makes the kernels meet the ptxas that this environment's GPU extra installed."""
 
 import importlib.metadata
 import os
 
 import pytest
 
-NVCC_WHEELS = {"cuda": "nvidia-cuda-nvcc", "cuda12": "nvidia-cuda-nvcc-cu12"}
+from fusedjax._core import hardware
 
-
-def pytest_addoption(parser):
-    parser.addoption("--extra", choices=NVCC_WHEELS, default="cuda", help="whose ptxas assembles")
+NVCC_WHEELS = {13: "nvidia-cuda-nvcc", 12: "nvidia-cuda-nvcc-cu12"}
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _ptxas_of_the_extra(pytestconfig):
-    files = importlib.metadata.files(NVCC_WHEELS[pytestconfig.getoption("extra")])
+def _ptxas_of_the_extra():
+    """Puts it first on PATH, where the launcher and the tests find it before a system's."""
+    files = importlib.metadata.files(NVCC_WHEELS[hardware.cuda_plugin().cuda])
     (ptxas,) = (file.locate() for file in files if file.name == "ptxas")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(ptxas.parent), prepend=os.pathsep)

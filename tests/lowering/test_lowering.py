@@ -17,6 +17,8 @@ from jax_triton import triton_lib
 import fusedjax
 from fusedjax import objectives
 from fusedjax._core import hardware
+from fusedjax._self_check import comparison
+from fusedjax._self_check.cases import CASES
 from fusedjax.ops.attention import choose_attention, packed_attention
 from tests.head.problems import picked_log_softmax
 from tests.head.transformations import TRANSFORMS, data_mesh
@@ -259,6 +261,17 @@ def test_every_other_divergence_compiles(capability, make, compiled, tmp_path):
 
     lower(capability, jax.grad(loss), *2 * [((512, 151_936), jnp.bfloat16)])
     assert "_divergence_gradient_kernel" in {kernel.name for kernel in compiled}
+    assert_sound(compiled, capability, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(75, "float32"), (90, "bfloat16"), (100, "bfloat16")]
+)
+def test_the_self_check_fits_in_a_card_s_default_dtype(capability, dtype, compiled, tmp_path):
+    for case in CASES.values():
+        both_passes = functools.partial(comparison.both_passes, case, "triton")
+        lower(capability, both_passes, *((shape, dtype) for shape in case.shapes))
+    assert {kernel.name for kernel in compiled} == KERNELS
     assert_sound(compiled, capability, tmp_path)
 
 
