@@ -12,6 +12,7 @@ from fusedjax.losses.linear_loss import linear_loss
 from fusedjax.losses.policy.corrections import group_advantages, sampler_ratio
 from fusedjax.losses.policy.loss import linear_policy_loss, policy_loss
 from fusedjax.losses.policy.rollout import Rollout
+from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.losses.preference.kto import kto_loss
 from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
 from fusedjax.ops.causal_conv import causal_conv1d
@@ -26,6 +27,7 @@ __all__ = [
     "Axes",
     "Head",
     "Rollout",
+    "SequenceRatio",
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fusedjax._core import masks
+
 Scalar = float | jax.Array
 
 FLOAT_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
@@ -98,9 +100,12 @@ def token_ids(ids: jax.Array) -> jax.Array:
 
 
 def segment_array(value: Any) -> jax.Array:
-    """Returns `segment_ids` as integers. A boolean attention mask is one sequence and padding."""
-    if as_array("segment_ids", value).dtype == bool:
-        return jnp.asarray(value, jnp.int32)
+    """Returns `segment_ids` as integers. An attention mask of any dtype is one sequence a row."""
+    array = as_array("segment_ids", value)
+    if array.dtype == bool:
+        return array.astype(jnp.int32)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return masks.as_segment_ids(array)
     return integer_array("segment_ids", value)
 
 

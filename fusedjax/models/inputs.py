@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusedjax._core import checks, masks
+from fusedjax._core import checks
 from fusedjax._core.axes import Axes
 from fusedjax._core.tokens import as_rows
 from fusedjax.models import cache as caching
@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
         return cls(
             # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
             checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
-            segment_ids(segments, shape),
+            checks.segment_ids(segments, shape),
             None if places is None else positions(places, shape, kinds),
             None if embeddings is None else checks.float_array("embeddings", embeddings),
         )
@@ -125,14 +125,6 @@ def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ..
                 f"{(*shape, hidden_size)} here. Received shape {received}."
             )
     return shape
-
-
-def segment_ids(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """Returns one id for each token, from ids or from an attention mask of any dtype."""
-    if value is not None:
-        array = checks.as_array("segment_ids", value)
-        value = masks.as_segment_ids(array) if jnp.issubdtype(array.dtype, jnp.floating) else value
-    return checks.segment_ids(value, shape)
 
 
 def positions(value: Any, shape: tuple[int, ...], kinds: int) -> jax.Array:

@@ -47,7 +47,7 @@ class Prompts(NamedTuple):
                 f"`tokens` must be [..., length], with a length of at least 1. Received shape "
                 f"{shape}. To sample with no prompt, pass the tokenizer's start token."
             )
-        segment_ids = inputs.segment_ids(segment_ids, shape)
+        segment_ids = checks.segment_ids(segment_ids, shape)
         if mesh is not None:
             # Ids are small, and every process must be able to read them to raise the same error.
             ids, segment_ids = jax.tree.map(mesh.put, (ids, segment_ids))

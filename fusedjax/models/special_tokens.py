@@ -23,7 +23,7 @@ _NUMBERING = ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "v
 def end_ids(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
     """Returns the ids that end a completion, `[count]`."""
     if given is None:
-        given = _stored(origin, "eos_token_id", vocab_size)
+        given = stored_ids(origin, "eos_token_id", vocab_size)
     if isinstance(given, list | tuple) and not given:
         return jnp.zeros(0, jnp.int32)
     return _ids("eos_token_id", given, vocab_size, "an id or a list of ids", max_ndim=1).reshape(-1)
@@ -32,7 +32,7 @@ def end_ids(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
 def pad_id(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
     """Returns the id to pad with. It is in the vocabulary, so the model can be run on it."""
     if given is None:
-        stored = (_stored(origin, name, vocab_size) for name in ("pad_token_id", "eos_token_id"))
+        stored = (stored_ids(origin, name, vocab_size) for name in ("pad_token_id", "eos_token_id"))
         given = next((ids[0] for ids in stored if ids), 0)
     return _ids("pad_token_id", given, vocab_size, "one id", max_ndim=0)
 
@@ -55,7 +55,7 @@ def _ids(name: str, given: Any, vocab_size: int, form: str, max_ndim: int) -> ja
     return ids.astype(jnp.int32)
 
 
-def _stored(origin: Origin, name: str, vocab_size: int) -> list[int]:
+def stored_ids(origin: Origin, name: str, vocab_size: int) -> list[int]:
     """Returns every id that any of the checkpoint's files gives, less placeholders such as -1.
 
     No one file is enough. Qwen3.5's config has only the end of a document, and only its tokenizer

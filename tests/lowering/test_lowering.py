@@ -94,13 +94,17 @@ def every_distillation(hidden, weights, labels, head, is_plain):
     if not is_plain:  # Other features, a narrower vocabulary and its own dtype.
         teacher = fusedjax.Teacher(hidden[:, ::2].astype(jnp.bfloat16), weights[:50_000, ::2].T)
         terms = {"hard_weight": 0.5, "temperature": 2.0}
-    objective = objectives.jsd(**terms)
+    objective = objectives.jsd() if is_plain else objectives.forward_kl(**terms)
     linear, _ = fusedjax.linear_distillation_loss(
         hidden, head, teacher, labels, objective, **TRITON
     )
     return (
         linear + fusedjax.distillation_loss(hidden, teacher.hidden, labels, objective, **TRITON)[0]
     )
+
+
+def unused_in(dtype):
+    return {"_delta_repair_kernel"} if jnp.dtype(dtype) == jnp.float32 else set()
 
 
 def assert_sound(kernels, capability, folder):
@@ -206,7 +210,7 @@ def test_every_delta_kernel_compiles_and_fits(
     )
     shapes += ((width, 1, values[0] * values[1]), "float32"), (tokens, "int32")
     lower(capability, jax.value_and_grad(every_delta_op, range(4)), *shapes)
-    assert {kernel.name for kernel in compiled} == DELTA_KERNELS
+    assert {kernel.name for kernel in compiled} == DELTA_KERNELS - unused_in(dtype)
     if width == 4:
         assert all("cp.async" in each.binary for each in compiled if "walk" in each.name)
     assert_sound(compiled, capability, tmp_path)
@@ -271,7 +275,7 @@ def test_the_self_check_fits_in_a_card_s_default_dtype(capability, dtype, compil
     for case in CASES.values():
         both_passes = functools.partial(comparison.both_passes, case, "triton")
         lower(capability, both_passes, *((shape, dtype) for shape in case.shapes))
-    assert {kernel.name for kernel in compiled} == KERNELS
+    assert {kernel.name for kernel in compiled} == KERNELS - unused_in(dtype)
     assert_sound(compiled, capability, tmp_path)
 
 

@@ -21,7 +21,6 @@ from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome, Pullback
 from fusedjax.losses._chunks.schedule import chunk_rows
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
-from fusedjax.losses.distillation.top_k import TopKTeacher
 
 
 class Shared(NamedTuple):
@@ -44,9 +43,7 @@ def of_logits(choice: Choice, vocab: Vocabulary, logits: jax.Array, extras: Extr
     terms = {}
     if objective.hard_weight is not None:
         terms["hard_loss"] = formulas.hard_losses(choice, vocab, logits, labels)
-    if teacher_head is None:
-        teacher = TopKTeacher(*teacher)
-    else:
+    if teacher_head is not None:
         scores = teacher_head.scores(teacher)[:, : teacher_head.vocab.width]
         teacher, vocab = teacher_head.transform.logits(scores), vocab.first(teacher_head.vocab.size)
     student = logits if gain is None else logits * gain

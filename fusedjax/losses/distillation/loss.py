@@ -281,8 +281,6 @@ def _of_hidden(
     else:
 
         def of_logits(logits: jax.Array, labels: jax.Array, teacher: Any) -> Outcome:
-            if isinstance(teacher, TopKTeacher):  # A chunk takes it as its fields.
-                teacher = [getattr(teacher, each.name) for each in dataclasses.fields(teacher)]
             extras = Extras((labels, teacher), operands.extras.shared)
             return chunk.of_logits(choice, vocab, logits, extras)
 
