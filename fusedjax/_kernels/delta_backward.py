@@ -66,7 +66,7 @@ def _delta_walk_back_kernel(
         d_updates = write * dot(key, d_state, key, SIZES)
         d_updates += dot(tl.trans(scores), d_output, key, SIZES)
         d_errors = solve(
-            inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True, FOR_GRADIENTS=True
+            inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True, IS_CAREFUL=True
         )
         tl.store(d_errors_ptr + places, d_errors, mask=mask)
         d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
@@ -194,8 +194,8 @@ def backward(
     sizes, dtype = Sizes.of(gpu, operands, spans, scale, normalize), operands.key.dtype
     d_output = {"d_output_ptr": cotangents[0]}
     states = sizes.per_chunk(sizes.key_dim, sizes.value_dim, dtype=dtype)
-    prepared = delta_forward.prepare(gpu, sizes, operands, spans)
-    walked = delta_forward.walk(gpu, sizes, operands, spans, prepared, states)
+    prepared, is_delicate = delta_forward.prepare(gpu, sizes, operands, spans)
+    walked = delta_forward.walk(gpu, sizes, operands, spans, prepared, states, is_delicate)
     walked_back = walk_launch(_delta_walk_back_kernel, gpu, sizes)(
         token_inputs(operands, spans, "query", "key")
         | prepared
@@ -221,9 +221,10 @@ def backward(
         inputs,
         outputs | {f"d_{name}_ptr": like(getattr(operands, name)) for name in names[2:]},
     )
-    if "state_remainders_ptr" in walked:
-        inputs |= prepared | {"state_remainders_ptr": walked["state_remainders_ptr"]}
-        del inputs["value_ptr"], inputs["scores_ptr"]
+    if is_delicate is not None:
+        inputs |= prepared | {"is_delicate_ptr": is_delicate}
+        inputs["state_remainders_ptr"] = walked["state_remainders_ptr"]
+        del inputs["value_ptr"], inputs["scores_ptr"], inputs["factors_ptr"]
         gradients |= delta_repair.repair(gpu, sizes, inputs, gradients)
     for name in outputs:
         groups = gradients[name].reshape(*operands.key.shape[:3], -1, sizes.key_dim)

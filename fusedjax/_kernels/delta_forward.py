@@ -19,14 +19,13 @@ from fusedjax._kernels.delta_tile import (
     find_tokens,
     find_walk,
     inverse_norms,
-    is_delicate,
     load_factors,
     load_gate,
     load_keys,
     solve,
     square_places,
-    squared_norms,
     state_tile,
+    to_unit,
     token_inputs,
     value_tile,
     walk_launch,
@@ -38,8 +37,8 @@ Prepared = dict[str, jax.Array | None]
 
 # Up to this many tokens a row, as in decoding, the recurrence itself is less work than a chunk.
 _MOST_RECURRENT_TOKENS = 8
-# Vectors further apart leave so much of each other unerased that no gradient cancels.
-_PARALLEL_COSINE = tl.constexpr(0.9)
+# Vectors further apart leave so much of each other unerased that no gradient is mostly rounding.
+_PARALLEL_COSINE = tl.constexpr(0.98)
 
 
 @triton.jit
@@ -72,15 +71,18 @@ def _inverse_through_float16(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _has_parallel_pair(
-    query: tl.tensor, key: tl.tensor, scores: tl.tensor, overlaps: tl.tensor, SIZES: tl.constexpr
+def _is_delicate(
+    query: tl.tensor, key: tl.tensor, scores: tl.tensor, overlaps: tl.tensor, is_real: tl.tensor
 ) -> tl.tensor:
-    """Returns whether a key is nearly parallel to another key, or to its own query."""
-    rows, columns = tl.arange(0, SIZES.chunk)[:, None], tl.arange(0, SIZES.chunk)[None, :]
-    query_squares, key_squares = squared_norms(query)[:, None], squared_norms(key)
-    products = tl.where(rows == columns, scores, overlaps)
-    squares = tl.where(rows == columns, query_squares, key_squares[:, None]) * key_squares[None, :]
-    return tl.max(products * products - _PARALLEL_COSINE * _PARALLEL_COSINE * squares) > 0
+    """Returns whether most keys are parallel to another key, or to their own query.
+
+    If only some are, the other tokens' gradients are far larger than any that loses its digits.
+    """
+    places = tl.arange(0, is_real.shape[0])
+    is_own = places[:, None] == places[None, :]
+    cosines = tl.where(is_own, scores * to_unit(query)[:, None], overlaps * to_unit(key)[:, None])
+    is_parallel = tl.max(tl.abs(cosines) * to_unit(key)[None, :], 1) > _PARALLEL_COSINE
+    return tl.sum(2 * is_parallel.to(tl.int32) - is_real.to(tl.int32)) > 0
 
 
 @triton.jit
@@ -95,6 +97,7 @@ def _delta_prepare_kernel(
     remainder_ptr: tl.tensor,  # In 16 bits, the inverse's further digits
     scores_ptr: tl.tensor,  # Turns its updates into outputs.
     factors_ptr: tl.tensor,
+    is_delicate_ptr: tl.tensor,  # In 16 bits, whether the chunk's gradients need `delta_repair`
     SIZES: tl.constexpr,
     INVERSE_PRECISION: tl.constexpr,
     INVERTS_IN_FLOAT16: tl.constexpr,
@@ -112,7 +115,8 @@ def _delta_prepare_kernel(
     between *= key_scale[None, :]
 
     scores, overlaps = dot(query, tl.trans(key), key, SIZES), dot(key, tl.trans(key), key, SIZES)
-    delicate = _has_parallel_pair(query, key, scores, overlaps, SIZES)
+    if is_delicate_ptr is not None:
+        tl.store(is_delicate_ptr + index, _is_delicate(query, key, scores, overlaps, is_real))
     tl.store(scores_ptr + square_places(index, SIZES), scores * between * query_scale[:, None])
     places = tl.arange(0, SIZES.chunk)
     lower = overlaps * between * (beta * key_scale)[:, None]
@@ -130,8 +134,7 @@ def _delta_prepare_kernel(
     tl.store(factors_ptr + SIZES.chunk, from_state * query_scale)
     tl.store(factors_ptr + 2 * SIZES.chunk, from_state * key_scale)
     tl.store(factors_ptr + 3 * SIZES.chunk, to_state * key_scale)
-    tl.store(factors_ptr + 4 * SIZES.chunk, tl.where(delicate, 1.0, 0.0))
-    tl.store(factors_ptr + 5 * SIZES.chunk, from_state)
+    tl.store(factors_ptr + 4 * SIZES.chunk, from_state)
 
 
 @triton.jit
@@ -145,13 +148,17 @@ def _delta_walk_kernel(
     remainder_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     factors_ptr: tl.tensor,
+    is_careful_ptr: tl.tensor,  # For a careful walk, which rows and heads it takes
     result_ptr: tl.tensor,  # The output or, for the backward pass, the updates
     states_ptr: tl.tensor,  # For the backward pass, the state before each chunk
-    state_remainders_ptr: tl.tensor,  # In 16 bits their further digits, for delicate chunks alone
+    state_remainders_ptr: tl.tensor,  # For a careful walk, their further digits
     last_state_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
     block, row_head, row, head, key_head = find_walk(SIZES)
+    IS_CAREFUL: tl.constexpr = is_careful_ptr is not None
+    if IS_CAREFUL and tl.load(is_careful_ptr + row_head) == 0:
+        return
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
     for chunk in tl.range(SIZES.chunks, num_stages=SIZES.stages):
@@ -162,10 +169,7 @@ def _delta_walk_kernel(
         places, mask = value_tile(tokens, exists, head, block, SIZES)
         value = load_wide(value_ptr + places, mask & is_real[:, None])
         errors = beta * (value - key_read * dot(key, state, key, SIZES))
-        updates = solve(
-            inverse_ptr, remainder_ptr, index, errors, SIZES,
-            TRANSPOSED=False, FOR_GRADIENTS=states_ptr is not None,
-        )  # fmt: skip
+        updates = solve(inverse_ptr, remainder_ptr, index, errors, SIZES, False, IS_CAREFUL)
         if states_ptr is None:
             scores = tl.load(scores_ptr + square_places(index, SIZES))
             output = query_read * dot(query, state, key, SIZES) + dot(scores, updates, key, SIZES)
@@ -174,7 +178,7 @@ def _delta_walk_kernel(
             tl.store(result_ptr + places, updates, mask=mask)
             kept_places = state_tile(index, block, SIZES)[0]
             tl.store(states_ptr + kept_places, state, mask=state_mask)
-            if state_remainders_ptr is not None and is_delicate(factors_ptr, index, SIZES):
+            if IS_CAREFUL:
                 rest = state - state.to(key.dtype)
                 tl.store(state_remainders_ptr + kept_places, rest, mask=state_mask)
         state = kept * state + dot(tl.trans(key), write * updates, key, SIZES)
@@ -222,7 +226,8 @@ def forward(
     """Returns the output and the last state."""
     sizes = Sizes.of(gpu, operands, spans, scale, normalize)
     if sizes.length > _MOST_RECURRENT_TOKENS:
-        results = walk(gpu, sizes, operands, spans, prepare(gpu, sizes, operands, spans), None)
+        prepared, _ = prepare(gpu, sizes, operands, spans)
+        results = walk(gpu, sizes, operands, spans, prepared)
     else:
         sizes = sizes._replace(chunk=1, chunks=sizes.length)
         results = walk_launch(_delta_recurrent_kernel, gpu, sizes)(
@@ -232,8 +237,10 @@ def forward(
     return results["result_ptr"], results["last_state_ptr"]
 
 
-def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> Prepared:
-    """Returns all that the walks need of each chunk and that no state enters."""
+def prepare(
+    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None
+) -> tuple[Prepared, jax.Array | None]:
+    """Returns all that the walks need of each chunk, and in 16 bits which chunks are delicate."""
     dtype = operands.key.dtype
     is_narrow = dtype != jnp.float32 and gpu.capability >= 80
     constants = {
@@ -245,20 +252,36 @@ def prepare(gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None) -> 
     square = sizes.per_chunk(sizes.chunk, sizes.chunk, dtype=dtype)
     factors = sizes.per_chunk(FACTORS.value, sizes.chunk, dtype=jnp.float32)
     outputs = {"inverse_ptr": square, "scores_ptr": square, "factors_ptr": factors}
+    extras = {"remainder_ptr": square, "is_delicate_ptr": sizes.per_chunk(dtype=jnp.int32)}
     prepared = Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
         token_inputs(operands, spans, "query", "key", "log_decay", "beta", "numbers"),
-        outputs | {"remainder_ptr": None if dtype == jnp.float32 else square},
+        outputs | (dict.fromkeys(extras) if dtype == jnp.float32 else extras),
     )
-    return {"remainder_ptr": None} | prepared
+    is_delicate = prepared.pop("is_delicate_ptr", None)
+    return {"remainder_ptr": None} | prepared, is_delicate
 
 
 def walk(
-    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None, prepared: Prepared, states: Any
+    gpu: Gpu,
+    sizes: Sizes,
+    operands: Operands,
+    spans: Spans | None,
+    prepared: Prepared,
+    states: jax.ShapeDtypeStruct | None = None,
+    is_delicate: jax.Array | None = None,
 ) -> Arrays:
-    """Takes the state along each row. Given a shape for the `states`, it keeps them all."""
+    """Takes the state along each row. Given a shape for the `states`, it keeps them all.
+
+    Heads in which a chunk `is_delicate` are walked again with care, which keeps what rounding
+    takes from their states. A branch within the loop would slow every walk instead.
+    """
+    launch = walk_launch(_delta_walk_kernel, gpu, sizes)
+    inputs = token_inputs(operands, spans, "query", "key", "value", "state") | prepared
     outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}
-    remainders = None if prepared["remainder_ptr"] is None else states
-    return walk_launch(_delta_walk_kernel, gpu, sizes)(
-        token_inputs(operands, spans, "query", "key", "value", "state") | prepared,
-        outputs | {"states_ptr": states, "state_remainders_ptr": remainders},
-    )
+    outputs |= {"states_ptr": states, "state_remainders_ptr": None}
+    results = launch(inputs | {"is_careful_ptr": None}, outputs)
+    if is_delicate is None:
+        return results
+    inputs["is_careful_ptr"] = is_delicate.reshape(-1, sizes.chunks).max(1)
+    rewritten = {name: results[name] for name in ("result_ptr", "states_ptr")}
+    return launch(inputs, outputs | rewritten | {"state_remainders_ptr": states})

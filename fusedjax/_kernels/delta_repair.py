@@ -19,7 +19,6 @@ from fusedjax._kernels.delta_tile import (
     find_chunk,
     find_tokens,
     inverse_norms,
-    is_delicate,
     load_gate,
     load_keys,
     solve,
@@ -50,7 +49,7 @@ def _delta_repair_kernel(
     offsets_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
     remainder_ptr: tl.tensor,
-    factors_ptr: tl.tensor,
+    is_delicate_ptr: tl.tensor,
     updates_ptr: tl.tensor,
     states_ptr: tl.tensor,
     state_remainders_ptr: tl.tensor,
@@ -63,7 +62,7 @@ def _delta_repair_kernel(
     SIZES: tl.constexpr,
 ) -> None:
     index, row, chunk, head, key_head = find_chunk(SIZES)
-    if not is_delicate(factors_ptr, index, SIZES):
+    if tl.load(is_delicate_ptr + index) == 0:
         return
     tokens, _, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
     query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
@@ -94,7 +93,7 @@ def _delta_repair_kernel(
         miss = (to_state * key_scale)[:, None] * dot(key, d_state, key, SIZES) - d_errors
         miss += _exact_dot(scores, d_output, SIZES) - _exact_dot(upper, d_errors, SIZES)
         rest = solve(
-            inverse_ptr, remainder_ptr, index, miss, SIZES, TRANSPOSED=True, FOR_GRADIENTS=True
+            inverse_ptr, remainder_ptr, index, miss, SIZES, TRANSPOSED=True, IS_CAREFUL=True
         )
         tl.store(d_value_ptr + places, beta[:, None] * (d_errors + rest), mask=mask)
         d_beta += tl.sum((d_errors + rest) * updates, 1)
@@ -124,5 +123,8 @@ def repair(gpu: Gpu, sizes: Sizes, inputs: dict[str, Any], gradients: Arrays) ->
     """Returns the gradients of `value`, `log_decay` and `beta`, given the gradient kernel's."""
     programs = sizes.batch * sizes.chunks * sizes.heads
     names = ("d_value_ptr", "d_log_decay_ptr", "d_beta_ptr")
-    launch = Launch(_delta_repair_kernel, gpu, programs, {"SIZES": sizes}, num_warps=8)
+    # Narrow blocks leave registers for the chunk's matrices.
+    block = min(sizes.block_value, 32)
+    sizes = sizes._replace(block_value=block, value_blocks=triton.cdiv(sizes.value_dim, block))
+    launch = Launch(_delta_repair_kernel, gpu, programs, {"SIZES": sizes})
     return launch(inputs, {name: gradients[name] for name in names})

@@ -22,7 +22,7 @@ from fusedjax._kernels.matmul import dot_precision
 _EPSILON = tl.constexpr(delta_rule.NORM_EPSILON)
 _GRID = tl.constexpr(delta_rule.DECAY_GRID)
 LEAST_LOG_DECAY = tl.constexpr(delta_rule.LEAST_LOG_DECAY)
-FACTORS = tl.constexpr(6)
+FACTORS = tl.constexpr(5)
 
 
 class Sizes(NamedTuple):
@@ -171,12 +171,12 @@ def solve(
     right: tl.tensor,
     SIZES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    FOR_GRADIENTS: tl.constexpr,
+    IS_CAREFUL: tl.constexpr,
 ) -> tl.tensor:
     """Multiplies by a chunk's inverse, which in 16 bits is the sum of two matrices.
 
     When keys repeat, the roundings of one alone add up, and can make the state grow without bound.
-    The inverse then takes differences of nearly equal rows, so gradients need `right` in two parts.
+    The inverse then takes differences of nearly equal rows, so `IS_CAREFUL` splits `right` too.
     """
     inverse = tl.load(inverse_ptr + square_places(index, SIZES))
     inverse = tl.trans(inverse) if TRANSPOSED else inverse
@@ -184,7 +184,7 @@ def solve(
     if remainder_ptr is not None:
         remainder = tl.load(remainder_ptr + square_places(index, SIZES))
         result += dot(tl.trans(remainder) if TRANSPOSED else remainder, right, inverse, SIZES)
-        if FOR_GRADIENTS:
+        if IS_CAREFUL:
             result += dot(inverse, right - right.to(inverse.dtype), inverse, SIZES)
     return result
 
@@ -206,12 +206,6 @@ def load_factors(factors_ptr: tl.tensor, index: tl.tensor, SIZES: tl.constexpr) 
         tl.load(pointers + 3 * SIZES.chunk),
         tl.load(factors_ptr + (index.to(tl.int64) + 1) * FACTORS * SIZES.chunk - 1),
     )
-
-
-@triton.jit
-def is_delicate(factors_ptr: tl.tensor, index: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """Returns whether a chunk has such nearly parallel keys that its gates need `delta_repair`."""
-    return tl.load(factors_ptr + (index.to(tl.int64) * FACTORS + 4) * SIZES.chunk) > 0
 
 
 @triton.jit
@@ -239,17 +233,15 @@ def load_keys(
 
 
 @triton.jit
-def squared_norms(x: tl.tensor) -> tl.tensor:
-    return tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+def to_unit(x: tl.tensor) -> tl.tensor:
+    """Returns what takes each row to a length of 1."""
+    return tl.rsqrt(tl.sum(x.to(tl.float32) * x.to(tl.float32), 1) + _EPSILON)
 
 
 @triton.jit
 def inverse_norms(x: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
-    """Returns what normalising multiplies each row by."""
-    squares = squared_norms(x)
-    return (
-        tl.rsqrt(squares + _EPSILON) if SIZES.normalize else tl.full(squares.shape, 1, tl.float32)
-    )
+    """Returns what the call multiplies each row by."""
+    return to_unit(x) if SIZES.normalize else tl.full((SIZES.chunk,), 1, tl.float32)
 
 
 @triton.jit

@@ -100,7 +100,7 @@ def _true_bfloat16() -> Iterator[None]:
     def constant(_: Any, value: float) -> TensorHandle:
         return TensorHandle(np.array([value], jnp.bfloat16), tl.bfloat16)
 
-    methods = {"create_masked_load": load, "create_masked_store": store}
+    methods: dict[str, Any] = {"create_masked_load": load, "create_masked_store": store}
     methods |= {"cast_impl": cast, "get_bf16": constant}
     with (
         mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype),
