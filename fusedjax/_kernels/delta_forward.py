@@ -1,6 +1,5 @@
 """The delta rule's forward pass: all chunks at once, and then the state's walk through them."""
 
-from typing import Any
 
 import jax
 import jax.numpy as jnp
