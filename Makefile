@@ -58,8 +58,8 @@ wheel: $(UV)
 
 # The root conftest.py is named as a plugin, since the one in tests/ needs PyTorch.
 tunix: .venv-tunix/ready
-	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m pytest -p conftest --confcutdir tests/tunix \
-		tests/tunix $(ARGS)
+	JAX_PLATFORMS=cpu .venv-tunix/bin/python -m pytest -p conftest --confcutdir tests/integrations/tunix \
+		tests/integrations/tunix $(ARGS)
 
 # PyTorch pins an older Triton, under which the kernels cannot use Hopper's descriptors.
 benchmark: $(VENV)/with-benchmarks
@@ -92,7 +92,7 @@ $(UV):
 	@touch $@
 
 # Tunix 0.1.8 needs Python 3.12, and a JAX older than 0.11.1.
-.venv-tunix/ready: tests/tunix/requirements.txt
+.venv-tunix/ready: tests/integrations/tunix/requirements.txt
 	@test -n "$(NEWER_PYTHON)" || { echo "Tunix needs Python 3.12. Set NEWER_PYTHON to one." >&2; exit 1; }
 	$(NEWER_PYTHON) -m venv --clear .venv-tunix
 	.venv-tunix/bin/pip install --quiet --no-deps --no-compile --requirement $<

@@ -30,7 +30,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 # Only profilers and dumps read the Python stack that each operation would carry through XLA.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
-from fusedjax._core import hardware, implementation  # noqa: E402
+from fusedjax._runtime import hardware, implementation  # noqa: E402
 
 HAS_GPU = hardware.find_gpu() is not None
 if not HAS_GPU or implementation.missing_package():

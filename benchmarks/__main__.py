@@ -41,7 +41,7 @@ def _set_up() -> Results:
     import jax.numpy as jnp
     from jax import devices
 
-    from fusedjax._core.implementation import choose
+    from fusedjax._runtime.implementation import choose
 
     choice = choose(None, jnp.bfloat16)
     if choice.name != "triton":

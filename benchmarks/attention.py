@@ -15,8 +15,8 @@ from benchmarks.measure import Contender, jax_contender
 from benchmarks.pytorch import MOST_PEER_ERROR
 from benchmarks.steps import stock_flax
 from benchmarks.steps.problems import DOCUMENTS, random_starts
-from fusedjax._core.sequences import sequence_starts
-from fusedjax.ops.attention import choose_attention, packed_attention
+from fusedjax._base.sequences import sequence_starts
+from fusedjax.ops.attention.api import choose_attention, packed_attention
 
 # The queries of Llama 3.2 1B, of a model with the commonest head, and of Qwen3.5-0.8B
 _SHAPES = ((8, 2048, 32, 64), (4, 4096, 32, 128), (4, 4096, 8, 256))

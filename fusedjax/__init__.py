@@ -1,7 +1,7 @@
 """Fused Triton kernels for training language models in JAX and Flax."""
 
 from fusedjax import objectives, parallel
-from fusedjax._core.axes import Axes
+from fusedjax._base.axes import Axes
 from fusedjax.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from fusedjax.losses.distillation.loss import Teacher, distillation_loss, linear_distillation_loss
 from fusedjax.losses.distillation.top_k import TopKTeacher, linear_top_k
@@ -15,13 +15,13 @@ from fusedjax.losses.policy.rollout import Rollout
 from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.losses.preference.kto import kto_loss
 from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
-from fusedjax.ops.causal_conv import causal_conv1d
-from fusedjax.ops.delta_rule import gated_delta_rule
-from fusedjax.ops.gated import geglu, swiglu
-from fusedjax.ops.group_norm import group_norm
-from fusedjax.ops.log_probs import log_probs
-from fusedjax.ops.rope import rope
-from fusedjax.ops.row_norm import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from fusedjax.ops.causal_conv.api import causal_conv1d
+from fusedjax.ops.delta_rule.api import gated_delta_rule
+from fusedjax.ops.gated.api import geglu, swiglu
+from fusedjax.ops.group_norm.api import group_norm
+from fusedjax.ops.log_probs.api import log_probs
+from fusedjax.ops.rope.api import rope
+from fusedjax.ops.row_norm.api import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 __all__ = [
     "Axes",

@@ -6,11 +6,12 @@ import hypothesis
 import jax
 import pytest
 
-from fusedjax._core import hardware
-from fusedjax._core.divergence import Divergence
-from fusedjax._core.softmax import Coefficients, Softmax
-from fusedjax.losses._chunks import backends
-from fusedjax.ops import _layer, attention
+from fusedjax._runtime import hardware
+from fusedjax.ops import _layer
+from fusedjax.ops.attention import api as attention
+from fusedjax.ops.divergence.xla import Divergence
+from fusedjax.ops.lm_head import backends
+from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
 from tests.parity import Api
 
 # Where FLA is installed, transformers hands it even tensors on the CPU, which it cannot read.
@@ -102,9 +103,8 @@ def quick_cpu_compilation():
 
 
 def pytest_collection_modifyitems(items):
-    names = ("head", "policy", "preference", "distillation", "post_training", "layers", "demo")
-    names += ("parallel", "delta")
+    names = ("losses", "ops", "models", "parallel", "demo")
     folders = {pathlib.Path(__file__).parent / name for name in names}
     for item in items:
-        if item.path.parent in folders:
+        if folders & set(item.path.parents):
             item.fixturenames.insert(0, "quick_cpu_compilation")

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 import fusedjax
-from fusedjax._core import hardware, implementation
-from fusedjax._kernels.launch import Launch
+from fusedjax._runtime import hardware, implementation
+from fusedjax._runtime.launch import Launch
 from fusedjax._self_check import comparison, report
 from fusedjax._self_check.cases import CASES, Case
 from fusedjax._self_check.worker import Worker
@@ -30,7 +30,7 @@ def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_comp
     jax.clear_caches()
     assert report.main([]) == 0
     assert capsys.readouterr().out.count("  ok\n") == len(CASES)
-    sources = pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
+    sources = pathlib.Path(fusedjax.__file__).parent.glob("ops/*/kernel*.py")
     text = "".join(source.read_text("utf-8") for source in sources)
     assert launched == set(re.findall(r"^def (_\w+_kernel)\(", text, re.MULTILINE))
 

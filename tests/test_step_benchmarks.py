@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.steps import problems, report, runs, with_flax
 from benchmarks.steps.problems import Outcome, Problem
-from tests.models import qwen3_5
+from tests.models.qwen3_5 import helpers as qwen3_5
 
 SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.1}
 LLAMA = problems.LLAMA | SMALL | {"num_hidden_layers": 1, "num_attention_heads": 8}

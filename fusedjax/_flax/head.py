@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from fusedjax._core import checks
-from fusedjax._core.softmax import wide_dtype
-from fusedjax._core.transform import Transform
+from fusedjax._base import checks
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax.ops.log_probs.transform import Transform
 
 
 def check_options(scale: Any, softcap: Any) -> tuple[float, float | None]:

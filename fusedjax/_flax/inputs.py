@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from fusedjax._core import checks
+from fusedjax._base import checks
 
 
 def check_input(x: Any, features: int) -> jax.Array:

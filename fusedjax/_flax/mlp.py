@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import jax
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks, varying
-from fusedjax._core.implementation import check_name
+from fusedjax._base import axes as named
+from fusedjax._base import checks, varying
 from fusedjax._flax import tiling
 from fusedjax._flax.sharding import constrain
-from fusedjax.ops.gated import geglu, swiglu
+from fusedjax._runtime.implementation import check_name
+from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement, typed_dims
 

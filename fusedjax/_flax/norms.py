@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusedjax._core import checks
+from fusedjax._base import checks
 
 
 def row_obstacle(layer: Any, x: jax.Array) -> str | None:

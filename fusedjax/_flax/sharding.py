@@ -3,7 +3,7 @@
 import jax
 from jax.sharding import NamedSharding
 
-from fusedjax._core.axes import Dims
+from fusedjax._base.axes import Dims
 from fusedjax.parallel._placement import Placement
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core import varying
+from fusedjax._base import varying
 
 
 def to_chunks(x: jax.Array, chunk_size: int) -> jax.Array:

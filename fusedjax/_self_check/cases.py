@@ -9,8 +9,8 @@ import numpy as np
 
 import fusedjax
 from fusedjax import objectives
-from fusedjax._core.sequences import sequence_starts
-from fusedjax.ops.attention import choose_attention, packed_attention
+from fusedjax._base.sequences import sequence_starts
+from fusedjax.ops.attention.api import choose_attention, packed_attention
 
 _TOKENS, _FEATURES, _VOCAB = (2, 75), 72, 600
 _HEADS, _HEAD_DIM = 2, 128

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusedjax._core.implementation import Choice, Implementation, recording
+from fusedjax._runtime.implementation import Choice, Implementation, recording
 from fusedjax._self_check.cases import Case
 
 # Both sides round, so these are five times what most ops are allowed against float64.

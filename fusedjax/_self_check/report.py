@@ -10,8 +10,8 @@ import textwrap
 import jax
 import numpy as np
 
-from fusedjax._core import assembler, hardware
-from fusedjax._core.implementation import choose, mismatched_plugin
+from fusedjax._runtime import assembler, hardware
+from fusedjax._runtime.implementation import choose, mismatched_plugin
 from fusedjax._self_check import comparison
 from fusedjax._self_check.cases import CASES
 from fusedjax._self_check.worker import Worker, WorkerError
@@ -74,7 +74,7 @@ def _devices() -> str:
 
 def _default_dtype() -> np.dtype:
     # This imports Flax, so it waits until the versions are out, in case they are the fault.
-    from fusedjax.models.hardware import default_dtype
+    from fusedjax._runtime.default_device import default_dtype
 
     return default_dtype()
 

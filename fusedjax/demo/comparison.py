@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from fusedjax import Axes
-from fusedjax._core.implementation import choose
+from fusedjax._runtime.implementation import choose
 from fusedjax.demo import mesh, plan, text, tokens, training
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.measurement import Measurement, measure
-from fusedjax.models.decoder import Decoder
+from fusedjax.models._common.decoder import Decoder
 
 _ROWS: dict[str, Callable[[Measurement], str]] = {
     "Training loss, first step": lambda run: f"{run.losses[0]:.4f}",

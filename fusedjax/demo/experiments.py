@@ -10,6 +10,7 @@ from flax import nnx
 from tqdm import tqdm
 
 from fusedjax import Axes, models
+from fusedjax._runtime.default_device import default_dtype
 from fusedjax.demo import (
     distill,
     dpo,
@@ -24,8 +25,7 @@ from fusedjax.demo import (
 )
 from fusedjax.demo.errors import DemoError, if_it_fits
 from fusedjax.demo.side_by_side import Experiment
-from fusedjax.models.decoder import Decoder
-from fusedjax.models.hardware import default_dtype
+from fusedjax.models._common.decoder import Decoder
 
 _VOCAB_SIZE = 4096
 _LENGTH = 32

@@ -11,7 +11,7 @@ from flax import nnx
 from fusedjax import Axes, models
 from fusedjax.demo import mesh, tokens
 from fusedjax.demo.errors import DemoError
-from fusedjax.models.decoder import Decoder
+from fusedjax.models._common.decoder import Decoder
 
 # The values of --architecture, and what the report calls each.
 ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}

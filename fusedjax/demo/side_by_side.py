@@ -13,10 +13,10 @@ import numpy as np
 from flax import nnx
 from tqdm import tqdm
 
-from fusedjax._core.implementation import choose
+from fusedjax._runtime.default_device import default_dtype
+from fusedjax._runtime.implementation import choose
 from fusedjax.demo.errors import DemoError, if_it_fits
-from fusedjax.models.decoder import Decoder
-from fusedjax.models.hardware import default_dtype
+from fusedjax.models._common.decoder import Decoder
 
 _STRETCHES = 10
 # Curves follow each other if no two means differ by more than this share of their whole range.

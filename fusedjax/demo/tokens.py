@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fusedjax.demo.errors import DemoError
-from fusedjax.models.extras import require
+from fusedjax.models._checkpoint.extras import require
 
 _BYTES = 256
 _PIECE = re.compile(r" ?\w+| ?[^\w\s]+|\s+")

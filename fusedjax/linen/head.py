@@ -7,9 +7,9 @@ import jax
 from flax.linen.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
+from fusedjax._base import axes as named
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
 from fusedjax._flax.head import check_options, refuse_custom, transformed
 from fusedjax.linen._stock import call_stock
 from fusedjax.losses.head import Head

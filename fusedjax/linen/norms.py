@@ -8,14 +8,14 @@ import flax.linen as nn
 import jax
 from jax.typing import ArrayLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._base import axes as named
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
 from fusedjax._flax import norms
+from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.linen._stock import call_stock
-from fusedjax.ops.group_norm import group_norm
-from fusedjax.ops.row_norm import layer_norm, rms_norm
+from fusedjax.ops.group_norm.api import group_norm
+from fusedjax.ops.row_norm.api import layer_norm, rms_norm
 
 
 class RMSNorm(nn.RMSNorm):

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks
-from fusedjax._core.axes import Names
-from fusedjax._core.checks import Scalar
-from fusedjax._core.projection import Projection
-from fusedjax._core.softmax import wide_dtype
-from fusedjax._core.tokens import TokenLayout
-from fusedjax._core.transform import Transform
+from fusedjax._base import checks
+from fusedjax._base.axes import Names
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.tokens import TokenLayout
 from fusedjax.losses.head import Head, check_fit, vocabulary_of
+from fusedjax.ops.lm_head.projection import Projection
+from fusedjax.ops.log_probs.transform import Transform
 
 Tree = TypeVar("Tree")
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, shard, varying
-from fusedjax._core.axes import Axes, Dims, Names, among, without
-from fusedjax._core.shard import Shard
+from fusedjax._base import checks, shard, varying
+from fusedjax._base.axes import Axes, Dims, Names, among, without
+from fusedjax._base.shard import Shard
 from fusedjax.losses.head import Head, as_head, vocabulary_of, with_weights
 from fusedjax.parallel._placement import Placement, typed_dims
 from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays

@@ -7,23 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, concrete, tokens
-from fusedjax._core import reduction as reductions
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, choose
-from fusedjax._core.reduction import Reduction
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import Needs, Statistics, wide_dtype
-from fusedjax._core.tokens import TokenLayout
-from fusedjax._core.transform import Transform
-from fusedjax.losses._chunks import one_pass, recompute
-from fusedjax.losses._chunks.formula import FormulaLoss
-from fusedjax.losses._chunks.one_pass import Outcome
+from fusedjax._base import checks, concrete, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import TokenLayout
+from fusedjax._runtime.implementation import Implementation, choose
+from fusedjax.losses import _reduction as reductions
 from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses._reduction import Reduction
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
-from fusedjax.ops.log_probs import logits_as_rows, logits_statistics
+from fusedjax.ops.lm_head import one_pass, recompute
+from fusedjax.ops.lm_head.formula import FormulaLoss
+from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.log_probs.api import logits_as_rows, logits_statistics
+from fusedjax.ops.log_probs.softmax import Needs, Statistics
+from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.parallel._logits import on_logits
 
 

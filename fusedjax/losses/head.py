@@ -7,11 +7,11 @@ import jax
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks, varying
-from fusedjax._core.axes import Axes, Names
-from fusedjax._core.checks import Scalar
-from fusedjax._core.vocabulary import Vocabulary
+from fusedjax._base import axes as named
+from fusedjax._base import checks, varying
+from fusedjax._base.axes import Axes, Names
+from fusedjax._base.checks import Scalar
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 _FIELDS = ("kernel", "bias", "scale", "softcap")
 

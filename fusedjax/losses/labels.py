@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, sequences
-from fusedjax._core.axes import Axes
-from fusedjax._core.shard import Shard
-from fusedjax._core.tokens import mask
+from fusedjax._base import checks, sequences
+from fusedjax._base.axes import Axes
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import mask
 from fusedjax.parallel._tokens import on_tokens
 
 _IGNORED = -100

@@ -6,17 +6,17 @@ from typing import Any, Literal, overload
 import jax
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, concrete
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, choose
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import Needs
-from fusedjax.losses._chunks import recompute
+from fusedjax._base import checks, concrete
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.shard import Shard
+from fusedjax._runtime.implementation import Implementation, choose
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
-from fusedjax.ops.log_probs import log_prob_outputs
+from fusedjax.ops.lm_head import recompute
+from fusedjax.ops.log_probs.api import log_prob_outputs
+from fusedjax.ops.log_probs.softmax import Needs
 
 
 @overload

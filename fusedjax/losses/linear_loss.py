@@ -6,19 +6,19 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, tokens
-from fusedjax._core import reduction as reductions
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, choose_triton_if_named
-from fusedjax._core.reduction import Reduction
-from fusedjax._core.shard import Shard
-from fusedjax._core.tokens import TokenLayout
-from fusedjax.losses._chunks import traced
-from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
+from fusedjax._base import checks, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import TokenLayout
+from fusedjax._runtime.implementation import Implementation, choose_triton_if_named
+from fusedjax.losses import _reduction as reductions
 from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses._reduction import Reduction
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
+from fusedjax.ops.lm_head import traced
+from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
 
 
 def linear_loss(

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 from flax import nnx
 
-from fusedjax._core.settings import Settings
-from fusedjax.models import llama_config, qwen3_5_config
-from fusedjax.models.decoder import Decoder
-from fusedjax.models.llama import Llama
-from fusedjax.models.llama_config import FULL, LlamaConfig
-from fusedjax.models.origin import Origin
-from fusedjax.models.qwen3_5 import Qwen35
+from fusedjax._base.settings import Settings
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.origin import Origin
+from fusedjax.models.llama import config as llama_config
+from fusedjax.models.llama.config import FULL, LlamaConfig
+from fusedjax.models.llama.model import Llama
+from fusedjax.models.qwen3_5 import config as qwen3_5_config
+from fusedjax.models.qwen3_5.model import Qwen35
 
 _MODELS: dict[str, type[Decoder]] = {
     **dict.fromkeys(llama_config.FAMILIES, Llama),

@@ -12,25 +12,18 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax.models import (
-    families,
-    hardware,
-    hub,
-    matching,
-    overwriting,
-    reading,
-    weights,
-    writing,
-)
-from fusedjax.models.decoder import Decoder
-from fusedjax.models.extras import require
-from fusedjax.models.one_writer import write_once
-from fusedjax.models.origin import Origin
-from fusedjax.models.saved_config import saved_config
-from fusedjax.models.sharding import ModelMesh, parameters_of
+from fusedjax._base import axes as named
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._runtime import default_device as hardware
+from fusedjax.models import families
+from fusedjax.models._checkpoint import hub, matching, overwriting, reading, weights, writing
+from fusedjax.models._checkpoint.extras import require
+from fusedjax.models._checkpoint.one_writer import write_once
+from fusedjax.models._checkpoint.saved_config import saved_config
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.origin import Origin
+from fusedjax.models._common.sharding import ModelMesh, parameters_of
 
 
 def from_config(

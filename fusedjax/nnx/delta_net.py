@@ -11,16 +11,16 @@ from flax import nnx
 from jax.nn.initializers import Initializer, lecun_normal
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks, tokens
-from fusedjax._core.axes import Axes
-from fusedjax._core.implementation import Implementation, check_name
-from fusedjax._core.softmax import wide_dtype
+from fusedjax._base import axes as named
+from fusedjax._base import checks, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import mlp
 from fusedjax._flax.inputs import check_input
-from fusedjax.ops.causal_conv import causal_conv1d
-from fusedjax.ops.delta_rule import gated_delta_rule
-from fusedjax.ops.row_norm import gated_rms_norm
+from fusedjax._runtime.implementation import Implementation, check_name
+from fusedjax.ops.causal_conv.api import causal_conv1d
+from fusedjax.ops.delta_rule.api import gated_delta_rule
+from fusedjax.ops.row_norm.api import gated_rms_norm
 
 _LECUN_NORMAL = lecun_normal()
 

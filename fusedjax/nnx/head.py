@@ -6,8 +6,8 @@ import jax
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
-from fusedjax._core import axes as named
-from fusedjax._core.axes import Axes
+from fusedjax._base import axes as named
+from fusedjax._base.axes import Axes
 from fusedjax._flax.head import check_options, refuse_custom, transformed
 from fusedjax.losses.head import Head
 

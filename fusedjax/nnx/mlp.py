@@ -10,11 +10,11 @@ from flax import nnx
 from jax.nn.initializers import Initializer, lecun_normal
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core.axes import Axes
-from fusedjax._core.implementation import Implementation
+from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
 from fusedjax._flax.inputs import check_input
 from fusedjax._flax.mlp import Activation
+from fusedjax._runtime.implementation import Implementation
 
 _LECUN_NORMAL = lecun_normal()
 

@@ -9,14 +9,14 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from jax.typing import ArrayLike
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._base import axes as named
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
 from fusedjax._flax import norms
 from fusedjax._flax.inputs import check_input
-from fusedjax.ops.group_norm import group_norm
-from fusedjax.ops.row_norm import add_rms_norm, layer_norm, rms_norm
+from fusedjax._runtime.implementation import Implementation, check_name
+from fusedjax.ops.group_norm.api import group_norm
+from fusedjax.ops.row_norm.api import add_rms_norm, layer_norm, rms_norm
 
 Parameters = list[jax.Array | None]
 

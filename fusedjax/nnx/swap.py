@@ -2,10 +2,10 @@
 
 from flax import nnx
 
-from fusedjax._core import axes as named
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._base import axes as named
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
 
 _FUSED: dict[type, type] = {

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from fusedjax._core import varying
-from fusedjax._core.axes import Axes, Dims
-from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose, would_gather
-from fusedjax._core.normalization import STATISTIC
+from fusedjax._base import varying
+from fusedjax._base.axes import Axes, Dims
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice, Implementation, choose, would_gather
+from fusedjax.ops._normalization import STATISTIC
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import typed_dims
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import jax
 
-from fusedjax._core.axes import Axes, Dims, among
+from fusedjax._base.axes import Axes, Dims, among
 from fusedjax.parallel._placement import Placement
 
 

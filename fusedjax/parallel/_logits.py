@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from fusedjax._core import checks, concrete, shard, varying
-from fusedjax._core.axes import Axes, among, without
-from fusedjax._core.shard import Shard
+from fusedjax._base import checks, concrete, shard, varying
+from fusedjax._base.axes import Axes, among, without
+from fusedjax._base.shard import Shard
 from fusedjax.parallel._placement import Placement, typed_dims
 from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays
 

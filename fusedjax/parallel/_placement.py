@@ -10,9 +10,9 @@ from typing import Any, Self
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from fusedjax._core import axes as named
-from fusedjax._core import varying
-from fusedjax._core.axes import Axes, Dims, Names, among, flat, without
+from fusedjax._base import axes as named
+from fusedjax._base import varying
+from fusedjax._base.axes import Axes, Dims, Names, among, flat, without
 
 _WHOLE_MESH = "Make the `shard_map` span the whole mesh."
 

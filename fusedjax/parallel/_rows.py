@@ -7,11 +7,11 @@ from typing import Any, Self
 import jax
 from jax.typing import DTypeLike
 
-from fusedjax._core import shard, varying
-from fusedjax._core.axes import Axes, Dims, Names, among
-from fusedjax._core.implementation import Choice, Implementation, choose, would_gather
-from fusedjax._core.spans import Spans
-from fusedjax._core.tokens import as_rows
+from fusedjax._base import shard, varying
+from fusedjax._base.axes import Axes, Dims, Names, among
+from fusedjax._base.spans import Spans
+from fusedjax._base.tokens import as_rows
+from fusedjax._runtime.implementation import Choice, Implementation, choose, would_gather
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fusedjax._core import checks, varying
-from fusedjax._core.axes import Axes, Dims, Names, among, flat, without
-from fusedjax._core.shard import Shard
+from fusedjax._base import checks, varying
+from fusedjax._base.axes import Axes, Dims, Names, among, flat, without
+from fusedjax._base.shard import Shard
 from fusedjax.parallel._placement import Placement
 
 Arguments = dict[str, Any]

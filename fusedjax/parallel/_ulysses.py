@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusedjax._core import checks, varying
+from fusedjax._base import checks, varying
 
 _TOKENS, _HEADS = 1, 2
 

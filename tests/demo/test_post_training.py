@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fusedjax import models
+from fusedjax._runtime import default_device as hardware
 from fusedjax.demo import (
     distill,
     dpo,
@@ -20,10 +21,8 @@ from fusedjax.demo import (
 )
 from fusedjax.demo.command_line import main
 from fusedjax.demo.side_by_side import Run
-from fusedjax.models import hardware
 from tests.demo.test_command_line import error_of
 from tests.donation import assert_updates_in_place
-from tests.models.conftest import _compile_quickly  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from flax import nnx
 
 import fusedjax
 from fusedjax import nnx as fused
-from fusedjax._core import hardware
+from fusedjax._runtime import hardware
 from tests.flax_layers.test_checkpoints import NnxMLP
 
 STEPS = 200

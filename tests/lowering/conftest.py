@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from fusedjax._core import hardware
+from fusedjax._runtime import hardware
 
 NVCC_WHEELS = {13: "nvidia-cuda-nvcc", 12: "nvidia-cuda-nvcc-cu12"}
 

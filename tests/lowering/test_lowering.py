@@ -16,20 +16,20 @@ from jax_triton import triton_lib
 
 import fusedjax
 from fusedjax import objectives
-from fusedjax._core import hardware
+from fusedjax._runtime import hardware
 from fusedjax._self_check import comparison
 from fusedjax._self_check.cases import CASES
-from fusedjax.ops.attention import choose_attention, packed_attention
-from tests.head.problems import picked_log_softmax
-from tests.head.transformations import TRANSFORMS, data_mesh
+from fusedjax.ops.attention.api import choose_attention, packed_attention
+from tests.losses.head.problems import picked_log_softmax
+from tests.losses.head.transformations import TRANSFORMS, data_mesh
+from tests.losses.post_training.losses import LOSSES
 from tests.parallel.meshes import LAYOUTS, Layout, program
-from tests.post_training.losses import LOSSES
 
 # The most that one block may ask for, from the CUDA programming guide.
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227}
 KERNELS = {
     name
-    for source in pathlib.Path(fusedjax.__file__).parent.glob("_kernels/*.py")
+    for source in pathlib.Path(fusedjax.__file__).parent.glob("ops/*/kernel*.py")
     for name in re.findall(r"^def (_\w+_kernel)\(", source.read_text(), re.MULTILINE)
 }
 LAYER_KERNELS = {name for name in KERNELS if re.search("gated|_norm_|rope", name)}

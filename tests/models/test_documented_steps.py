@@ -10,8 +10,8 @@ import pytest
 from flax import nnx
 
 from fusedjax import linear_cross_entropy, models
-from fusedjax._core.hardware import Gpu
-from fusedjax.models import hardware
+from fusedjax._runtime import default_device as hardware
+from fusedjax._runtime.hardware import Gpu
 from tests.donation import assert_updates_in_place
 from tests.models.helpers import assert_all_close, by_name, random_tokens
 from tests.models.meshes import needs_eight_devices

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import Axes, linear_cross_entropy, models, shift_labels
-from fusedjax.models import hardware
+from fusedjax._runtime import default_device as hardware
 from tests.models.helpers import (
     assert_all_close,
     assert_close,

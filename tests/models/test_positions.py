@@ -6,10 +6,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import linear_cross_entropy, models, shift_labels
-from fusedjax.models import attention
+from fusedjax.ops.attention import cudnn as attention
 from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens, tiny_model
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
-from tests.models.qwen3_5 import TEXT, arguments, processed, small_qwen
+from tests.models.qwen3_5.helpers import TEXT, arguments, processed, small_qwen
 
 TOKENS = random_tokens(2, 12)
 # The first row has a document of one token, and the second starts with the rest of one.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusedjax import Head, Rollout, Teacher, TopKTeacher, objectives
-from tests.head.problems import picked_log_softmax
+from tests.losses.head.problems import picked_log_softmax
 
 BATCH, LENGTH, FEATURES, VOCAB = 8, 16, 24, 96
 # On eight devices, the last shard of the vocabulary is all padding, and the one before it partly.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from fusedjax import Axes, Head, Teacher, objectives
+from tests.losses.post_training.losses import rollout_of
 from tests.parallel.collectives import collectives
 from tests.parallel.meshes import LAYOUTS, layout, needs_eight_devices, program
 from tests.parity import Api
-from tests.post_training.losses import rollout_of
 
 pytestmark = needs_eight_devices
 

@@ -9,8 +9,8 @@ import pytest
 
 import fusedjax
 from fusedjax import Axes, Head, Rollout, Teacher, objectives
-from tests.head.problems import ROUTES, make_problem, picked_log_softmax
-from tests.head.transformations import TRANSFORMS
+from tests.losses.head.problems import ROUTES, make_problem, picked_log_softmax
+from tests.losses.head.transformations import TRANSFORMS
 from tests.parallel.losses import CASES, LETTERS, all_arrays
 from tests.parallel.meshes import LAYOUTS, WAYS, layout, needs_eight_devices, place, program, run
 from tests.parity import Api, assert_close, assert_parity

@@ -8,7 +8,7 @@ import pytest
 
 from fusedjax import Axes
 from fusedjax.parallel import _placement
-from tests.layers.problems import OPS, PARAMETERS, caller, make_problem
+from tests.ops.layers.problems import OPS, PARAMETERS, caller, make_problem
 from tests.parallel.collectives import collectives
 from tests.parallel.meshes import (
     LAYOUTS,

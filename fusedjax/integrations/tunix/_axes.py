@@ -8,7 +8,7 @@ import jax
 from jax.interpreters import pxla
 from jax.sharding import AbstractMesh, Mesh
 
-from fusedjax._core.axes import Axes, Names, among, without
+from fusedjax._base.axes import Axes, Names, among, without
 from fusedjax.losses.head import Head
 
 

@@ -14,14 +14,14 @@ from flax import nnx
 from tunix.rl import algo_core, common
 from tunix.sft.utils import LossOutput
 
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.axes import check as check_axes
-from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._base.axes import check as check_axes
+from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.integrations.tunix import _axes
 from fusedjax.integrations.tunix._head import head_input, head_of
-from fusedjax.losses._chunks.schedule import chunk_rows
 from fusedjax.losses.linear_log_probs import linear_log_probs
+from fusedjax.ops.lm_head.schedule import chunk_rows
 
 _OTHER_TUNIX = "Install google-tunix 0.1.8 or a newer fusedjax, or keep Tunix's own loss."
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from tunix.sft.utils import LossOutput, WeightedMetric
 
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.axes import check as check_axes
-from fusedjax._core.implementation import Implementation, check_name
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._base.axes import check as check_axes
+from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.integrations.tunix import _axes
 from fusedjax.integrations.tunix._head import head_input, head_of
 from fusedjax.losses.cross_entropy import linear_cross_entropy

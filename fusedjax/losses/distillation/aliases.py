@@ -2,14 +2,14 @@
 
 import jax
 
-from fusedjax._core import checks
-from fusedjax._core.checks import Scalar
-from fusedjax._core.divergence import Divergence
+from fusedjax._base import checks
+from fusedjax._base.checks import Scalar
 from fusedjax.losses.distillation.objective import (
     DistillationObjective,
     DivergenceFn,
     cosine_distances,
 )
+from fusedjax.ops.divergence.xla import Divergence
 
 _LEAST_SHARE = 5e-8
 

@@ -5,9 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core.divergence import Normalizer
-from fusedjax._core.softmax import LOG_FLOOR
-from fusedjax._core.vocabulary import Vocabulary
+from fusedjax.ops.log_probs.normalizer import Normalizer
+from fusedjax.ops.log_probs.softmax import LOG_FLOOR
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 # Stored probabilities cannot show a remainder below float32's epsilon, and their rounding can fake
 # one of many times that.

@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core import derivatives
-from fusedjax._core.divergence import Divergence
-from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, choose
-from fusedjax._core.projection import Projection
-from fusedjax._core.reduction import Metrics
-from fusedjax._core.softmax import Needs, Softmax, Statistics, wide_dtype
-from fusedjax._core.vocabulary import Vocabulary
-from fusedjax.losses._chunks import traced
-from fusedjax.losses._chunks.backends import Backend, ScoreGradient
-from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome, Pullback
-from fusedjax.losses._chunks.schedule import chunk_rows
+from fusedjax._base import derivatives
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice, choose
+from fusedjax.losses._reduction import Metrics
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
+from fusedjax.ops.divergence.xla import Divergence
+from fusedjax.ops.lm_head import traced
+from fusedjax.ops.lm_head.backends import Backend, ScoreGradient
+from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome, Pullback
+from fusedjax.ops.lm_head.projection import Projection
+from fusedjax.ops.lm_head.schedule import chunk_rows
+from fusedjax.ops.log_probs.softmax import Needs, Softmax, Statistics
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 
 class Shared(NamedTuple):
@@ -120,8 +121,8 @@ class DivergenceLoss:
 
     def _multiply(self, gpu: Gpu, chunk: Operands) -> tuple[Any, Softmax | None]:
         """Runs both matmuls. Returns the kernels over their logits, and the hard term's softmax."""
-        from fusedjax._kernels.divergence import DivergenceKernels, Side
-        from fusedjax._kernels.head import HeadKernels
+        from fusedjax.ops.divergence.kernel import DivergenceKernels, Side
+        from fusedjax.ops.lm_head.kernel import HeadKernels
 
         rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
         vocab = projection.vocab.first(teacher_head.vocab.size)

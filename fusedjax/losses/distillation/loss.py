@@ -9,30 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks, concrete, derivatives, varying
-from fusedjax._core import reduction as reductions
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.divergence import Divergence
-from fusedjax._core.implementation import Implementation, choose, choose_triton_if_named
-from fusedjax._core.reduction import Metrics
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import wide_dtype
-from fusedjax._core.tokens import TokenLayout
-from fusedjax._core.transform import Transform
-from fusedjax._core.vocabulary import Vocabulary
+from fusedjax._base import checks, concrete, derivatives, varying
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import TokenLayout
+from fusedjax._runtime.implementation import Implementation, choose, choose_triton_if_named
+from fusedjax.losses import _reduction as reductions
 from fusedjax.losses import cross_entropy
-from fusedjax.losses._chunks import one_pass, traced
-from fusedjax.losses._chunks.backends import backend_for
-from fusedjax.losses._chunks.one_pass import Extras, Operands, Outcome
 from fusedjax.losses._inputs import head_inputs, with_arrays
+from fusedjax.losses._reduction import Metrics
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.distillation import chunk
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
 from fusedjax.losses.distillation.top_k import TopKTeacher
 from fusedjax.losses.head import Head, as_head
-from fusedjax.ops.log_probs import logits_as_rows
+from fusedjax.ops.divergence.xla import Divergence
+from fusedjax.ops.lm_head import one_pass, traced
+from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
+from fusedjax.ops.log_probs.api import logits_as_rows
+from fusedjax.ops.log_probs.transform import Transform
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
 from fusedjax.parallel._logits import on_logits
 
 _MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.

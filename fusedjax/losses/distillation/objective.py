@@ -6,20 +6,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fusedjax._core import checks, tokens
-from fusedjax._core import reduction as reductions
-from fusedjax._core.checks import Scalar
-from fusedjax._core.divergence import Divergence
-from fusedjax._core.implementation import Choice
-from fusedjax._core.reduction import Metrics
-from fusedjax._core.softmax import Needs, wide_dtype
-from fusedjax._core.transform import Transform
-from fusedjax._core.vocabulary import Vocabulary
-from fusedjax.losses._chunks.one_pass import Outcome
+from fusedjax._base import checks, tokens
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._runtime.implementation import Choice
+from fusedjax.losses import _reduction as reductions
+from fusedjax.losses._reduction import Metrics
 from fusedjax.losses.distillation.buckets import buckets
 from fusedjax.losses.distillation.top_k import TopKTeacher
-from fusedjax.ops.divergence import divergences
-from fusedjax.ops.log_probs import logits_statistics
+from fusedjax.ops.divergence.api import divergences
+from fusedjax.ops.divergence.xla import Divergence
+from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.log_probs.api import logits_statistics
+from fusedjax.ops.log_probs.softmax import Needs
+from fusedjax.ops.log_probs.transform import Transform
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 DivergenceFn = Callable[[jax.Array, jax.Array], jax.Array]
 

@@ -10,21 +10,21 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, tokens
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.divergence import Normalizer
-from fusedjax._core.hardware import Gpu
-from fusedjax._core.implementation import Choice, Implementation, choose_triton_if_named
-from fusedjax._core.projection import Projection
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import wide_dtype
-from fusedjax.losses._chunks.backends import backend_for
-from fusedjax.losses._chunks.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
+from fusedjax._base import checks, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice, Implementation, choose_triton_if_named
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.distillation.buckets import unlisted_logsumexp
 from fusedjax.losses.head import Head
+from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.projection import Projection
+from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
+from fusedjax.ops.log_probs.normalizer import Normalizer
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -2,8 +2,8 @@
 
 from typing import Any, TypedDict, Unpack, get_args
 
-from fusedjax._core import checks
-from fusedjax._core.checks import Scalar
+from fusedjax._base import checks
+from fusedjax._base.checks import Scalar
 from fusedjax.losses.policy import terms
 from fusedjax.losses.policy.objective import Aggregation, KlEstimator, PolicyObjective
 from fusedjax.losses.policy.terms import Level, TermFn

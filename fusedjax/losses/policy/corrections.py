@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, concrete, sequences, tokens
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import wide_dtype
+from fusedjax._base import checks, concrete, sequences, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
 from fusedjax.losses._exponential import HIGHEST_EXPONENT
 from fusedjax.losses.policy.rollout import mask_and_segments
 from fusedjax.losses.policy.sequence_ratio import SequenceRatio

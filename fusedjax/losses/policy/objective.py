@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import sequences, tokens
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.reduction import Counts, Metrics
-from fusedjax._core.shard import Shard
+from fusedjax._base import sequences, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.shard import Shard
 from fusedjax.losses._exponential import finite_exp
+from fusedjax.losses._reduction import Counts, Metrics
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout, mask_and_segments
 from fusedjax.losses.policy.terms import Own, Term
 from fusedjax.parallel._tokens import check_varies, on_tokens

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, sequences, tokens, varying
-from fusedjax._core.axes import Axes
-from fusedjax._core.shard import Shard
-from fusedjax._core.tokens import TokenLayout
+from fusedjax._base import checks, sequences, tokens, varying
+from fusedjax._base.axes import Axes
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import TokenLayout
 from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.parallel._tokens import check_varies, on_tokens
 

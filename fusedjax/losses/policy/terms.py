@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from fusedjax._core import checks
-from fusedjax._core.checks import Scalar
+from fusedjax._base import checks
+from fusedjax._base.checks import Scalar
 from fusedjax.losses._exponential import finite_exp
 from fusedjax.losses.policy.rollout import Batch, Rollout
 

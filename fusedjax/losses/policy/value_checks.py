@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fusedjax._core import concrete
+from fusedjax._base import concrete
 from fusedjax.losses.policy.rollout import Rollout
 
 _SHIFT = (

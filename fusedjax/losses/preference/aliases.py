@@ -4,8 +4,8 @@ from typing import Literal, get_args
 
 import jax
 
-from fusedjax._core import checks
-from fusedjax._core.checks import Scalar
+from fusedjax._base import checks
+from fusedjax._base.checks import Scalar
 from fusedjax.losses.preference.objective import PreferenceObjective
 
 LossType = Literal[

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fusedjax._core import checks, tokens
-from fusedjax._core import reduction as reductions
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.implementation import Implementation, check_name
-from fusedjax._core.reduction import Metrics
-from fusedjax._core.shard import Shard
-from fusedjax._core.softmax import wide_dtype
+from fusedjax._base import checks, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
+from fusedjax._runtime.implementation import Implementation, check_name
+from fusedjax.losses import _reduction as reductions
+from fusedjax.losses._reduction import Metrics
 from fusedjax.losses.preference.reference import per_token_reference
 from fusedjax.parallel._tokens import on_tokens
 

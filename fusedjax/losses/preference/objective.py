@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._core import checks
-from fusedjax._core.axes import Axes
-from fusedjax._core.checks import Scalar
-from fusedjax._core.reduction import Counts
-from fusedjax._core.shard import Shard
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.shard import Shard
 from fusedjax.losses._exponential import finite_exp
+from fusedjax.losses._reduction import Counts
 from fusedjax.parallel._tokens import check_varies, on_tokens
 
 # ORPO's odds are infinite at a mean log-probability of 0, which an empty row has.

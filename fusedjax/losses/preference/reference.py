@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._core import checks, tokens
-from fusedjax._core.shard import Shard
+from fusedjax._base import checks, tokens
+from fusedjax._base.shard import Shard
 
 
 def per_token_reference(

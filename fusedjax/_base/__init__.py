@@ -1,0 +1,1 @@
+"""What any part may use: argument checks, dtypes, sequences and `Axes`."""

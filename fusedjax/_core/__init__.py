@@ -1,1 +1,0 @@
-"""Argument checks, dtypes, masks, shared formulas and the choice of implementation."""

@@ -1,1 +1,0 @@
-"""Triton kernels. Importing any module here imports Triton, so callers do it lazily."""

@@ -1,0 +1,1 @@
+"""The card, the choice of implementation, the launcher and the interpreter."""

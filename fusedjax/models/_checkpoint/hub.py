@@ -1,0 +1,85 @@
+"""Turns a folder's path or a Hugging Face Hub id into a local folder."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from fusedjax._base import checks
+from fusedjax.models._checkpoint import companions, reading
+from fusedjax.models._checkpoint.extras import require
+from fusedjax.models._checkpoint.staging import list_files
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# `Path` drops one of a URL's two slashes. A single letter is a Windows drive.
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")
+
+
+def local_path(folder: str | os.PathLike[str]) -> Path:
+    """Returns `folder` as a path, unless it is a URL, which would become a folder named `gs:`."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"A folder must be a string or a path. Received {checks.describe(folder)}.")
+    if _URL.match(os.fspath(folder)):
+        raise ValueError(
+            f"A checkpoint's folder must be a local path. Received the URL '{folder}'. Mount the "
+            "bucket or copy the folder, or pass a Hub id as 'owner/name'."
+        )
+    return Path(folder).expanduser()
+
+
+def locate(
+    source: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]
+) -> Path:
+    """Returns the folder of `source`. `check` sees a download before its weights are fetched."""
+    folder = local_path(source)
+    if revision is not None and not isinstance(revision, str):
+        raise TypeError(
+            "`revision` must be a branch, a tag or a commit, as a string. Received "
+            f"{checks.describe(revision)}."
+        )
+    if folder.is_dir():
+        if revision is not None:
+            raise ValueError(
+                f"`revision` is for a Hub id. Received {revision!r} with the folder "
+                f"{folder.absolute()}. Leave it out, or rename the folder if you meant the Hub."
+            )
+        return folder
+    if folder.exists():
+        raise NotADirectoryError(
+            f"A checkpoint is a folder, and {folder} is a file. Pass the folder that holds it."
+        )
+    if not isinstance(source, str) or not _HUB_ID.fullmatch(source):
+        raise FileNotFoundError(
+            f"A checkpoint must be a folder, or a Hub id such as 'owner/name'. Received "
+            f"'{source}', and there is no folder {folder.absolute()}."
+        )
+    check(_download(source, revision, []))
+    # By name, since many repositories hold a second copy of the weights in another layout.
+    folder = _download(source, revision, [reading.WEIGHTS])
+    names = reading.weight_files(list_files(folder))
+    if names != [reading.WEIGHTS]:
+        return _download(source, revision, names)
+    if (folder / reading.WEIGHTS).exists():
+        return folder
+    return _download(source, revision, [reading.PYTORCH_WEIGHTS])
+
+
+def _download(hub_id: str, revision: str | None, weights: list[str]) -> Path:
+    hub = require("huggingface_hub", f"'{hub_id}' is not a folder here, and downloading it")
+    needed = [reading.CONFIG, reading.INDEX, reading.ADAPTER_CONFIG, *companions.NEEDED, *weights]
+    download = functools.partial(hub.snapshot_download, hub_id, revision=revision)
+    try:
+        try:
+            return Path(download(allow_patterns=[*needed, *companions.WANTED]))
+        except getattr(hub.errors, "IncompleteSnapshotError", ()):  # Older clients never check.
+            # Offline, with a cache that transformers filled and so has no README.
+            return Path(download(allow_patterns=needed, local_files_only=True))
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        reason = " ".join(str(error).split())
+        raise OSError(
+            f"'{hub_id}' is not a folder here, and downloading it from the Hugging Face Hub "
+            f"failed. Check the name{'' if revision is None else ', the revision'} and the "
+            "network, and run `hf auth login` for a gated model. "
+            f"The Hub's client said: {reason}"
+        ) from error

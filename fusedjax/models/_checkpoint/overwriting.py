@@ -1,0 +1,49 @@
+"""Refuses a folder in which a save would not mean what the model does."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from fusedjax.models import families
+from fusedjax.models._checkpoint import matching, reading
+from fusedjax.models._checkpoint.reading import ADAPTER_CONFIG, CONFIG
+from fusedjax.models._checkpoint.staging import list_files
+from fusedjax.models._common.origin import Origin
+from fusedjax.models.llama.config import LlamaConfig
+
+
+def check_replaceable(folder: Path, origin: Origin, config: LlamaConfig) -> None:
+    """Refuses an adapter, and a config that the new weights would be wrong under, even briefly."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"`folder` must be a folder. Received the file {folder}.")
+    files = list_files(folder)
+    if ADAPTER_CONFIG in files:
+        raise FileExistsError(
+            "A save needs a folder with no PEFT adapter, which transformers would apply to the "
+            f"new weights. {folder} has an {ADAPTER_CONFIG}. Save to another folder, or move the "
+            "adapter's files away."
+        )
+    if CONFIG not in files:
+        return
+    try:
+        old = _read_config(reading.read_json(files[CONFIG]))
+    except ValueError:
+        difference = "is not the config of a supported model"
+    else:
+        # A config that the tensors overruled on loading is overruled by the new ones too.
+        if old == config or old == _read_config(json.loads(origin.config_json)):
+            return
+        names = [field.name for field in dataclasses.fields(config) if field.compare]
+        changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]
+        difference = f"differs in {', '.join(changed)}"
+    raise FileExistsError(
+        f"A save replaces only a checkpoint of the same architecture. {folder / CONFIG} "
+        f"{difference}. Save to another folder, or delete that file first."
+    )
+
+
+def _read_config(settings: dict[str, Any]) -> LlamaConfig:
+    return families.read_config(matching.with_default_sizes(settings))

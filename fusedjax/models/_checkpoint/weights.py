@@ -1,0 +1,173 @@
+"""Translates between a model's parameters and the tensors of a Hugging Face checkpoint."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding
+
+from fusedjax.models._checkpoint.matching import check_shapes, listed
+from fusedjax.models._checkpoint.reading import StoredTensor
+from fusedjax.models._common.adapters import merged_projection
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.sharding import on_host, parameters_of
+
+ParameterPath = tuple[Any, ...]
+
+_REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
+
+
+class PendingTensor(NamedTuple):
+    """A tensor to save, fetched late so that only one shard is in host memory at a time."""
+
+    nbytes: int
+    dtype: np.dtype
+    fetch: Callable[[], np.ndarray]
+
+
+def load_weights(
+    model: Decoder,
+    tensors: dict[str, StoredTensor],
+    shardings: dict[ParameterPath, NamedSharding] | None = None,
+) -> None:
+    """Fills an abstract model from the tensors that `matching` found to be its own."""
+    parameters = _parameters(model)
+    shapes = {
+        _short_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        for path, parameter in parameters.items()
+    }
+    check_shapes(tensors, shapes, functools.partial(_full_name, model))
+    for path, parameter in parameters.items():
+        tensor, is_transposed = tensors[_short_name(path)], path[-1] == "kernel"
+        if shardings is None:
+            array = jnp.asarray(tensor.read(), parameter.dtype)
+            parameter.set_value(array.T if is_transposed else array)
+        else:
+            parameter.set_value(
+                _read_parts(tensor, is_transposed, parameter.dtype, shardings[path])
+            )
+
+
+def export_weights(
+    model: Decoder, template: Decoder, dtype: np.dtype | None
+) -> dict[str, PendingTensor]:
+    """Returns `model`'s tensors with adapters merged, if they fit the abstract `template`.
+
+    With no `dtype`, each keeps that of its parameter, whatever its adapter's is.
+    """
+    tensors: dict[str, PendingTensor] = {}
+    saved: set[int] = set()
+    for path, expected in _parameters(template).items():
+        layer = _layer_at(model, template, path[:-1])
+        is_projection = isinstance(functools.reduce(_child, path[:-1], template), nnx.Linear)
+        array, variables = _read_parameter(layer, path, is_projection)
+        if array is None or array.shape != expected.shape:
+            raise ValueError(
+                f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
+                f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
+            )
+        saved.update(map(id, variables))
+        stored = np.dtype(variables[0].dtype if dtype is None else dtype)
+        fetch = functools.partial(_fetch, layer, path, is_projection, stored)
+        name = _full_name(template, _short_name(path))
+        tensors[name] = PendingTensor(array.size * stored.itemsize, stored, fetch)
+    extra = [_dotted(path) for path, value in _parameters(model).items() if id(value) not in saved]
+    if extra:
+        raise ValueError(
+            f"A checkpoint has no place for these parameters: {listed(extra)}. Merge them into "
+            "the model's own or remove them, or save the whole state with Orbax."
+        )
+    return tensors
+
+
+def _read_parts(
+    tensor: StoredTensor, is_transposed: bool, dtype: np.dtype, sharding: NamedSharding
+) -> jax.Array:
+    """Reads the parts that this process's devices hold, each once, and nothing else."""
+    order = slice(None, None, -1 if is_transposed else 1)
+    shape = tensor.shape[order]
+
+    @functools.cache
+    def read(*ranges: tuple[int, ...]) -> np.ndarray:
+        part = tensor.read(tuple(slice(start, stop) for start, stop, _ in ranges[order]))
+        return np.asarray(part.T if is_transposed else part, dtype, order="C")
+
+    return jax.make_array_from_callback(
+        shape, sharding, lambda index: read(*map(slice.indices, index or (), shape))
+    )
+
+
+def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Any:
+    """Returns `model`'s layer, having checked that nothing on the way to it was swapped."""
+    layer: Any = model
+    expected: Any = template
+    for depth, step in enumerate(path, 1):
+        layer, expected = _child(layer, step), _child(expected, step)
+        may_be_adapted = isinstance(expected, nnx.Linear) and layer is not None
+        # Flax's own norms compute the same as ours.
+        stock = (each for each in (nnx.RMSNorm, nnx.LayerNorm) if isinstance(expected, each))
+        kind = next(stock, type(expected))
+        if not may_be_adapted and not isinstance(layer, kind):
+            raise ValueError(
+                f"`{_dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
+                f"describes. Received {type(layer).__name__}. Save a changed model with Orbax."
+            )
+        if isinstance(expected, nnx.List) and len(layer) != len(expected):
+            raise ValueError(
+                f"`{_dotted(path[:depth])}` must have the length that the config gives, "
+                f"{len(expected)}. Received {len(layer)}. {_REBUILD}"
+            )
+    return layer
+
+
+def _child(parent: Any, step: str | int) -> Any:
+    return parent[step] if isinstance(step, int) else getattr(parent, step, None)
+
+
+def _read_parameter(
+    layer: Any, path: ParameterPath, is_projection: bool
+) -> tuple[Any, list[nnx.Variable]]:
+    """Returns a parameter's value, and the variables that it accounts for."""
+    if not is_projection:
+        variable = getattr(layer, path[-1])
+        return (None, []) if variable is None else (variable[...], [variable])
+    projection = merged_projection(layer, _dotted(path[:-1]))
+    if path[-1] == "kernel":
+        return projection.kernel, projection.kernel_variables
+    return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
+
+
+def _fetch(layer: Any, path: ParameterPath, is_projection: bool, dtype: np.dtype) -> np.ndarray:
+    array = _read_parameter(layer, path, is_projection)[0]
+    values = on_host(array.T if path[-1] == "kernel" else array)
+    with np.errstate(over="ignore"):
+        # safetensors writes an array's buffer as it lies, whatever its strides.
+        stored = np.ascontiguousarray(values, dtype)
+    if dtype != values.dtype and np.isinf(stored).sum() > np.isinf(values).sum():
+        raise ValueError(
+            f"`dtype` must be able to hold every weight. Received {dtype.name}, and "
+            f"`{_dotted(path)}` reaches {float(abs(values).max()):g}. Pass a wider `dtype`."
+        )
+    return stored
+
+
+def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
+    return dict(parameters_of(model))
+
+
+def _short_name(path: ParameterPath) -> str:
+    name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
+    return _dotted((*path[:-1], name))
+
+
+def _full_name(model: Decoder, short_name: str) -> str:
+    prefixes = {"lm_head": "", "visual": "model."}
+    return prefixes.get(short_name.split(".")[0], f"{model.config.decoder_prefix}.") + short_name
+
+
+def _dotted(path: ParameterPath) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,1 @@
+"""The decoder, and what the families share. It imports no family."""

@@ -1,0 +1,228 @@
+"""What every family's model shares: its call, its cache and its head."""
+
+from typing import Any, ClassVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from fusedjax._base import checks, masks
+from fusedjax._base.axes import Axes
+from fusedjax._base.sequences import sequence_starts
+from fusedjax.losses.head import Head
+from fusedjax.models._common import cache as caching
+from fusedjax.models._common import initial_values, inputs, parameter_roles
+from fusedjax.models._common.adapters import merged_projection
+from fusedjax.models._common.cache import Cache
+from fusedjax.models._common.inputs import Inputs
+from fusedjax.models._common.origin import Origin
+from fusedjax.models._common.parts import Layout, Parts
+from fusedjax.models._common.remat import rematerialised
+from fusedjax.models._common.sharded_embedding import embed
+from fusedjax.models._common.sharding import ModelMesh, Rules, keep_split
+from fusedjax.models.llama.config import LlamaConfig
+from fusedjax.models.qwen3_5.vision_inputs import Vision
+
+
+class Decoder(nnx.Module):
+    """A language model without its logits. `from_pretrained` and `from_config` make one.
+
+    Attributes:
+        config: The sizes and options, under their names in config.json.
+        dtype: What the model computes in, and the dtype of its hidden states.
+        remat: Whether the backward pass recomputes each layer.
+        axes: Which axes of a mesh split its tokens and parameters.
+    """
+
+    layers: nnx.List
+    norm: Any
+    _CONFIG: ClassVar[Any] = LlamaConfig
+    _PARTS = Parts
+    _POSITION_KINDS = 1
+
+    def __init__(
+        self,
+        origin: Origin,
+        *,
+        dtype: np.dtype,
+        param_dtype: np.dtype,
+        remat: bool,
+        axes: Axes | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        config, mesh = self._CONFIG.from_settings(origin.settings), ModelMesh.of(axes)
+        normal = nnx.initializers.normal if mesh is None else initial_values.deferred_normal
+        initializer = normal(config.initializer_range)
+        parts = self._PARTS(config, dtype, param_dtype, axes, initializer, rngs)
+        self.axes = axes
+        self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
+        self.embed_tokens = parts.embed()
+        self._make_layers(parts)
+        self.lm_head = (
+            None
+            if config.tie_word_embeddings
+            else parts.linear(config.hidden_size, config.vocab_size, use_bias=False)
+        )
+        if mesh is not None:
+            initial_values.place(self, mesh, self._rules(mesh))
+
+    @property
+    def head(self) -> Head:
+        """The output projection. Read it inside the loss function, so that it gets a gradient."""
+        if self.lm_head is None:
+            return Head.tied(self.embed_tokens.embedding[...], axes=self.axes)
+        kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
+        return Head(kernel, None if bias is None else bias[...], axes=self.axes)
+
+    def init_cache(self, batch: int, max_length: int) -> Cache:
+        """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
+        batch = checks.size("batch", batch, least=0)
+        max_length = checks.size("max_length", max_length)
+        mesh = self._mesh()
+        sizes = batch, max_length, self.dtype, mesh
+        states = tuple(each.init_state(*sizes) for each in self.layers)
+        return Cache.empty(states, batch, max_length, mesh)
+
+    @overload
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        vision: Vision | None = None,
+        cache: None = None,
+    ) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        vision: Vision | None = None,
+        cache: Cache,
+    ) -> tuple[jax.Array, Cache]: ...
+
+    def __call__(
+        self,
+        tokens: ArrayLike | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
+        embeddings: ArrayLike | None = None,
+        vision: Vision | None = None,
+        cache: Cache | None = None,
+    ) -> jax.Array | tuple[jax.Array, Cache]:
+        """Returns the final hidden states, `[..., length, hidden_size]`, and any cache's successor.
+
+        Args:
+            tokens: Ids, `[..., length]`. One outside the vocabulary is an error or, under `jit`,
+                gives NaN.
+            segment_ids: `[..., length]`. A run of one id is a sequence, and attends only to
+                itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
+            positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
+                Without `segment_ids` or a `cache`, a position that is no greater than the one
+                before it starts a new sequence. Qwen3.5 also takes `[3, ..., length]` (time, height
+                and width), or `[4, ..., length]` with the text's own positions first.
+            embeddings: `[..., length, hidden_size]`, to use instead of looking `tokens` up.
+            vision: From `prepare_vision`, for the placeholders among these `tokens`. A patch with
+                no placeholder is an error or, under `jit`, makes its row NaN.
+            cache: From `init_cache` or an earlier call. Each row of `[batch, length]` tokens then
+                continues the cache's row. `segment_ids` must be 1, or 0 for padding, which is
+                skipped and takes no room. A token for which there is no room is an error or,
+                under `jit`, gives NaN.
+        """
+        sizes = self.config.hidden_size, self._POSITION_KINDS
+        given = Inputs.checked(tokens, segment_ids, positions, embeddings, *sizes)
+        if vision is not None:
+            given = given._replace(vision=self._checked_vision(vision, given))
+        mesh = self._mesh(given.per_token)
+        if cache is not None:
+            caching.check(cache, self, given.shape)
+        if mesh is None:
+            hidden, cache = self._forward(given, cache)
+        else:
+            given.check_values(self.config.vocab_size, cache)
+            dims = [(*mesh.token_dims(given.shape), ()), *caching.leaf_dims(cache, mesh)]
+            hidden, cache = mesh.call(Decoder._forward, self, self._rules(mesh), dims, given, cache)
+        return hidden if cache is None else (hidden, cache)
+
+    def _make_layers(self, parts: Parts) -> None:
+        """Sets `layers` and `norm`."""
+        raise NotImplementedError
+
+    def _checked_vision(self, vision: Any, given: Inputs) -> Vision:
+        raise ValueError(
+            f"`vision` needs a model with a vision tower. This is a {self.config.architecture}, "
+            "which has none. Leave `vision` out."
+        )
+
+    def _with_vision(self, x: jax.Array, vision: Vision, rows: Inputs) -> jax.Array:
+        """Returns the embeddings, with those of the patches in the places of their placeholders."""
+        raise NotImplementedError
+
+    def _mesh(self, per_token: jax.Array | None = None) -> ModelMesh | None:
+        return ModelMesh.for_call(self, parameter_roles.RULES, per_token)
+
+    def _rules(self, mesh: ModelMesh) -> Rules:
+        return parameter_roles.rules_on(mesh, self.config)
+
+    def _forward(self, given: Inputs, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
+        ids, segments, _, x, vision = rows = given.as_rows(self.axes)
+        is_padding = None if segments is None else segments == 0
+        if x is None:
+            assert ids is not None
+            x = self._look_up(ids, is_padding)
+        if vision is not None:
+            x = self._with_vision(x, vision, rows)
+        if segments is not None:
+            x = jnp.where(segments[..., None] == masks.UNREADABLE, jnp.nan, x)
+        x = _zero_padding(x, is_padding).astype(self.dtype)
+        x = keep_split(self.axes, x, "batch", "sequence")
+        if cache is None:
+            x = self._whole_rows(x, rows.with_documents())
+        else:
+            x, cache = self._continued_rows(x, rows, cache)
+        return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
+
+    def _whole_rows(self, x: jax.Array, rows: Inputs) -> jax.Array:
+        segment_ids, positions = rows.segment_ids, rows.rotary_positions
+        starts = None if segment_ids is None else sequence_starts(segment_ids)
+        if positions is None and rows.vision is not None:
+            positions = rows.vision.positions(x.shape[1], segment_ids, starts)
+        elif positions is None:
+            index = jnp.arange(x.shape[1])[None]
+            positions = index if starts is None else index - starts
+        layout = Layout(positions, segment_ids, starts=starts)
+        for layer in self.layers:
+            x, _ = (rematerialised(layer) if self.remat else layer)(x, layout)
+        return x
+
+    def _continued_rows(self, x: jax.Array, rows: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:
+        segment_ids, positions = rows.segment_ids, rows.rotary_positions
+        if positions is None and rows.vision is not None:
+            positions = cache.positions[:, None, None] + rows.vision.positions(
+                x.shape[1], segment_ids, None
+            )
+        placement = caching.place(cache, x.shape[1], segment_ids, positions)
+        layout = Layout(placement.positions, segment_ids, slots=placement.slots)
+        x = jnp.where(placement.is_refused[..., None], jnp.nan, x)
+        states = list(cache.layers)
+        for index, layer in enumerate(self.layers):
+            x, states[index] = layer(x, layout, states[index])
+        return x, caching.advance(cache, placement, tuple(states))
+
+    def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
+        known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
+        # Left alone, a negative id would count from the end of the table.
+        return jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
+
+
+def _zero_padding(x: jax.Array, is_padding: jax.Array | None) -> jax.Array:
+    return x if is_padding is None else jnp.where(is_padding[..., None], 0, x)

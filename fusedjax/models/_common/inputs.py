@@ -1,0 +1,155 @@
+"""Checks on what a model is called with."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fusedjax._base import checks
+from fusedjax._base.axes import Axes
+from fusedjax._base.tokens import as_rows
+from fusedjax.models._common import cache as caching
+from fusedjax.models._common.cache import Cache
+from fusedjax.models._common.sharding import keep_split, on_host
+from fusedjax.models.qwen3_5.vision_inputs import Vision
+
+# How many kinds of position there are when the text's come before time, height and width.
+_WITH_TEXT = 4
+
+
+class Inputs(NamedTuple):
+    """One call's arrays, which all start `[..., length]`. It has `ids` or `embeddings`.
+
+    Multimodal `positions` have a last axis of 3, or of 4 with the text's own first. `vision` has
+    patches in place of a length.
+    """
+
+    ids: jax.Array | None
+    segment_ids: jax.Array | None
+    positions: jax.Array | None
+    embeddings: jax.Array | None
+    vision: Vision | None = None
+
+    @classmethod
+    def checked(
+        cls, tokens: Any, segments: Any, places: Any, embeddings: Any, width: int, kinds: int
+    ) -> Self:
+        """Checks the shapes and dtypes of the arguments of a model with `kinds` of positions."""
+        shape = token_shape(tokens, embeddings, width)
+        return cls(
+            # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
+            checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
+            checks.segment_ids(segments, shape),
+            None if places is None else positions(places, shape, kinds),
+            None if embeddings is None else checks.float_array("embeddings", embeddings),
+        )
+
+    @property
+    def per_token(self) -> jax.Array:
+        """An array of the tokens' shape, split as they are."""
+        if self.embeddings is None:
+            assert self.ids is not None
+            return self.ids
+        return self.embeddings.sum(-1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`[..., length]`."""
+        return self.per_token.shape if self.embeddings is None else self.embeddings.shape[:-1]
+
+    def as_rows(self, axes: Axes | None) -> "Inputs":
+        """Returns the arrays with one batch axis. A device gets the segments of whole rows."""
+        shape = self.shape
+
+        def rows(array: jax.Array | None, *roles: str) -> jax.Array | None:
+            if array is None:
+                return None
+            return keep_split(axes, as_rows(array, len(shape) - 1), *roles)
+
+        return Inputs(
+            rows(self.ids, "batch", "sequence"),
+            rows(self.segment_ids, "batch"),
+            rows(self.positions, "batch"),
+            rows(self.embeddings, "batch", "sequence"),
+            jax.tree.map(lambda each: rows(each, "batch"), self.vision),
+        )
+
+    def with_documents(self) -> "Inputs":
+        """Returns rows that have `segment_ids`, if only their `positions` mark the documents."""
+        if self.segment_ids is not None or self.positions is None:
+            return self
+        kinds = jnp.atleast_3d(self.positions)
+        if kinds.shape[2] == _WITH_TEXT:
+            kinds = kinds[..., :1]
+        # Within an image one kind may stand still or go back, but then another advances.
+        is_restart = (kinds <= jnp.roll(kinds, 1, axis=1)).all(2)
+        return self._replace(segment_ids=1 + jnp.cumsum(is_restart, axis=1, dtype=jnp.int32))
+
+    @property
+    def rotary_positions(self) -> jax.Array | None:
+        """The `positions` of rows, without the text's own, which only mark documents."""
+        if self.positions is not None and self.positions.shape[2:] == (_WITH_TEXT,):
+            return self.positions[..., 1:]
+        return self.positions
+
+    def check_values(self, vocab_size: int, cache: Cache | None) -> None:
+        """Raises what an eager call would, before a call on a mesh, which is always compiled."""
+        if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves((self, cache))):
+            return
+        segments = None if self.segment_ids is None else on_host(self.segment_ids)
+        if self.ids is not None:
+            known_tokens(on_host(self.ids), vocab_size, None if segments is None else segments == 0)
+        if cache is not None:
+            caching.check_room(cache, self.shape[-1], segments)
+
+
+def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ...]:
+    """Returns `[..., length]`, having checked that the tokens and embeddings agree on it."""
+    if tokens is None and embeddings is None:
+        raise TypeError("The model needs `tokens` or `embeddings`. Received neither.")
+    if tokens is not None:
+        shape = checks.integer_array("tokens", tokens).shape
+    else:
+        shape = checks.float_array("embeddings", embeddings).shape[:-1]
+    if not shape:
+        raise ValueError(
+            "`tokens` must be [..., length], and `embeddings` [..., length, hidden_size]. "
+            "Received a single token with no length axis. Add one with `[None]`."
+        )
+    if embeddings is not None:
+        received = checks.float_array("embeddings", embeddings).shape
+        if received != (*shape, hidden_size):
+            raise ValueError(
+                f"`embeddings` must be [..., length, hidden_size], which is "
+                f"{(*shape, hidden_size)} here. Received shape {received}."
+            )
+    return shape
+
+
+def positions(value: Any, shape: tuple[int, ...], kinds: int) -> jax.Array:
+    """Returns one position for each token, or one of each kind. Rows may share theirs."""
+    array = checks.integer_array("positions", value)
+    if kinds > 1 and array.shape in ((kinds, *shape), (_WITH_TEXT, *shape)):
+        return jnp.moveaxis(array, 0, -1)
+    if array.shape not in (shape, shape[-1:], (1,) * (len(shape) - 1) + shape[-1:]):
+        multimodal = f"Multimodal ones are {(kinds, *shape)}. " if kinds > 1 else ""
+        raise ValueError(
+            f"`positions` must have the tokens' shape, {shape}, or {shape[-1:]} for all rows. "
+            f"{multimodal}"
+            f"Received shape {array.shape}. Leave it out to count from 0 in each sequence."
+        )
+    return jnp.broadcast_to(array, shape)
+
+
+def known_tokens(tokens: Any, vocab_size: int, is_padding: Any) -> jax.Array:
+    """Returns which ids are in the vocabulary. Outside `jit`, raises if a real token is not."""
+    known = (tokens >= 0) & (tokens < vocab_size)
+    unknown = ~known if is_padding is None else ~known & ~is_padding
+    if not isinstance(unknown, jax.core.Tracer) and unknown.any():
+        raise ValueError(
+            f"`tokens` must be ids from 0 to {vocab_size - 1}. Received "
+            f"{np.asarray(tokens[unknown])[0]}. Use the model's own tokenizer, and mark padding "
+            "with 0 in `segment_ids`."
+        )
+    return known

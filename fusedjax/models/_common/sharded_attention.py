@@ -1,0 +1,101 @@
+"""Runs attention on each device's rows and heads. XLA would split its loops badly, if at all."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base import varying
+from fusedjax._base.axes import Axes, Names
+from fusedjax._runtime.implementation import Implementation
+from fusedjax.models._common.sharding import ModelMesh
+from fusedjax.ops.attention.api import choose_attention
+from fusedjax.ops.attention.cudnn import causal_attention
+from fusedjax.ops.attention.xla_cached import KeyValues, cached_attention
+from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
+
+
+def stored_key_heads(mesh: ModelMesh | None, key_heads: int) -> int:
+    """Returns how many key heads there are once each device has those of its own queries."""
+    return key_heads if mesh is None else math.lcm(key_heads, mesh.devices("heads"))
+
+
+def attend(
+    axes: Axes | None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    starts: jax.Array | None,
+    ends: jax.Array | None = None,
+    window: int | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """As `causal_attention`."""
+    mesh, choice = ModelMesh.of(axes, query), choose_attention(implementation, axes, query)
+    dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
+    if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
+        return causal_attention(query, key, value, choice, starts=starts, ends=ends, window=window)
+    packing = {
+        name: each for name, each in (("starts", starts), ("ends", ends)) if each is not None
+    }
+
+    def local(query: jax.Array, key: jax.Array, value: jax.Array, *bounds: jax.Array) -> jax.Array:
+        def whole_rows(*arrays: jax.Array) -> jax.Array:
+            query, key, value, *rest = varying.alike((*arrays, *bounds))
+            given = dict(zip(packing, rest, strict=True))
+            return causal_attention(query, key, value, choice, **given, window=window)
+
+        if mesh.placement.devices(dims[1]) == 1:
+            return whole_rows(query, key, value)
+        return _through_ulysses(whole_rows, dims[1], query, key, value)
+
+    key_heads = math.lcm(key.shape[2], mesh.placement.devices(dims[2]))
+    key, value = _repeat(key, key_heads), _repeat(value, key_heads)
+    # Every device gets the starts of whole rows, so that no layer has to gather them.
+    splits = [dims] * 3 + [(dims[0], ())] * len(packing)
+    arrays = [query, key, value, *packing.values()]
+    return mesh.placement.map(local, arrays, splits, mesh.placement.spec(dims))
+
+
+def attend_with_cache(
+    axes: Axes | None,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    state: KeyValues,
+    slots: jax.Array,
+    *,
+    window: int | None,
+) -> tuple[jax.Array, KeyValues]:
+    """As `cached_attention`. A cache holds whole rows, so it gathers a sequence that is split."""
+    mesh = ModelMesh.of(axes, query)
+    dims = () if mesh is None else mesh.dims(query.shape, "batch", None, "heads")
+    if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
+        return cached_attention(query, key, value, state, slots, window=window)
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array, KeyValues]:
+        query, key, value, keys, values, slots = varying.alike(arrays)
+        return cached_attention(query, key, value, KeyValues(keys, values), slots, window=window)
+
+    key, value = (_repeat(each, state.keys.shape[1]) for each in (key, value))
+    rows, stored = (dims[0], ()), (dims[0], dims[2], (), ())
+    return mesh.placement.map(
+        local,
+        [query, key, value, *state, slots],
+        [dims, dims, dims, stored, stored, rows],
+        (mesh.placement.spec(dims), mesh.placement.spec(stored)),
+    )
+
+
+def _through_ulysses(
+    attention: Callable[..., jax.Array], names: Names, *arrays: jax.Array
+) -> jax.Array:
+    padded = with_dividing_heads(arrays, jax.lax.axis_size(names))
+    return ulysses(attention, axis_name=names)(*padded)[:, :, : arrays[0].shape[2]]
+
+
+def _repeat(array: jax.Array, heads: int) -> jax.Array:
+    """Repeats each head of `[batch, length, heads, head_dim]`, next to itself."""
+    return array if array.shape[2] == heads else jnp.repeat(array, heads // array.shape[2], axis=2)

@@ -1,0 +1,1 @@
+"""Attention, in cuDNN, Triton and XLA."""

@@ -1,0 +1,141 @@
+"""The gated delta rule in plain JAX, a chunk of tokens at a time.
+
+Token `i` writes `outer(k[i], u[i])` to the state, where `u[i]` is `beta[i]` times what the state
+fails to predict of `v[i]`. Within a chunk, that prediction is linear in the earlier `u`, so one
+triangular inverse gives them all. Only the state passes from one chunk to the next.
+
+In einsums, `c` is the chunk, `b` the batch, `n` the key head, `g` the value head within its group,
+`i` and `j` tokens of a chunk, and `k` and `v` the features of a key and a value.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base import tokens, varying
+from fusedjax._base.spans import Spans
+
+NORM_EPSILON = 1e-6
+# float32 rounds `exp` of this to 0. A floor keeps the sums of `log_decay` finite.
+LEAST_LOG_DECAY = -104.0
+# Sums of multiples of 1 / this are exact. The remainders are summed apart, so that a strong decay
+# early in a chunk costs the weak ones after it no digits.
+DECAY_GRID = 256.0
+
+_CHUNK = 64
+# A step of the outer loop takes this many chunks, and the backward pass recomputes it.
+_CHUNKS_A_STEP = 16
+
+
+class Operands(NamedTuple):
+    """The arrays of `gated_delta_rule`, with one batch axis and a state."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    log_decay: jax.Array
+    beta: jax.Array
+    state: jax.Array
+
+
+def chunked(
+    operands: Operands, spans: Spans | None, scale: float, normalize: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output and the last state. It computes in the dtype of the state."""
+    *per_token, state = operands
+    batch, length, key_heads, _ = operands.key.shape
+    numbers, offsets = spans or Spans.of(None, (batch, length))
+    chunk = min(_CHUNK, 2 ** (length - 1).bit_length())
+    steps = -(-length // (chunk * _CHUNKS_A_STEP))
+    chunks = -(-length // (chunk * steps))
+    padded = steps * chunks * chunk
+
+    def fill(array: jax.Array, mode: str = "constant") -> jax.Array:
+        return jnp.pad(array, [(0, 0), (0, padded - length)] + [(0, 0)] * (array.ndim - 2), mode)
+
+    def split(array: jax.Array) -> jax.Array:
+        return jnp.moveaxis(array.reshape(batch, steps, chunks, chunk, *array.shape[2:]), 0, 2)
+
+    numbers = fill(numbers, "edge")
+    previous = jnp.pad(numbers[:, :-1], ((0, 0), (1, 0)))
+    arrays = [split(fill(each)) for each in (offsets >= 0, *per_token)]
+    arrays += [split(numbers), split(previous)[..., :1]]
+    grouped = state.reshape(batch, key_heads, -1, *state.shape[2:])
+    step = jax.checkpoint(functools.partial(_step, scale, normalize), prevent_cse=False)
+    grouped, output = jax.lax.scan(step, *varying.alike((grouped, arrays)))
+    output = jnp.moveaxis(output, 2, 0).reshape(batch, padded, *operands.value.shape[2:])
+    return output[:, :length], grouped.reshape(state.shape)
+
+
+def _step(
+    scale: float, normalize: bool, state: jax.Array, arrays: list[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """Works on several chunks at once, but for the state's walk through them."""
+    is_real, *floats, numbers, previous = arrays
+    query, key, *by_value_head = (tokens.keep(is_real, each).astype(state.dtype) for each in floats)
+    if normalize:
+        query, key = _unit(query), _unit(key)
+    value, log_decay, beta = (
+        jnp.moveaxis(each.reshape(*each.shape[:3], *state.shape[1:3], -1), 2, 4)
+        for each in by_value_head
+    )
+    between, from_state = _decays(log_decay, numbers, previous)
+
+    def decayed_products(rows: jax.Array) -> jax.Array:
+        return jnp.einsum("cbink,cbjnk->cbnij", rows, key)[:, :, :, None] * between
+
+    writes = _unit_lower_inverse(beta * decayed_products(key)) * beta.mT
+
+    def walk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple]:
+        key, value, writes, from_state, to_state = chunk
+        updates = writes @ (value - from_state * jnp.einsum("bink,bngkv->bngiv", key, state))
+        written = jnp.einsum("bink,bngiv->bngkv", key, to_state * updates)
+        return from_state[..., -1:, :] * state + written, (state, updates)
+
+    to_state = between[..., -1:, :].mT
+    state, (states, updates) = jax.lax.scan(walk, state, (key, value, writes, from_state, to_state))
+    output = from_state * jnp.einsum("cbink,cbngkv->cbngiv", query, states)
+    output = scale * (output + decayed_products(query) @ updates)
+    return state, tokens.keep(is_real, jnp.moveaxis(output, 4, 2)).astype(floats[2].dtype)
+
+
+def _decays(
+    log_decay: jax.Array, numbers: jax.Array, previous: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns what is left at token `i` of token `j`'s write, and of the chunk's first state."""
+    least = LEAST_LOG_DECAY * (8 if log_decay.dtype == jnp.float64 else 1)
+    log_decay = jnp.where(log_decay < least, least, log_decay)
+    coarse = jax.lax.stop_gradient(jnp.round(log_decay * DECAY_GRID) / DECAY_GRID)
+    coarse, fine = jnp.cumsum(coarse, axis=-2), jnp.cumsum(log_decay - coarse, axis=-2)
+    numbers, previous = (each[:, :, None, None, :, None] for each in (numbers, previous))
+    size = numbers.shape[-2]
+    # The diagonal is a constant, or its two gradients would cancel and leave only their rounding.
+    is_earlier = jnp.tri(size, k=-1, dtype=bool) & (numbers == numbers.mT)
+    between = jnp.exp(jnp.where(is_earlier, (coarse - coarse.mT) + (fine - fine.mT), -jnp.inf))
+    from_state = jnp.exp(jnp.where(numbers == previous, coarse + fine, -jnp.inf))
+    return between + jnp.eye(size, dtype=between.dtype), from_state
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + NORM_EPSILON)
+
+
+# `triangular_solve` can hang on a CPU: each call waits for the thread pool that it is running in.
+@jax.custom_jvp
+def _unit_lower_inverse(matrices: jax.Array) -> jax.Array:
+    """Inverts the identity plus what lies below the diagonal. The size is a power of two."""
+    if matrices.shape[-1] == 1:
+        return jnp.ones_like(matrices)
+    (first, _), (link, second) = (jnp.split(each, 2, -1) for each in jnp.split(matrices, 2, -2))
+    first, second = _unit_lower_inverse(jnp.stack([first, second]))
+    return jnp.block([[first, jnp.zeros_like(link)], [-second @ link @ first, second]])
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -inverse @ jnp.tril(tangents[0], -1) @ inverse

@@ -1,0 +1,100 @@
+"""GeGLU and SwiGLU: one pass over flat arrays, in each direction."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.launch import Arrays, Launch
+from fusedjax.ops._kernel_tile import like, silu_and_slope
+from fusedjax.ops.gated import xla
+
+_LINEAR = tl.constexpr(xla.GELU_LINEAR)
+_CUBIC = tl.constexpr(xla.GELU_CUBIC)
+_SATURATION = tl.constexpr(xla.GELU_SATURATION)
+
+_BLOCK, _WARPS = 1024, 4
+
+
+@triton.jit
+def _gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    # Unlike a minimum and a maximum, this keeps a NaN.
+    bounded = tl.where(x > _SATURATION, _SATURATION, tl.where(x < -_SATURATION, -_SATURATION, x))
+    cubic = _CUBIC * bounded * bounded
+    sigmoid = tl.sigmoid(bounded * (_LINEAR + cubic))
+    return x * sigmoid, sigmoid * (1.0 + bounded * (1.0 - sigmoid) * (_LINEAR + 3.0 * cubic))
+
+
+@triton.jit
+def _gate_block(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    cotangent_ptr: tl.tensor,
+    result_ptr: tl.tensor,
+    d_gate_ptr: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    IS_GELU: tl.constexpr,
+) -> None:
+    gate = tl.load(gate_ptr + offsets, mask=mask).to(tl.float32)
+    other = tl.load(up_ptr + offsets, mask=mask).to(tl.float32)
+    if IS_GELU:
+        activation, slope = _gelu_and_slope(gate)
+    else:
+        activation, slope = silu_and_slope(gate)
+    if cotangent_ptr is not None:
+        cotangent = tl.load(cotangent_ptr + offsets, mask=mask).to(tl.float32)
+        tl.store(d_gate_ptr + offsets, cotangent * other * slope, mask=mask)
+        other = cotangent
+    tl.store(result_ptr + offsets, activation * other, mask=mask)
+
+
+@triton.jit
+def _gated_kernel(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    cotangent_ptr: tl.tensor,  # None in the forward pass
+    result_ptr: tl.tensor,  # The product, or the gradient of `up`
+    d_gate_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    IS_GELU: tl.constexpr,
+) -> None:
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    # A mask with an odd bound would make every block load one element at a time.
+    if tl.program_id(0) < SIZE // BLOCK:
+        _gate_block(gate_ptr, up_ptr, cotangent_ptr, result_ptr, d_gate_ptr, offsets, None, IS_GELU)
+    else:
+        mask = offsets < SIZE
+        _gate_block(gate_ptr, up_ptr, cotangent_ptr, result_ptr, d_gate_ptr, offsets, mask, IS_GELU)
+
+
+def forward(gpu: Gpu, gate: jax.Array, up: jax.Array, is_gelu: bool) -> jax.Array:
+    """Returns the activation of `gate`, times `up`."""
+    product = jax.ShapeDtypeStruct(gate.shape, jnp.result_type(gate.dtype, up.dtype))
+    outputs = {"result_ptr": product, "d_gate_ptr": None}
+    return _run(gpu, gate, up, None, outputs, is_gelu)["result_ptr"]
+
+
+def backward(
+    gpu: Gpu, gate: jax.Array, up: jax.Array, cotangent: jax.Array, is_gelu: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the gradients of `gate` and `up`."""
+    outputs = {"result_ptr": like(up), "d_gate_ptr": like(gate)}
+    results = _run(gpu, gate, up, cotangent, outputs, is_gelu)
+    return results["d_gate_ptr"], results["result_ptr"]
+
+
+def _run(
+    gpu: Gpu,
+    gate: jax.Array,
+    up: jax.Array,
+    cotangent: jax.Array | None,
+    outputs: dict[str, jax.ShapeDtypeStruct | None],
+    is_gelu: bool,
+) -> Arrays:
+    block = 2 ** min(18, (gate.size // 4).bit_length()) if gpu.interpreted else _BLOCK
+    constants = {"SIZE": gate.size, "BLOCK": block, "IS_GELU": is_gelu}
+    launch = Launch(_gated_kernel, gpu, triton.cdiv(gate.size, block), constants, num_warps=_WARPS)
+    return launch({"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": cotangent}, outputs)

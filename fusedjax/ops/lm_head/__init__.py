@@ -1,0 +1,1 @@
+"""The output projection and its softmax, a chunk of tokens at a time."""

@@ -1,0 +1,334 @@
+"""The loop that forms a loss's gradients in the same pass as its value: three matmuls.
+
+It serves any loss whose weight on a token is known within that token's chunk.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base import derivatives, tokens, varying
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice
+from fusedjax.ops.lm_head import gradients
+from fusedjax.ops.lm_head.backends import Backend, ScoreGradient, backend_for
+from fusedjax.ops.lm_head.gradients import HeadGradients, Wanted
+from fusedjax.ops.lm_head.projection import Projection
+from fusedjax.ops.lm_head.schedule import Chunk, Schedule, restore
+
+
+class Extras(NamedTuple):
+    """A loss's inputs other than the logits. Any of them may be differentiated."""
+
+    per_token: Any  # A pytree of `[tokens, ...]` arrays, which are cut into chunks.
+    shared: Any  # A pytree of arrays that each chunk sees whole.
+
+
+class Operands(NamedTuple):
+    """All the inputs that can get a gradient."""
+
+    hidden: jax.Array  # [tokens, features]
+    projection: Projection
+    extras: Extras
+
+
+class Outcome(NamedTuple):
+    """What a loss gives for each row."""
+
+    losses: jax.Array
+    report: Any = None  # A pytree of `[rows]` arrays for metrics. They get no gradient.
+
+
+class Pullback(NamedTuple):
+    """A chunk's losses, and the gradients of their weighted sum."""
+
+    outcome: Outcome
+    d_extras: Extras
+    bounds: jax.Array  # No entry of the scores' gradient exceeds the largest of these.
+    write: Callable[[jax.Array | None], ScoreGradient]  # Takes a factor to scale the gradient by.
+
+
+class ChunkLoss(Protocol):
+    """A loss for each row of a chunk. It is static, so it must be hashable.
+
+    `counted` is false on the rows that only fill the chunk out.
+    """
+
+    @property
+    def span(self) -> int:
+        """Tokens come in groups of this many, and no group is split between chunks."""
+
+    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+        """Returns how many tokens go in a chunk."""
+
+    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+        """Returns the rows' losses."""
+
+    def pull_back(
+        self,
+        backend: Backend,
+        chunk: Operands,
+        counted: jax.Array,
+        weights: jax.Array,
+        wanted: Extras,
+    ) -> Pullback:
+        """Differentiates the weighted sum of the rows' losses, by the extras that are `wanted`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The static half of a call."""
+
+    loss: ChunkLoss
+    choice: Choice
+    lockstep: varying.AxisNames = frozenset()  # Axes that the loss communicates over.
+
+
+class _Found(NamedTuple):
+    """What the loop leaves for the backward pass."""
+
+    head: HeadGradients
+    extras: Extras
+    matrix: Any  # The scores' gradient, if `_keeps_matrix`
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def total_loss(
+    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, Any]:
+    """Returns the weighted sum of the counted tokens' losses, and each token's report.
+
+    The weights of the other tokens must be 0, and so are their reports.
+    """
+    total, report = _total(plan, *_vary(operands, counted, weights))
+    return total, jax.lax.stop_gradient(report)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
+    """Returns each token's loss. The weights then come late, so the backward pass is the loop."""
+    losses, report = _per_token(plan, *_vary(operands, counted))
+    return Outcome(losses, jax.lax.stop_gradient(report))
+
+
+def alike(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+    """As `varying.alike`, but the shards of a vocabulary keep their extras in common."""
+    own, (extras, arrays) = operands.projection.vocab.vary(operands[:2], (operands.extras, arrays))
+    return Operands(*own, extras), *arrays
+
+
+def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+    # `shared` keeps its type: a loss that was traced with it would reject another.
+    typed, *rest = alike(operands, *arrays)
+    return typed._replace(extras=typed.extras._replace(shared=operands.extras.shared)), *rest
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(
+    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, Any]:
+    losses, report = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return jnp.sum(losses * weights), report
+
+
+def _total_forward(plan: Plan, *primals: Any) -> tuple[Any, Any]:
+    inputs, (wanted, _, _) = derivatives.unwrap(primals)
+    operands, counted, weights = inputs
+    pattern = _gradient_pattern(plan, operands, wanted)
+    if _must_wait(operands, wanted):
+        outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+        found = derivatives.pack_flags(pattern)
+    else:
+        loop = functools.partial(_losses_and_gradients, plan, wanted)
+        outcome, found = plan.choice.run_loop(loop, *inputs)
+        found = derivatives.pack_selected(found, pattern)
+    outputs = jnp.sum(outcome.losses * weights), outcome.report
+    return outputs, (inputs, derivatives.pack_flags(wanted), found)
+
+
+def _total_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+    (operands, counted, weights), flags, found = residuals
+    wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangents[0])
+    if _must_wait(operands, wanted):
+        late = Outcome(weights * cotangent)
+        return *_per_token_backward(plan, (operands, counted, flags), late), None
+    *linear, matrix = derivatives.select(found, _gradient_pattern(plan, operands, wanted))
+    found = _Found._make((*jax.tree.map(lambda x: x * cotangent, linear), matrix))
+    return _finish(operands, counted, wanted, found), None, None
+
+
+def _gradient_pattern(plan: Plan, operands: Operands, wanted: Any) -> _Found:
+    head = HeadGradients(*Wanted.of(*wanted[:2])[:3])
+    return _Found(head, wanted.extras, _keeps_matrix(plan, operands, wanted))
+
+
+def _keeps_matrix(plan: Plan, operands: Operands, wanted: Any) -> bool:
+    """Whether the batch is one chunk, and the weights' gradient is larger than its two factors.
+
+    Their matmul then waits for the backward pass, and writes the gradient once, in its own dtype.
+    """
+    (count, features), gpu = operands.hidden.shape, plan.choice.gpu
+    columns = operands.projection.columns
+    return (
+        wanted.projection.weight
+        and gpu is not None
+        and operands.hidden.dtype == jnp.bfloat16
+        and count <= plan.loss.chunk_rows(backend_for(gpu), operands)
+        and count * (2 * columns + 4 * features) <= 4 * features * columns  # In bytes
+    )
+
+
+def _must_wait(operands: Operands, wanted: Any) -> bool:
+    """Whether the loss forms a gradient in float16, which needs the loss scale to stay in range."""
+    differentiated = jax.tree.leaves(derivatives.select(operands.extras, wanted.extras))
+    return any(array.dtype == jnp.float16 for array in differentiated)
+
+
+_total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
+    return plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+
+
+def _per_token_forward(plan: Plan, *primals: Any) -> tuple[Outcome, Any]:
+    (operands, counted), (wanted, _) = derivatives.unwrap(primals)
+    outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    return outcome, (operands, counted, derivatives.pack_flags(wanted))
+
+
+def _per_token_backward(plan: Plan, residuals: Any, cotangents: Outcome) -> tuple[Any, ...]:
+    operands, counted, flags = residuals
+    wanted = derivatives.unpack_flags(flags)
+    loop = functools.partial(_losses_and_gradients, plan, wanted)
+    weights = derivatives.instantiate(cotangents.losses)
+    _, found = plan.choice.run_loop(loop, operands, counted, weights)
+    return _finish(operands, counted, wanted, found), None
+
+
+_per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
+
+
+def _finish(operands: Operands, counted: jax.Array, wanted: Any, found: _Found) -> Any:
+    (hidden, projection, extras), (d_head, d_extras, matrix) = operands, found
+    # Put back in order only now, so that this fuses with the scaling and the cast.
+    d_head = d_head._replace(hidden=restore(counted, d_head.hidden))
+    d_extras = d_extras._replace(per_token=restore(counted, d_extras.per_token))
+    like = derivatives.select(extras, wanted.extras)
+    d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
+    d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]), matrix)
+    changes: dict[str, Any] = {"hidden": d_hidden, "projection": d_projection, "extras": d_extras}
+    return operands._replace(**changes)
+
+
+def _set_up(
+    plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array
+) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], Operands]]:
+    backend, dtype = backend_for(gpu), operands.hidden.dtype
+    projection = operands.projection.prepared(dtype, backend.alignment)
+    rows = plan.loss.chunk_rows(backend, operands)
+
+    def operands_of(chunk: Chunk) -> Operands:
+        extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))
+        return Operands(chunk.take(operands.hidden), projection, extras)
+
+    return (
+        backend,
+        projection,
+        Schedule.of(counted, rows, plan.lockstep, plan.loss.span),
+        operands_of,
+    )
+
+
+def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> Outcome:
+    backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
+
+    def step(_: None, chunk: Chunk) -> tuple[None, Outcome]:
+        return None, plan.loss.evaluate(backend, operands_of(chunk), chunk.counted)
+
+    return restore(counted, schedule.scan(step, lambda: None)[1])
+
+
+class _Sums(NamedTuple):
+    head: HeadGradients
+    unit: jax.Array | None  # With float16, what `head` is counted in.
+    shared: Any
+
+
+def _losses_and_gradients(
+    plan: Plan,
+    wanted: Any,
+    gpu: Gpu | None,
+    operands: Operands,
+    counted: jax.Array,
+    weights: jax.Array,
+) -> tuple[Outcome, _Found]:
+    backend, projection, schedule, operands_of = _set_up(plan, gpu, operands, counted)
+    head_wanted, keeps_matrix = Wanted.of(*wanted[:2]), _keeps_matrix(plan, operands, wanted)
+    summed = head_wanted._replace(weight=False) if keeps_matrix else head_wanted
+
+    def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
+        inputs = operands_of(chunk)
+        chunk_weights = tokens.keep(chunk.counted, chunk.take(weights))
+        pullback = plan.loss.pull_back(backend, inputs, chunk.counted, chunk_weights, wanted.extras)
+        head, unit = _make_room(sums.head, sums.unit, pullback.bounds)
+        gradient = pullback.write(None if unit is None else 1 / unit)
+        d_rows = None
+        if head_wanted.hidden:
+            d_rows = gradients.hidden_gradient(projection, gradient)
+            d_rows = d_rows if unit is None else d_rows * unit
+        d_per_token, d_shared = pullback.d_extras
+        sums = _Sums(
+            head.add_chunk(projection, inputs.hidden, gradient),
+            unit,
+            jax.tree.map(jnp.add, sums.shared, d_shared),
+        )
+        factors = None
+        if keeps_matrix:
+            scaled = gradients.scaled_rows(inputs.hidden, gradient)
+            factors = scaled.astype(jnp.float32), gradient.matrix
+        return sums, (pullback.outcome, d_rows, d_per_token, factors)
+
+    def zeros() -> _Sums:
+        head, unit = HeadGradients.zeros(projection, summed), None
+        if operands.hidden.dtype == jnp.float16:
+            unit = gradients.float16_unit(jnp.zeros(1, jnp.float32))
+        shared = derivatives.select(operands.extras, wanted.extras).shared
+        head, unit = varying.along(varying.axes_of(operands.hidden), (head, unit))
+        return _Sums(head, unit, jax.tree.map(_wide_zeros, shared))
+
+    # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.
+    peel = head_wanted.weight and gpu is not None
+    sums, (outcome, d_hidden, d_per_token, factors) = schedule.scan(step, zeros, peel=peel)
+    d_head = sums.head.times(sums.unit).unaligned(projection)._replace(hidden=d_hidden)
+    matrix = None
+    if keeps_matrix:
+        # On another platform, XLA's matrix must have the shape of the kernels'.
+        extra = -projection.columns % backend_for(plan.choice.gpu).alignment
+        d_head, matrix = (
+            d_head._replace(weight=factors[0]),
+            jnp.pad(factors[1], ((0, 0), (0, extra))),
+        )
+    return restore(counted, outcome), _Found(d_head, Extras(d_per_token, sums.shared), matrix)
+
+
+def _make_room(
+    sums: HeadGradients, unit: jax.Array | None, bounds: jax.Array
+) -> tuple[HeadGradients, jax.Array | None]:
+    """Grows the float16 unit to fit this chunk, and counts the sums so far in the new one.
+
+    Scaling each chunk's product instead would take a second array of the kernel's size.
+    """
+    if unit is None:
+        return sums, None
+    grown = jnp.maximum(unit, gradients.float16_unit(bounds))
+    return jax.lax.cond(grown > unit, lambda x: x.times(unit / grown), lambda x: x, sums), grown
+
+
+def _wide_zeros(array: jax.Array) -> jax.Array:
+    return jnp.zeros_like(array, jnp.promote_types(array.dtype, jnp.float32))

@@ -1,0 +1,1 @@
+"""The softmax of logits that are already in memory."""

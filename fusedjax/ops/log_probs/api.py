@@ -1,0 +1,234 @@
+"""The selective log-softmax of logits that are already in memory."""
+
+import functools
+from typing import Any, Literal, overload
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from fusedjax._base import checks, derivatives, tokens
+from fusedjax._base.axes import Axes
+from fusedjax._base.checks import Scalar
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.shard import Shard
+from fusedjax._base.tokens import TokenLayout
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice, Implementation, choose
+from fusedjax.ops.log_probs.softmax import (
+    Coefficients,
+    Needs,
+    Softmax,
+    Statistics,
+    statistics_cotangents,
+)
+from fusedjax.ops.log_probs.transform import Transform, gain_gradient, refuse_cap_gradient
+from fusedjax.ops.log_probs.vocabulary import Vocabulary
+from fusedjax.parallel._logits import on_logits
+
+
+@overload
+def log_probs(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = ...,
+    temperature: Scalar = ...,
+    return_entropy: Literal[False] = ...,
+    axes: Axes | None = ...,
+    implementation: Implementation = ...,
+) -> jax.Array: ...
+
+
+@overload
+def log_probs(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = ...,
+    temperature: Scalar = ...,
+    return_entropy: Literal[True],
+    axes: Axes | None = ...,
+    implementation: Implementation = ...,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def log_probs(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    temperature: Scalar = 1.0,
+    return_entropy: bool = False,
+    axes: Axes | None = None,
+    implementation: Implementation = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Returns each label's log-probability, without writing out the log-softmax.
+
+    Args:
+        logits: `[..., vocab]`. Entries may be `-inf`.
+        labels: Token ids, `[...]`, lined up with `logits`. A negative id does not count, and one
+            past the vocabulary is an error, or gives NaN if it is traced.
+        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
+        temperature: Divides the logits. It may be traced.
+        return_entropy: Whether to return each row's entropy too. It is differentiable.
+        axes: How the arrays are split over a mesh, if their types do not say.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+
+    Returns:
+        The log-probabilities, or those and the entropies. Each is `[...]`, in float32 unless
+        the logits are float64.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> round(float(jnp.exp(log_probs(jnp.zeros(4), 3))), 3)
+        0.25
+    """
+    checks.flag("return_entropy", return_entropy)
+    return on_logits(
+        _log_probs,
+        axes,
+        {"logits": logits},
+        {"labels": labels, "where": where},
+        temperature=checks.positive("temperature", temperature),
+        return_entropy=return_entropy,
+        implementation=implementation,
+    )
+
+
+def _log_probs(
+    shard: Shard,
+    logits: jax.Array,
+    labels: Any,
+    where: Any,
+    temperature: Scalar,
+    return_entropy: bool,
+    implementation: Implementation,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
+    transform = Transform.of(1.0, None, temperature, wide_dtype(rows.dtype))
+    choice, needs = choose(implementation, rows.dtype, matmul=False), Needs(entropy=return_entropy)
+    result = logits_statistics(choice, needs, vocab, rows, flat_labels, transform)
+    return log_prob_outputs(layout, result)
+
+
+def log_prob_outputs(
+    layout: TokenLayout, statistics: Statistics
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Returns the log-probabilities in the tokens' shape, with the entropy if there is one."""
+    values = layout.unflatten(statistics.log_prob)
+    return values if statistics.entropy is None else (values, layout.unflatten(statistics.entropy))
+
+
+def logits_as_rows(
+    shard: Shard, logits: jax.Array, labels: Any, where: Any
+) -> tuple[TokenLayout, jax.Array, jax.Array, Vocabulary]:
+    """Checks logits and labels, and returns them with one token axis."""
+    layout = TokenLayout.of("logits", logits)
+    if logits.shape[-1] == 0:
+        raise ValueError(
+            f"`logits` must be [..., vocab], with at least one class. Received {logits.shape}."
+        )
+    vocab = Vocabulary.of(logits.shape[-1], shard.vocab)
+    return layout, layout.flatten(logits), layout.labels(labels, where, vocab.size), vocab
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def logits_statistics(
+    choice: Choice,
+    needs: Needs,
+    vocab: Vocabulary,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
+) -> Statistics:
+    """Returns the statistics of each row of `raw`, and 0 where the label is negative."""
+    (raw, transform), labels = vocab.vary((raw, transform), labels)
+    return _statistics(choice, needs, vocab, raw, labels, transform)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _statistics(
+    choice: Choice,
+    needs: Needs,
+    vocab: Vocabulary,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
+) -> Statistics:
+    return choice.run(
+        functools.partial(_softmax, needs, vocab), raw, labels, transform
+    ).statistics()
+
+
+def _forward(
+    choice: Choice, needs: Needs, vocab: Vocabulary, *primals: Any
+) -> tuple[Statistics, Any]:
+    (raw, labels, transform), (_, _, wanted) = derivatives.unwrap(primals)
+    refuse_cap_gradient(wanted.cap)
+    softmax = choice.run(functools.partial(_softmax, needs, vocab), raw, labels, transform)
+    return softmax.statistics(), (
+        raw,
+        labels,
+        transform,
+        softmax,
+        derivatives.pack_flags(bool(wanted.gain)),
+    )
+
+
+def _backward(
+    choice: Choice, needs: Needs, vocab: Vocabulary, residuals: Any, cotangents: Statistics
+) -> Any:
+    raw, labels, transform, softmax, flag = residuals
+    cotangents = statistics_cotangents(cotangents)
+    coefficients = softmax.coefficients(cotangents, transform, vocab.size).only(labels >= 0)
+    # The gain's gradient sums terms that nearly cancel, so they must not be rounded first.
+    wants_gain = derivatives.unpack_flags(flag)
+    write = functools.partial(_gradient, wide_dtype(raw.dtype) if wants_gain else raw.dtype)
+    columns = vocab.columns(labels)
+    d_raw = choice.run(write, raw, columns, transform, coefficients.times(transform.gain))
+    d_gain = gain_gradient(raw, d_raw) / transform.gain if wants_gain else None
+    return d_raw.astype(raw.dtype), None, Transform(d_gain, None)
+
+
+_statistics.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+def _softmax(
+    needs: Needs,
+    vocab: Vocabulary,
+    gpu: Gpu | None,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
+) -> Softmax:
+    if gpu is None:
+        softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs, vocab)
+    else:
+        from fusedjax.ops.log_probs import kernel as kernels
+        from fusedjax.ops.log_probs.kernel_stored import StoredLogits
+
+        stored = StoredLogits(raw, raw.shape[1])
+        softmax = kernels.softmax(gpu, stored, labels, transform, needs, vocab)
+    return softmax.only(labels >= 0)
+
+
+def _gradient(
+    dtype: DTypeLike,
+    gpu: Gpu | None,
+    raw: jax.Array,
+    labels: jax.Array,
+    transform: Transform,
+    coefficients: Coefficients,
+) -> jax.Array:
+    if gpu is None:
+        logits = _logits(raw, labels, transform)
+        return coefficients.gradient(logits, labels, transform).astype(dtype)
+    from fusedjax.ops.log_probs import kernel as kernels
+    from fusedjax.ops.log_probs.kernel_stored import StoredLogits
+
+    stored = StoredLogits(raw, raw.shape[1])
+    return kernels.gradient(gpu, stored, labels, transform, coefficients, dtype)
+
+
+def _logits(raw: jax.Array, labels: jax.Array, transform: Transform) -> jax.Array:
+    return transform.logits(tokens.keep(labels >= 0, raw).astype(wide_dtype(raw.dtype)))

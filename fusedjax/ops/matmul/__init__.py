@@ -1,0 +1,1 @@
+"""The tiled Triton matmul that other ops build on."""
