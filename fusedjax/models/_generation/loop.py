@@ -209,9 +209,12 @@ def _for_decoding(model: Decoder) -> Decoder:
 def _padding_marker(model: Decoder, pad_token_id: Any, end_ids: jax.Array) -> jax.Array | None:
     """Returns the id that is padding in a prompt with no mask, or -1 or `None` if none is."""
     origin, vocab_size = model.origin, model.config.vocab_size
-    if pad_token_id is None and not special_tokens.stored_ids(origin, "pad_token_id", vocab_size):
-        return None
     pad_id = special_tokens.pad_id(pad_token_id, origin, vocab_size)
+    if pad_token_id is None:
+        # A tokenizer's own pad token may be its start token, which every prompt holds as text.
+        configured = special_tokens.configured_ids(origin, "pad_token_id")
+        if not any(type(each) is int and 0 <= each < vocab_size for each in configured):
+            return None
     # The checkpoint's end ids close the turns within a prompt, whatever this call stops at.
     # If its files cannot be read, the caller has given both ids, or they would have raised by now.
     with contextlib.suppress(ValueError):

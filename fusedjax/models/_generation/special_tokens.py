@@ -61,15 +61,21 @@ def stored_ids(origin: Origin, name: str, vocab_size: int) -> list[int]:
     No one file is enough. Qwen3.5's config has only the end of a document, and only its tokenizer
     has the end of a turn.
     """
-    files, settings = dict(origin.companions), origin.settings
-    generation = _parse(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}"))
-    values = [each.get(name) for each in (generation, settings, settings.get("text_config") or {})]
+    settings = origin.settings
     tokenizer = tuple(each for each in origin.companions if each[0] in _NAMING + _NUMBERING)
-    ids = [each for value in values for each in (value if isinstance(value, list) else [value])]
-    ids = [each for each in (*ids, *_tokenizer_ids(tokenizer, name)) if each is not None]
+    found = *configured_ids(origin, name), *_tokenizer_ids(tokenizer, name)
+    ids = [each for each in found if each is not None]
     if not ids and name not in settings and settings["model_type"] in FAMILIES:
         ids = [FAMILIES[settings["model_type"]].defaults.get(name)]
     return list(dict.fromkeys(each for each in ids if type(each) is int and 0 <= each < vocab_size))
+
+
+def configured_ids(origin: Origin, name: str) -> list[Any]:
+    """Returns what the generation settings and the config say, which is all transformers reads."""
+    files, settings = dict(origin.companions), origin.settings
+    generation = _parse(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}"))
+    values = [each.get(name) for each in (generation, settings, settings.get("text_config") or {})]
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]
 
 
 @functools.lru_cache(maxsize=8)  # Every `generate` asks, and a tokenizer.json has megabytes.

@@ -150,6 +150,15 @@ def test_an_end_id_or_a_made_up_pad_id_is_text(settings, options):
     assert_same(generate(model, KEY, prompts, None, **options), want)
 
 
+def test_a_pad_token_that_only_the_tokenizer_names_is_text():
+    model, prompts = tiny_model(eos_token_id=2), np.array([[1, 5, 6, 7]])
+    tokenizer = b'{"pad_token": "<s>", "added_tokens_decoder": {"1": {"content": "<s>"}}}'
+    companions = (("tokenizer_config.json", tokenizer),)
+    model.origin = dataclasses.replace(model.origin, companions=companions)
+    want = generate(model, KEY, prompts, np.ones_like(prompts))
+    assert_same(generate(model, KEY, prompts, None), want)
+
+
 @pytest.mark.parametrize("end_id", [0, 2])
 def test_prompts_without_a_mask_go_on_as_in_transformers(end_id, tmp_path):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
