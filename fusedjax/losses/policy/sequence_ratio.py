@@ -15,8 +15,10 @@ def _arithmetic(function: Callable[[Any, Any], Any], *, is_reflected: bool = Fal
         is_ratio = isinstance(other, SequenceRatio)
         operands = (self.values, other.values if is_ratio else other)
         result = function(*(operands[::-1] if is_reflected else operands))
-        # An operand with a value for each token makes the result one for each token too.
-        return SequenceRatio(result) if is_ratio or np.shape(other)[-1:] in ((), (1,)) else result
+        # An operand with a number for each token makes the result one for each token too.
+        is_mask = getattr(other, "dtype", None) == np.bool_
+        keeps_type = is_ratio or is_mask or np.shape(other)[-1:] in ((), (1,))
+        return SequenceRatio(result) if keeps_type else result
 
     return method
 
@@ -38,9 +40,9 @@ class SequenceRatio:
     VESPO multiplies the ratios of a sequence's tokens together, but takes this one once. The
     numbers cannot show which is meant, so the type does.
 
-    It is a pytree that reads as its array. Indexing, `reshape`, `astype`, `clip`, arithmetic with
-    a number and `jax.tree.map` keep the type. A NumPy or `jax.numpy` function returns a plain
-    array, so wrap that again if it still holds one ratio for each sequence.
+    It is a pytree that reads as its array. Indexing, `reshape`, `astype`, `clip`, `jax.tree.map`,
+    and arithmetic with a number or a boolean mask on its right keep the type. A NumPy or
+    `jax.numpy` function returns a plain array, so apply one with `jax.tree.map`.
 
     Attributes:
         values: `[B, T]`.
@@ -75,6 +77,7 @@ class SequenceRatio:
     reshape = _forwarded("reshape", keeps_type=True)
     astype = _forwarded("astype", keeps_type=True)
     clip = _forwarded("clip", keeps_type=True)
+    block_until_ready = _forwarded("block_until_ready", keeps_type=True)
 
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)

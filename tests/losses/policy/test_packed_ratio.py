@@ -123,6 +123,7 @@ def test_the_ratio_reads_as_an_array(use):
 def test_what_keeps_one_value_a_sequence_keeps_the_type():
     ratio = ratio_of()
     kept = [ratio[:1], ratio.reshape(2, 1, -1), ratio.astype(float), ratio.clip(0, 2), 2 * ratio]
+    kept += [ratio * np.asarray(MASK, bool), ratio.block_until_ready()]
     kept += [jax.device_get(ratio), pickle.loads(pickle.dumps(ratio))]
     assert all(type(each) is type(ratio) for each in kept)
     assert isinstance(ratio * OLD, jax.Array)
