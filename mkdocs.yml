@@ -14,7 +14,7 @@ theme:
       scheme: slate
 
 nav:
-  - index.md
+  - Tour: index.md
   - Guides:
       - demo.md
       - migrating.md
@@ -45,6 +45,7 @@ nav:
   - Contributing:
       - internals.md
       - new_op.md
+      - new_family.md
 
 # `--strict` makes each warning an error.
 validation:

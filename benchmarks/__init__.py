@@ -1,1 +1,1 @@
-"""Times fusedjax beside the floor, plain XLA and its PyTorch peers: `python -m benchmarks`."""
+"""Times fusedjax beside bare matmuls, plain XLA and its PyTorch peers: `python -m benchmarks`."""

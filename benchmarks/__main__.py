@@ -1,4 +1,4 @@
-"""Runs every benchmark on this machine's GPU, and rewrites the figures in the docs."""
+"""Runs every benchmark on this machine's GPU, and rewrites the figures in the docs and README."""
 
 import argparse
 import importlib.metadata

@@ -24,7 +24,7 @@ _CONV_WIDTH = 4
 def measure() -> dict[str, Any]:
     """Returns the rule's figures for whole and packed rows, and the convolution's."""
     rule = {
-        name: race(rule_contenders(RULE_SHAPE, documents, has_fla=True))
+        name: _wall_and_kernel_times(rule_contenders(RULE_SHAPE, documents, has_fla=True))
         for name, documents in (("Whole rows", 1), ("Packed rows", DOCUMENTS))
     }
     # SwiGLU is as near to the card's bandwidth as any kernel has come.
@@ -34,6 +34,12 @@ def measure() -> dict[str, Any]:
     swiglu = jax_contender("swiglu", passes, *layers.make_inputs(yardstick, shape))
     swiglu.figures["bytes"] = 2 * yardstick.passes * math.prod(shape)
     return {"rule": rule, "conv": race_on_device([*conv_contenders(CONV_SHAPE), swiglu])}
+
+
+def _wall_and_kernel_times(contenders: list[Contender]) -> dict[str, dict[str, float]]:
+    """FLA spends longer on the host than we do, so wall time alone would flatter our kernels."""
+    timed, on_device = race(contenders), race_on_device(contenders)
+    return {name: each | {"kernel_ms": on_device[name]["ms"]} for name, each in timed.items()}
 
 
 def rule_contenders(shape: Shape, documents: int, has_fla: bool) -> list[Contender]:

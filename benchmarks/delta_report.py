@@ -1,42 +1,46 @@
-"""The delta rule's tables, with each target beside its figure."""
+"""The tables of the gated delta rule and its convolution."""
 
-from benchmarks.markdown import MISSED, Results, against, machine, markdown
+from benchmarks.markdown import Results, machine, markdown
 
-_MOST_FIRST_CALL_SECONDS, _LEAST_BANDWIDTH = 30, 0.75
-_FORMATS = {"ms": "{:.2f} ms", "gib": "{:.2f} GiB", "error": "{:.1e}"}
+_LABELS = {"triton": "Our kernels", "xla": "Our XLA"}
+# A column appears if any row has its figure.
+_COLUMNS = {
+    "ms": ("Wall time", "{:.2f} ms"),
+    "kernel_ms": ("In kernels", "{:.2f} ms"),
+    "gib": ("Memory", "{:.2f} GiB"),
+    "error": ("Error", "{:.1e}"),
+    "first_call_s": ("First call", "{:.1f} s"),
+}
 
 
 def tables(results: Results) -> str:
     """Returns the rule beside FLA, and then the convolution."""
-    header = ("`gated_delta_rule`", "", "Time", "Memory", "Error", "First call, s")
+    return "\n\n".join([
+        machine(results),
+        "FLA is the flash-linear-attention library for PyTorch. Wall time includes the time that "
+        "the host takes to launch the kernels.",
+        _rule_table(results["rule"]),
+        "The convolution's bandwidth is a share of the best in its run, which includes SwiGLU.",
+        _conv_table(results["conv"]),
+    ])  # fmt: skip
+
+
+def _rule_table(rule: Results) -> str:
+    runs = [(kind, name, each) for kind, timed in rule.items() for name, each in timed.items()]
+    columns = {key: each for key, each in _COLUMNS.items() if any(key in run[2] for run in runs)}
+    rows = []
+    for kind, name, each in runs:
+        cells = [
+            form.format(each[key]) if key in each else "" for key, (_, form) in columns.items()
+        ]
+        rows.append([kind, _LABELS.get(name, name), *cells])
+    return markdown(["`gated_delta_rule`", "", *(title for title, _ in columns.values())], rows)
+
+
+def _conv_table(conv: Results) -> str:
+    rates = {name: each["bytes"] / each["ms"] for name, each in conv.items()}
     rows = [
-        (kind, name, *_cells(figures, timed.get("FLA"), is_judged=name == "triton"))
-        for kind, timed in results["rule"].items()
-        for name, figures in timed.items()
+        (label, f"{conv[name]['ms']:.2f} ms", f"{rates[name] / max(rates.values()):.0%}")
+        for name, label in _LABELS.items()
     ]
-    rates = {name: each["bytes"] / each["ms"] for name, each in results["conv"].items()}
-    shares = {name: rates[name] / max(rates.values()) for name in ("triton", "xla")}
-    conv_rows = [
-        (
-            name,
-            _FORMATS["ms"].format(results["conv"][name]["ms"]),
-            f"{share:.0%}" + MISSED * (name == "triton" and share < _LEAST_BANDWIDTH),
-        )
-        for name, share in shares.items()
-    ]
-    conv_header = ("`causal_conv1d`", "Time", f"Of the best bandwidth ({_LEAST_BANDWIDTH:.0%})")
-    return "\n\n".join([machine(results), markdown(header, rows), markdown(conv_header, conv_rows)])
-
-
-def _cells(figures: Results, peer: Results | None, is_judged: bool) -> list[str]:
-    to_beat = peer if is_judged else None
-    cells = [
-        form.format(figures[key]) + MISSED * (to_beat is not None and figures[key] > to_beat[key])
-        for key, form in _FORMATS.items()
-    ]
-    if "first_call_s" not in figures:
-        return [*cells, ""]
-    return [
-        *cells,
-        against(figures["first_call_s"], _MOST_FIRST_CALL_SECONDS if is_judged else None),
-    ]
+    return markdown(("`causal_conv1d`", "In kernels", "Bandwidth"), rows)

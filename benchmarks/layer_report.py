@@ -1,11 +1,8 @@
-"""The layers' tables, with each target beside its figure."""
+"""The layers' tables."""
 
-from benchmarks.markdown import MISSED, Results, against, machine, markdown
+from benchmarks.markdown import Results, machine, markdown
 
 _THROUGH_XLA = ("xla", "stock", "stock, checkpointed")
-_LEAST_BANDWIDTH = 0.85
-# The most time that the default may take, as a share of XLA's best and of Liger's.
-_NEVER_SLOWER, _LARGE_GROUP_NORM = (1.03, 1.03), (1 / 1.5, 1 / 4)
 _STEP_LABELS = {
     "default": "fusedjax",
     "triton": '`implementation="triton"`',
@@ -20,44 +17,51 @@ def tables(results: Results) -> str:
     cases, steps = results["cases"], results["steps"]
     large = [case for case in cases if case["size"] == "large"]
     best = max(_bandwidth(case, name) for case in large for name in case["timed"])
-    header = ["", "Shape", "Triton", "Our XLA", "Stock", "Stock, checkpointed", "Liger"]
-    header += ["Of XLA's best (target)", "Of Liger (target)", "Bandwidth"]
+    header = ["", "Shape", "Our kernels", "Our XLA", "Stock", "Stock, checkpointed", "Liger"]
+    header += ["Relative to XLA's best", "Relative to Liger", "Bandwidth"]
     step_rows = [
         [label, *(_step_cell(timed[name]) for timed in steps.values())]
         for name, label in _STEP_LABELS.items()
     ]
     return "\n\n".join([
         machine(results),
-        "Microseconds in kernels. The default is in bold, and the last three columns are about it. "
-        f"Bandwidth is a share of the best in this run, {best:.2f} TB/s, and its target is "
-        f"{_LEAST_BANDWIDTH:.0%}. GroupNorm reads its inputs twice, and has no such target.",
+        "Times are microseconds spent in kernels. The implementation that runs by default is in "
+        "bold, and the last three columns describe it. A relative time below 1 means that it is "
+        "the faster one. Bandwidth is given for the large shapes, as a share of the best in this "
+        f"run, which was {best:.2f} TB/s. GroupNorm's is lower because it reads its inputs twice.",
         markdown(header, (_row(case, cases, best) for case in cases)),
         "### Within a network",
-        "Milliseconds in all kernels, then in those that are no matmul, attention or convolution.",
+        "Each cell gives the milliseconds spent in all kernels, then those spent outside matmuls, "
+        "attention and convolutions, and then the memory.",
         markdown(["", *steps], step_rows),
     ])  # fmt: skip
 
 
-def _row(case: Results, cases: list[Results], best_bandwidth: float) -> list[str]:
+def microseconds(case: Results, cases: list[Results]) -> dict[str, float]:
+    """Returns each contender's time, with the fastest of those through XLA as `"best XLA"`."""
     times = {name: 1000 * figures["ms"] for name, figures in case["timed"].items()}
     if case["name"].endswith("channels last"):
         # Liger has only the other layout.
         twin = (case["name"].replace("last", "first"), case["size"])
         (other,) = (each for each in cases if (each["name"], each["size"]) == twin)
         times["Liger"] = 1000 * other["timed"]["Liger"]["ms"]
-    is_large, is_group_norm = case["size"] == "large", case["name"].startswith("group_norm")
-    of_xla, of_liger = _LARGE_GROUP_NORM if is_large and is_group_norm else _NEVER_SLOWER
+    return times | {"best XLA": min(times[name] for name in _THROUGH_XLA)}
+
+
+def _row(case: Results, cases: list[Results], best_bandwidth: float) -> list[str]:
+    times = microseconds(case, cases)
     default, cells = times[case["default"]], {name: f"{each:.1f}" for name, each in times.items()}
     cells[case["default"]] = f"**{default:.1f}**"
     share = _bandwidth(case, case["default"]) / best_bandwidth
-    is_short = share < _LEAST_BANDWIDTH and not is_group_norm
     return [
         case["name"],
         " x ".join(f"{size:,}" for size in case["shape"]),
         *(cells.get(name, "") for name in ("triton", *_THROUGH_XLA, "Liger")),
-        against(default / min(times[name] for name in _THROUGH_XLA), of_xla),
-        against(default / times["Liger"], of_liger) if "Liger" in times else "",
-        f"{share:.0%}{MISSED if is_short else ''}" if is_large else "",
+        *(
+            f"{default / times[peer]:.2f}" if peer in times else ""
+            for peer in ("best XLA", "Liger")
+        ),
+        f"{share:.0%}" if case["size"] == "large" else "",
     ]
 
 

@@ -9,20 +9,11 @@ from matplotlib.figure import Figure
 
 Results = dict[str, Any]
 
-MISSED = " **missed**"
-
-
-def against(figure: float, most: float | None) -> str:
-    """Returns a figure, with its limit if it has one."""
-    if most is None:
-        return f"{figure:.2f}"
-    return f"{figure:.2f} ({most:.2f})" + ("" if figure <= most else MISSED)
-
 
 def machine(results: Results) -> str:
     """Names the card and the versions."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"One {results['device']}; {versions}."
+    return f"Measured on one {results['device']}, with {versions}."
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,25 +1,24 @@
-"""Turns results into the docs' tables and plot, with each target beside its figure."""
+"""Turns results into the docs' tables and plots, and the README's summary."""
 
-import math
 import pathlib
 from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from benchmarks import delta_report, layer_report
-from benchmarks.markdown import MISSED, Results, against, machine, markdown, save_plot
+from benchmarks import delta_report, layer_report, readme
+from benchmarks.markdown import Results, machine, markdown, save_plot
 from benchmarks.steps import report as step_report
 
 Cell = Callable[[Results], str]
 
 START, END = "<!-- measured: start -->", "<!-- measured: end -->"
-# Each loss's floor, and the most that it may take of those.
-_POST_TRAINING = {
-    "GRPO": ("floor", 1.13),
-    **dict.fromkeys(("GSPO", "VESPO", "DPO"), ("floor", 1.20)),
-    **{f"{name}, long rows": ("floor", 1.50) for name in ("GSPO", "VESPO", "DPO")},
-    **dict.fromkeys(("JSD", "JSD with a hard term"), ("distillation floor", 1.25)),
-}
+# In the results, a "floor" is the time of the matmuls that a loss cannot do without.
+_MATMULS = "The three matmuls alone"
+_POST_TRAINING = (
+    *("GRPO", "GSPO", "VESPO", "DPO"),
+    *(f"{name}, long rows" for name in ("GSPO", "VESPO", "DPO")),
+    *("JSD", "JSD with a hard term"),
+)
 _UNMEASURED = "This has not been measured."
 _LAYOUTS = ("", "tied ")
 _LABELS = {
@@ -32,16 +31,22 @@ _LABELS = {
 
 
 def write(results: Results, docs: pathlib.Path) -> str:
-    """Rewrites the measured part of `benchmarks.md`, and the plot. Returns the tables."""
-    text, page = tables(results), docs / "benchmarks.md"
-    before, _, rest = page.read_text(encoding="utf-8").partition(START)
-    if END not in rest:
-        raise SystemExit(f"{page} must hold the lines {START} and {END}.")
-    page.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}", encoding="utf-8")
+    """Rewrites the figures in `docs`, and in a README beside that folder. Returns the tables."""
+    text = tables(results)
+    _replace_measured(docs / "benchmarks.md", text)
+    if (front_page := docs.resolve().parent / "README.md").exists():
+        _replace_measured(front_page, readme.summary(results))
     _plot(results, docs / "head.svg")
     if "scaling" in results:
         step_report.plot_scaling(results["scaling"], docs / "scaling.svg")
     return text
+
+
+def _replace_measured(page: pathlib.Path, text: str) -> None:
+    before, _, rest = page.read_text(encoding="utf-8").partition(START)
+    if END not in rest:
+        raise SystemExit(f"{page} must hold the lines {START} and {END}.")
+    page.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}", encoding="utf-8")
 
 
 def tables(results: Results) -> str:
@@ -49,29 +54,36 @@ def tables(results: Results) -> str:
     shapes, logits = results["shapes"], results["logits"]
     peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
     return "\n\n".join([
-        machine(results),
         "## Linear cross-entropy",
-        _table(shapes, {"Floor": lambda shape: f"{shape['timed']['floor']['ms']:.1f} ms", **peers}),
+        machine(results),
+        "Each cell gives the time and the memory of a forward and backward pass.",
+        _table(shapes, {_MATMULS: lambda each: f"{each['timed']['floor']['ms']:.1f} ms", **peers}),
         "![Time and memory of each library at the three shapes](head.svg)",
-        "## Targets",
-        "Each cell gives an `[H, V]` kernel, then a tied table.",
-        _table(shapes, _TARGETS),
-        "## Accuracy",
-        "The distance from float32 of the hidden states' gradient, then the kernel's.",
+        "### Masks, frozen heads and log-probabilities",
+        "Each cell gives the figure for `[H, V]` weights, and then for a tied `[V, H]` table. A "
+        "relative time is the call's time divided by that of the three matmuls alone.",
+        _table(shapes, _VARIANTS),
+        "### Accuracy",
+        "Each cell gives the relative error of the hidden states' gradient and then that of the "
+        'weights\' gradient, against float32. "Initial" weights are freshly initialised. "Spread '
+        '3" weights give logits a standard deviation of 3, as those of a trained model do.',
         _table(shapes, {
             f"{label}, {logit_kind}": _errors(run, name)
             for run, logit_kind in (("trained", "spread 3"), ("timed", "initial"))
             for name, label in _LABELS.items()
             if not name.startswith("tied")
         }),
-        "## Other settings",
+        "### Other settings",
+        "Each cell gives the time relative to the three matmuls alone, and the memory.",
         _table([results["settings"]], {
-            name: _floors_and_memory(name)
+            name: _relative_time_and_memory(name)
             for name in results["settings"]["timed"]
             if name != "floor"
         }),
         "## Cross-entropy from logits",
-        "The target is to be 1.3x as fast as Optax under `jax.checkpoint`.",
+        machine(results),
+        "Here the `[tokens, vocab]` logits already exist, and fusedjax's call is `cross_entropy`. "
+        "Each cell gives the time, that time relative to fusedjax's, and the memory.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
         "## Small and odd shapes",
         small_table(results["small"]) if "small" in results else _UNMEASURED,
@@ -94,7 +106,7 @@ def tables(results: Results) -> str:
 
 def attention_table(results: Results) -> str:
     """Returns the kernels beside the fallback and cuDNN."""
-    labels = {"triton": "Our kernels", "xla": "Blockwise", "cuDNN": "cuDNN"}
+    labels = {"triton": "Our kernels", "xla": "Our XLA", "cuDNN": "cuDNN"}
     rows = [
         [
             name,
@@ -102,7 +114,10 @@ def attention_table(results: Results) -> str:
         ]
         for name, timed in results["timed"].items()
     ]
-    legend = "Time in kernels, memory and error. For packed rows, cuDNN is given a mask."
+    legend = (
+        "Each cell gives the time in kernels, the memory and the error. The queries are "
+        "`[batch, length, heads, head_dim]`. For packed rows, cuDNN is given a mask."
+    )
     return "\n\n".join([machine(results), legend, markdown(["Queries", *labels.values()], rows)])
 
 
@@ -113,41 +128,49 @@ def small_table(results: Results) -> str:
         times = {name: each["ms"] for name, each in timed.items()}
         ours = {name: ms for name, ms in times.items() if name.startswith("linear_")}
         best = min(times[name] for name in times.keys() - ours)
-        shares = {name: f"; {against(ms / best, 1.05)}" for name, ms in ours.items()}
+        shares = {name: f"; {ms / best:.2f}x" for name, ms in ours.items()}
         rows.append([shape, *(f"{ms:.2f} ms{shares.get(name, '')}" for name, ms in times.items())])
     header = ["", *(f"`{name}`" if name in ours else name for name in times)]
-    legend = "The defaults' times are followed by their share of XLA's best, and its target."
+    legend = (
+        "The first two columns are fusedjax's defaults. Each gives the time, and then that time "
+        "relative to the fastest of the last three columns. Every shape has one row for the time "
+        "spent in kernels and one for wall time."
+    )
     return "\n\n".join([machine(results), legend, markdown(header, rows)])
 
 
 def mesh_table(results: Results) -> str:
     """Returns each sharded call's time over that of the plain one."""
     rows = [
-        (loss, name, f"{each['ms']:.1f} ms", against(each["ms"] / timed["No mesh"]["ms"], 1.03))
+        (loss, name, f"{each['ms']:.1f} ms", f"{each['ms'] / timed['No mesh']['ms']:.2f}")
         for loss, timed in results["timed"].items()
         for name, each in timed.items()
     ]
-    header = (results["name"], "Mesh and split", "Time", "Over no mesh")
+    header = (results["name"], "Mesh and split", "Time", "Relative to no mesh")
     return f"{machine(results)}\n\n{markdown(header, rows)}"
 
 
 def post_training_table(results: Results) -> str:
-    """Returns each loss beside its targets and Liger."""
+    """Returns each loss beside its matmuls and Liger."""
     timed, rows = results["timed"], []
-    most_gib = {name: timed[f"Liger {name}"]["gib"] for name in ("DPO", "JSD")}
-    most_gib["GRPO"] = _accumulator_gib(results) + 1.1
-    for name, (floor, most) in _POST_TRAINING.items():
+    for name in _POST_TRAINING:
         ours, peer = timed[name], timed.get(f"Liger {name}")
+        matmuls = timed["distillation floor" if name.startswith("JSD") else "floor"]
         rows.append([
             name,
             f"{ours['ms']:.1f} ms",
-            against(ours["ms"] / timed[floor]["ms"], most),
-            against(ours["gib"], most_gib.get(name)),
+            f"{ours['ms'] / matmuls['ms']:.2f}",
+            f"{ours['gib']:.2f} GiB",
             "{hidden_error:.2e}, {kernel_error:.2e}".format(**ours),
             "{ms:.1f} ms, {gib:.2f} GiB".format(**peer) if peer else "",
         ])  # fmt: skip
-    header = ["", "Time", "Floors (target)", "GiB (target)", "Gradient errors", "Liger"]
-    return f"{machine(results)}\n\n{markdown(header, rows)}"
+    header = ["", "Time", "Relative time", "Memory", "Gradient errors", "Liger"]
+    legend = (
+        "The relative time is the loss's time divided by that of the three matmuls alone, to "
+        "which distillation adds the teacher's matmul. The errors are those of the hidden states' "
+        "gradient and of the weights' gradient."
+    )
+    return "\n\n".join([machine(results), legend, markdown(header, rows)])
 
 
 def _table(shapes: list[Results], rows: dict[str, Cell]) -> str:
@@ -159,10 +182,10 @@ def _time_and_memory(name: str) -> Cell:
     return lambda shape: "{ms:.1f} ms, {gib:.2f} GiB".format(**shape["timed"][name])
 
 
-def _floors_and_memory(name: str) -> Cell:
+def _relative_time_and_memory(name: str) -> Cell:
     def cell(shape: Results) -> str:
         figures = shape["timed"][name]
-        return f"{_floors(figures, shape):.2f} floors, {figures['gib']:.2f} GiB"
+        return f"{_relative_time(figures, shape):.2f}x, {figures['gib']:.2f} GiB"
 
     return cell
 
@@ -181,29 +204,20 @@ def _errors(run: str, name: str) -> Cell:
     return lambda shape: "{hidden_error:.2e}, {kernel_error:.2e}".format(**shape[run][name])
 
 
-def _target(
-    name: str,
-    figure: Callable[[Results, Results], float],
-    limit: Callable[[Results], float] | float,
-) -> Cell:
+def _both_layouts(name: str, figure: Callable[[Results, Results], float]) -> Cell:
     def cell(shape: Results) -> str:
         values = [figure(shape["timed"][layout + name], shape) for layout in _LAYOUTS]
-        is_met = max(values) <= (limit(shape) if callable(limit) else limit)
-        return ", ".join(f"{value:.2f}" for value in values) + ("" if is_met else MISSED)
+        return ", ".join(f"{value:.2f}" for value in values)
 
     return cell
 
 
-def _floors(figures: Results, shape: Results) -> float:
+def _relative_time(figures: Results, shape: Results) -> float:
     return figures["ms"] / shape["timed"]["floor"]["ms"]
 
 
-def _accumulator_gib(shape: Results) -> float:
-    return 4 * shape["features"] * shape["vocab"] / 2**30
-
-
 def _beyond_accumulator(figures: Results, shape: Results) -> float:
-    return figures["gib"] - _accumulator_gib(shape)
+    return figures["gib"] - 4 * shape["features"] * shape["vocab"] / 2**30
 
 
 def _growth(figures: Results, shape: Results) -> float:
@@ -215,22 +229,22 @@ def _longer_first_call(figures: Results, shape: Results) -> float:
     return figures["first_call_s"] - shape["timed"]["floor"]["first_call_s"]
 
 
-_TARGETS = {
-    "`linear_cross_entropy`, in floors: at most 1.10 (1.15 at H=1024)": _target(
-        "cross-entropy", _floors, lambda shape: 1.15 if shape["features"] == 1024 else 1.10
+_VARIANTS = {
+    "Relative time of `linear_cross_entropy`": _both_layouts("cross-entropy", _relative_time),
+    "The same with half the tokens masked": _both_layouts("half masked", _relative_time),
+    "The same with a frozen head": _both_layouts("frozen", _relative_time),
+    "The same with no gradient": _both_layouts("no gradient", _relative_time),
+    "Its GiB beyond the weights' float32 gradient": _both_layouts(
+        "cross-entropy", _beyond_accumulator
     ),
-    "Half the tokens masked: 0.60": _target("half masked", _floors, 0.60),
-    "Frozen head: 0.78": _target("frozen", _floors, 0.78),
-    "No gradient: 0.42": _target("no gradient", _floors, 0.42),
-    "GiB beyond the float32 kernel gradient: 1.1": _target(
-        "cross-entropy", _beyond_accumulator, 1.1
+    "Its added bytes for each added element of `hidden`, at ten times the tokens": _both_layouts(
+        "cross-entropy", _growth
     ),
-    "At ten times the tokens, added bytes for each `[tokens, H]` element (a float32 array is 4)": (
-        _target("cross-entropy", _growth, math.inf)
+    "Seconds by which its first call is longer than that of the matmuls": _both_layouts(
+        "cross-entropy", _longer_first_call
     ),
-    "First call, seconds beyond the floor's: 15": _target("cross-entropy", _longer_first_call, 15),
-    "`linear_log_probs` with entropy, in floors: 1.50": _target("log-probs", _floors, 1.50),
-    "Its GiB: 0.75": _target("log-probs", lambda figures, _: figures["gib"], 0.75),
+    "Relative time of `linear_log_probs` with entropy": _both_layouts("log-probs", _relative_time),
+    "Its GiB": _both_layouts("log-probs", lambda figures, _: figures["gib"]),
 }
 
 
@@ -252,7 +266,7 @@ def _plot(results: Results, path: pathlib.Path) -> None:
     floors = [shape["timed"]["floor"]["ms"] for shape in shapes]
     rows = range(len(shapes))
     lows, highs = [row - 0.42 for row in rows], [row + 0.42 for row in rows]
-    panels[0].vlines(floors, lows, highs, "black", ":", label="Floor")
+    panels[0].vlines(floors, lows, highs, "black", ":", label=_MATMULS)
     panels[0].set_yticks(rows, [shape["name"] for shape in shapes])
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)

@@ -1,6 +1,8 @@
 """The benchmarks, at sizes that any machine runs. Nothing here judges speed."""
 
 import importlib
+import json
+import pathlib
 import re
 import sys
 
@@ -8,9 +10,44 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import delta_report, layer_report, measure, mesh, report, small_heads
+from benchmarks import delta_report, layer_report, measure, mesh, readme, report, small_heads
 from benchmarks.pytorch import checked
 from benchmarks.workloads import Shape
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.fixture
+def results():
+    return json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
+
+
+def test_the_figures_in_the_readme_come_from_the_results_file(results):
+    measured = f"{report.START}\n{readme.summary(results)}\n{report.END}"
+    is_in_step = measured in (ROOT / "README.md").read_text("utf-8")
+    assert is_in_step, "Run `python -m benchmarks --report-only`."
+
+
+def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results, tmp_path):
+    (tmp_path / "docs").mkdir()
+    pages = tmp_path / "README.md", tmp_path / "docs/benchmarks.md"
+    for page in pages:
+        page.write_text(f"Before\n{report.START}\nStale\n{report.END}\nAfter")
+    results["delta"]["device"] = "other card"
+    timed = results["delta"]["rule"]["Whole rows"]
+    timed["triton"] |= {"ms": 2, "kernel_ms": 1, "gib": 1}
+    timed["FLA"] |= {"ms": 6, "kernel_ms": 2, "gib": 4}
+    report.write(results, tmp_path / "docs")
+
+    front, full = (page.read_text("utf-8") for page in pages)
+    for text in (front, full):
+        assert text.startswith("Before\n")
+        assert text.endswith("\nAfter")
+        assert "Stale" not in text
+        assert text.count("other card") == 1
+    assert "it is 3.0 times as fast, in 75% less memory" in front
+    assert "it is 2.0 times as fast. | other card |" in front
+    assert "## The gated delta rule\n\nMeasured on one other card" in full
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
@@ -27,8 +64,8 @@ def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilati
     timed["floor"]["ms"], timed["GRPO"]["ms"], timed["GSPO"]["ms"] = 100, 115, 115
     results = {"device": "card", "versions": {}, "timed": timed, **head._asdict()}
     table = report.post_training_table(results)
-    assert "| GRPO | 115.0 ms | 1.15 (1.13) **missed** |" in table
-    assert "| GSPO | 115.0 ms | 1.15 (1.20) |" in table
+    assert "| GRPO | 115.0 ms | 1.15 |" in table
+    assert "| GSPO | 115.0 ms | 1.15 |" in table
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
@@ -41,7 +78,7 @@ def test_the_stock_layers_that_flax_lacks_are_right(name, shape, quick_cpu_compi
     assert [each.name for each in contenders if each.figures["error"] < 6e-3] == [*layers.LIBRARIES]
 
 
-def test_a_call_on_a_mesh_is_judged_against_the_plain_one(monkeypatch, quick_cpu_compilation):
+def test_a_call_on_a_mesh_is_compared_with_the_plain_one(monkeypatch, quick_cpu_compilation):
     monkeypatch.setattr(measure, "_ROUNDS", 1)
     monkeypatch.setattr(measure, "_SECONDS_A_TURN", 0.01)
     timed = mesh.measure(Shape(features=16, vocab=40, tokens=8))
@@ -50,12 +87,12 @@ def test_a_call_on_a_mesh_is_judged_against_the_plain_one(monkeypatch, quick_cpu
     ):
         figures["ms"] = milliseconds
     table = report.mesh_table({"device": "card", "versions": {}, "name": "small", "timed": timed})
-    assert "| Auto, FSDP | 10.2 ms | 1.02 (1.03) |" in table
-    assert "| Explicit, vocabulary | 11.0 ms | 1.10 (1.03) **missed** |" in table
+    assert "| Auto, FSDP | 10.2 ms | 1.02 |" in table
+    assert "| Explicit, vocabulary | 11.0 ms | 1.10 |" in table
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
-def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation):
+def test_the_delta_rule_is_checked_and_compared_with_fla(monkeypatch, quick_cpu_compilation):
     delta = importlib.import_module("benchmarks.delta")
     rule, conv = (
         {each.name: each.figures | {"ms": 2.0, "first_call_s": 31} for each in contenders}
@@ -66,12 +103,19 @@ def test_the_delta_rule_is_checked_and_judged_against_fla(quick_cpu_compilation)
     )
     assert all(0 < each["error"] < 2e-2 for each in (*rule.values(), *conv.values()))
     rule["FLA"], conv["swiglu"] = rule["triton"] | {"ms": 1.0}, conv["xla"] | {"ms": 1.0}
-    table = delta_report.tables(
-        {"device": "card", "versions": {}, "rule": {"Packed": rule}, "conv": conv}
-    )
-    assert "| Packed | triton | 2.00 ms **missed** | 0.00 GiB |" in table
-    assert "| 31.00 (30.00) **missed** |" in table
-    assert "| triton | 2.00 ms | 50% **missed** |" in table
+    results = {"device": "card", "versions": {}, "rule": {"Packed": rule}, "conv": conv}
+    table = delta_report.tables(results)
+    assert "| Packed | Our kernels | 2.00 ms | 0.00 GiB |" in table
+    assert "| 31.0 s |" in table
+    assert "| Our kernels | 2.00 ms | 50% |" in table
+    assert "| Wall time | Memory |" in table
+
+    # The profiler sees kernels only on a GPU.
+    monkeypatch.setattr(delta, "race", lambda _: rule)
+    monkeypatch.setattr(delta, "race_on_device", lambda _: {name: {"ms": 0.5} for name in rule})
+    table = delta_report.tables(results | {"rule": {"Packed": delta._wall_and_kernel_times([])}})
+    assert "| Wall time | In kernels | Memory |" in table
+    assert "| Packed | FLA | 1.00 ms | 0.50 ms |" in table
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
@@ -83,14 +127,14 @@ def test_every_attention_agrees_and_is_reported(quick_cpu_compilation):
     assert re.search(r"small \| 1.00 ms, .* \| 2.00 ms, .* \| 3.00 ms, ", table)
 
 
-def test_a_small_head_is_judged_against_the_best_of_xla(quick_cpu_compilation):
+def test_a_small_head_is_compared_with_the_best_of_xla(quick_cpu_compilation):
     names = [each.name for each in small_heads.contenders(Shape(features=9, vocab=41, tokens=8))]
     timed = {name: {"ms": ms} for name, ms in zip(names, (0.5, 1.1, 3, 1, 2), strict=True)}
     table = report.small_table({"device": "card", "versions": {}, "timed": {"small": timed}})
-    assert "| 0.50 ms; 0.50 (1.05) | 1.10 ms; 1.10 (1.05) **missed** | 3.00 ms |" in table
+    assert "| 0.50 ms; 0.50x | 1.10 ms; 1.10x | 3.00 ms |" in table
 
 
-def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():
+def test_a_layers_default_is_compared_with_the_best_of_xla():
     def case(name, default, *milliseconds):
         names = ("triton", "xla", "stock", "stock, checkpointed", "Liger")
         timed = {name: {"ms": ms} for name, ms in zip(names, milliseconds, strict=True)}
@@ -99,8 +143,8 @@ def test_a_layer_is_judged_by_its_default_against_the_best_of_xla():
 
     cases = [case("fast", "triton", 1, 4, 4, 2, 4), case("slow", "xla", 1, 2, 1, 4, 2)]
     table = layer_report.tables({"device": "card", "versions": {}, "cases": cases, "steps": {}})
-    assert "| 0.50 (1.03) | 0.25 (1.03) | 100% |" in table
-    assert "| 2.00 (1.03) **missed** | 1.00 (1.03) | 50% **missed** |" in table
+    assert "| 0.50 | 0.25 | 100% |" in table
+    assert "| 2.00 | 1.00 | 50% |" in table
 
 
 @pytest.mark.parametrize("wrong", [1.02, jnp.nan])

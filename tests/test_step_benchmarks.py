@@ -66,18 +66,20 @@ def test_the_most_tokens_are_ones_that_ran(monkeypatch):
     assert found == {"fusedjax": 8160, "stock": 950}
 
 
-def test_the_reports_mark_what_misses_or_does_not_fit(tmp_path):
+def test_the_reports_compare_the_steps_and_mark_what_does_not_fit(tmp_path):
     timed = {
         "fusedjax": {"ms": 100, "gib": 2},
         "stock": None,
         "transformers": {"ms": 110, "gib": 3},
     }
     table = report.steps_table(MACHINE | {"timed": {"Llama, SFT": timed}})
-    assert "| 100 ms, 2.0 GiB | Does not fit | 110 ms, 3.0 GiB; 1.10x (1.15) **missed** |" in table
+    assert "| 100 ms, 2.0 GiB | Does not fit | 110 ms, 3.0 GiB; 1.10x |" in table
 
     points = [[1024, timed | {"stock": timed["fusedjax"]}], [4096, timed]]
     most = {"fusedjax": 9000, "stock": 2000}
     scaling = MACHINE | {"tokens": points, "vocab": points, "most_tokens": most}
-    assert report.scaling_text(scaling).endswith("2,000 for stock Flax: 4.50x (4.00).")
+    assert report.scaling_text(scaling).endswith(
+        "9,000 tokens, which is 4.5 times stock Flax's 2,000."
+    )
     report.plot_scaling(scaling, tmp_path / "plot.svg")
     assert "4,096" in (tmp_path / "plot.svg").read_text("utf-8")

@@ -1,20 +1,13 @@
-"""The steps' tables and plot, with each target beside its figure."""
+"""The steps' tables and plot."""
 
 import pathlib
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from benchmarks.markdown import MISSED, Results, machine, markdown, save_plot
+from benchmarks.markdown import Results, machine, markdown, save_plot
 
 _LABELS = {"fusedjax": "fusedjax", "stock": "Stock Flax", "transformers": "transformers and Liger"}
-# How many times as fast as each peer a step must be
-_TARGETS = {
-    "Llama, SFT": {"stock": 1.0, "transformers": 1.15},
-    "Llama, GRPO": {"transformers": 1.5},
-    "Qwen3.5, SFT": {"transformers": 1.5},
-}
-_LEAST_TOKENS_GAIN = 4
 _SWEEPS = {"tokens": "Tokens a step", "vocab": "Vocabulary"}
 _FIGURES = {"ms": "Step time, ms", "gib": "Memory beyond weights and AdamW, GiB"}
 
@@ -22,10 +15,14 @@ _FIGURES = {"ms": "Step time, ms", "gib": "Memory beyond weights and AdamW, GiB"
 def steps_table(results: Results) -> str:
     """Returns each step beside its peers."""
     rows = [
-        [name, *(_cell(timed, each, _TARGETS.get(name, {}).get(each)) for each in _LABELS)]
+        [name, *(_cell(timed, each) for each in _LABELS)]
         for name, timed in results["timed"].items()
     ]
-    legend = "Time and memory. For a peer, then how many times as fast fusedjax is, and any target."
+    legend = (
+        "Each cell gives the time and the memory of one step. For the other libraries, the last "
+        "figure says how many times as fast fusedjax is. SFT is supervised fine-tuning. The "
+        "parameters are bfloat16, which is not the default, and the GRPO steps do no sampling."
+    )
     return "\n\n".join([machine(results), legend, markdown(["", *_LABELS.values()], rows)])
 
 
@@ -35,8 +32,8 @@ def scaling_text(results: Results) -> str:
     return "\n\n".join([
         machine(results),
         "![Time and memory against tokens and vocabulary](scaling.svg)",
-        f"A line ends where its step no longer fits. The most tokens that fit are {ours:,}, and "
-        f"{stock:,} for stock Flax: {_at_least(ours / stock, _LEAST_TOKENS_GAIN)}.",
+        f"A line ends where its step no longer fits in memory. The largest step that fits has "
+        f"{ours:,} tokens, which is {ours / stock:.1f} times stock Flax's {stock:,}.",
     ])  # fmt: skip
 
 
@@ -60,7 +57,7 @@ def plot_scaling(results: Results, path: pathlib.Path) -> None:
     save_plot(figure, path)
 
 
-def _cell(timed: Results, library: str, target: float | None) -> str:
+def _cell(timed: Results, library: str) -> str:
     if library not in timed:
         return "Not measured"
     if timed[library] is None:
@@ -68,10 +65,4 @@ def _cell(timed: Results, library: str, target: float | None) -> str:
     cell = "{ms:.0f} ms, {gib:.1f} GiB".format(**timed[library])
     if library == "fusedjax" or timed["fusedjax"] is None:
         return cell
-    return f"{cell}; {_at_least(timed[library]['ms'] / timed['fusedjax']['ms'], target)}"
-
-
-def _at_least(ratio: float, least: float | None) -> str:
-    if least is None:
-        return f"{ratio:.2f}x"
-    return f"{ratio:.2f}x ({least:.2f})" + MISSED * (ratio < least)
+    return f"{cell}; {timed[library]['ms'] / timed['fusedjax']['ms']:.2f}x"
