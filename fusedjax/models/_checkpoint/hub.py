@@ -14,6 +14,8 @@ from fusedjax.models._checkpoint.staging import list_files
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # `Path` drops one of a URL's two slashes. A single letter is a Windows drive.
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")
+# Only a name can tell a side file from a second copy of the weights before it is downloaded.
+_SIDE_FILES = ("*mtp*.safetensors", "*_head.safetensors")
 
 
 def local_path(folder: str | os.PathLike[str]) -> Path:
@@ -68,10 +70,11 @@ def locate(
 def _download(hub_id: str, revision: str | None, weights: list[str]) -> Path:
     hub = require("huggingface_hub", f"'{hub_id}' is not a folder here, and downloading it")
     needed = [reading.CONFIG, reading.INDEX, reading.ADAPTER_CONFIG, *companions.NEEDED, *weights]
+    wanted = [*companions.WANTED, *(_SIDE_FILES if weights else ())]
     download = functools.partial(hub.snapshot_download, hub_id, revision=revision)
     try:
         try:
-            return Path(download(allow_patterns=[*needed, *companions.WANTED]))
+            return Path(download(allow_patterns=[*needed, *wanted]))
         except getattr(hub.errors, "IncompleteSnapshotError", ()):  # Older clients never check.
             # Offline, with a cache that transformers filled and so has no README.
             return Path(download(allow_patterns=needed, local_files_only=True))

@@ -34,7 +34,9 @@ def check_replaceable(folder: Path, origin: Origin, config: LlamaConfig) -> None
         difference = "is not the config of a supported model"
     else:
         # A config that the tensors overruled on loading is overruled by the new ones too.
-        if old == config or old == _read_config(json.loads(origin.config_json)):
+        loaded = json.loads(origin.config_json)
+        saved = loaded | {"tie_word_embeddings": config.tie_word_embeddings}
+        if old == config or old in map(_read_config, (loaded, saved)):
             return
         names = [field.name for field in dataclasses.fields(config) if field.compare]
         changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from fusedjax.models._checkpoint import companions, pytorch_files
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._checkpoint.staging import list_files
-from fusedjax.models._common.origin import Origin
+from fusedjax.models._common.origin import CarriedTensor, Origin
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -19,8 +20,11 @@ INDEX = "model.safetensors.index.json"
 PYTORCH_WEIGHTS = "pytorch_model.bin"
 PYTORCH_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
-# The key of a saved config that tells a later save of the same model from another model's.
-FINGERPRINT = "fusedjax_origin"
+# Files and tensors that are another copy of the model or a trainer's state, and so go stale.
+_STALE_FILE = re.compile(r"\.|model-\d+-of-|adapter_model|optim|scheduler|rng_state")
+_STALE_TENSOR = re.compile(
+    r"((\w*model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head|visual)\."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,16 +61,19 @@ def read_origin(folder: Path) -> Origin:
             f"A checkpoint must have a {CONFIG}, and {folder} has none. Pass the folder that "
             "`save_pretrained` wrote."
         )
-    settings = read_json(files[CONFIG])
-    settings.pop(FINGERPRINT, None)
-    config_json = json.dumps(settings, sort_keys=True)
-    return Origin(config_json, companions.read(files), stamp=stamp(files[CONFIG]))
+    config_json = json.dumps(read_json(files[CONFIG]), sort_keys=True)
+    return Origin(config_json, companions.read(files), side_files=_side_files(files))
 
 
-def stamp(file: Path) -> tuple[int, ...]:
-    """Returns what changes when a file is written again."""
-    status = file.stat()
-    return status.st_dev, status.st_ino, status.st_mtime_ns
+def _side_files(files: dict[str, Path]) -> tuple[CarriedTensor, ...]:
+    """Returns the safetensors files that no index lists, and that hold no part of the model."""
+    found = []
+    for name in sorted(files.keys() - weight_files(files)):
+        if name.endswith(".safetensors") and not _STALE_FILE.match(name):
+            with contextlib.suppress(ValueError, OSError):  # Such as a pointer of Git LFS.
+                if not any(_STALE_TENSOR.match(each.name) for each in _tensors_in(files[name])):
+                    found.append(CarriedTensor.of(name, np.memmap(files[name], mode="r")))
+    return tuple(found)
 
 
 def read_tensors(folder: Path) -> dict[str, StoredTensor]:

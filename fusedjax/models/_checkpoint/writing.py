@@ -14,7 +14,13 @@ from typing import Any
 
 from fusedjax.models._checkpoint import companions, reading, staging
 from fusedjax.models._checkpoint.extras import require
-from fusedjax.models._checkpoint.reading import CONFIG, FINGERPRINT, INDEX, WEIGHTS
+from fusedjax.models._checkpoint.reading import (
+    CONFIG,
+    INDEX,
+    PYTORCH_INDEX,
+    PYTORCH_WEIGHTS,
+    WEIGHTS,
+)
 from fusedjax.models._checkpoint.weights import PendingTensor
 from fusedjax.models._common.origin import Origin
 
@@ -27,22 +33,22 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 def write_checkpoint(
     folder: Path, settings: dict[str, Any], tensors: dict[str, PendingTensor], origin: Origin
 ) -> None:
-    """Writes the config, the weights and the origin's files, and deletes what they make stale."""
+    """Writes the config, the weights and the origin's files, and clears what they make stale."""
     folder.mkdir(parents=True, exist_ok=True)
     staging.finish(folder)
-    files, own = staging.list_files(folder), dict(origin.companions)
-    fingerprint = companions.fingerprint(origin)
-    if _holds_another_checkpoint(files, origin, fingerprint):
-        names, stale = companions.replacing(own, files)
-    else:
-        names, stale = companions.completing(own, files, folder), set()
-
+    files, config = staging.list_files(folder), _json(settings)
     old_shards = _existing_shards(files)
     shards = _plan_shards(tensors, taken=old_shards)
-    small_files = {name: own[name] for name in sorted(names)}
+    small_files, stale = companions.plan(
+        folder,
+        {name: file for name, file in files.items() if name not in old_shards},
+        dict(origin.companions) | {each.name: each.data for each in origin.side_files},
+        has_weights=not files.keys().isdisjoint((WEIGHTS, INDEX, PYTORCH_WEIGHTS, PYTORCH_INDEX)),
+        is_resave=CONFIG in files and files[CONFIG].read_bytes() == config,
+    )
     if WEIGHTS not in shards:
         small_files[INDEX] = _json(_index(shards, tensors))
-    small_files[CONFIG] = _json(settings | {FINGERPRINT: fingerprint})
+    small_files[CONFIG] = config
     # A new folder is no checkpoint until its config arrives, last.
     new = [*shards, *small_files]
     # Readers prefer the single file to the index, and need the shards while the index is there.
@@ -56,15 +62,6 @@ def write_checkpoint(
             # safetensors ignores the umask, and would hide the weights from the user's team.
             with contextlib.suppress(OSError):  # Some mounted drives have no modes.
                 shutil.copymode(staged / CONFIG, staged / name)
-
-
-def _holds_another_checkpoint(files: dict[str, Path], origin: Origin, fingerprint: str) -> bool:
-    """Otherwise, any file that differs from the model's own is one that the user put there."""
-    if CONFIG not in files:
-        return WEIGHTS in files or INDEX in files
-    if reading.stamp(files[CONFIG]) == origin.stamp:
-        return False
-    return reading.read_json(files[CONFIG]).get(FINGERPRINT) != fingerprint
 
 
 def _write_shard(file: Path, arrays: dict[str, Any]) -> None:

@@ -41,14 +41,14 @@ class Origin:
         companions: The names and contents of the folder's other files.
         corrections_json: Where the model departs from the config, because the tensors do.
         carried: The tensors that are not parameters.
-        stamp: Tells the very config.json that was read from any that is written later.
+        side_files: The bytes of each safetensors file that is no part of the weights.
     """
 
     config_json: str
     companions: tuple[tuple[str, bytes], ...] = ()
     corrections_json: str = "{}"
     carried: tuple[CarriedTensor, ...] = ()
-    stamp: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    side_files: tuple[CarriedTensor, ...] = ()
 
     @property
     def settings(self) -> dict[str, Any]:

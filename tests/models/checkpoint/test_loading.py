@@ -175,7 +175,7 @@ class TestHub:
     def test_only_what_is_needed_is_downloaded(self, model, folder, cache):
         (folder / "consolidated.safetensors").touch()
         (folder / "pytorch_model.bin").touch()
-        kept = {"tokenizer.json", "preprocessor_config.json", "LICENSE"}
+        kept = {"tokenizer.json", "preprocessor_config.json", "LICENSE", "mtp.safetensors"}
         for name in kept:
             (folder / name).touch()
         assert same_weights(models.from_pretrained("owner/name"), model)

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+import stat
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from flax import nnx
 from fusedjax import models
 from fusedjax.models._checkpoint import writing
 from tests.models.helpers import same_weights, tiny_model
+from tests.models.qwen3_5.helpers import MULTIMODAL, TEXT
+
+pytestmark = pytest.mark.filterwarnings("ignore:Moving .*replaced-")
 
 SHARD_BYTES = {"single": 2**30, "sharded": 20_000}
 
@@ -25,9 +29,14 @@ def save(model, folder, layout, monkeypatch):
 
 def with_files(model, folder, files):
     models.save_pretrained(model, folder)
-    for name, data in files.items():
-        (folder / name).write_bytes(data)
+    write(folder, files)
     return models.from_pretrained(folder)
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def contents(folder):
@@ -51,6 +60,7 @@ def test_the_tokenizer_and_unknown_keys_outlive_their_folder(tmp_path):
     names = "tokenizer.json", "generation_config.json", "additional_chat_templates/tools.jinja"
     names += "preprocessor_config.json", "video_preprocessor_config.json", "LICENSE", "README.md"
     stale = "optimizer.pt", "trainer_state.json", "consolidated.safetensors", ".env"
+    stale += "hf_token.txt", "train.jsonl", "modules.json"
     for name in names + stale:
         (source / name).write_text(name)
     model = jax.jit(lambda model: model)(models.from_pretrained(source))
@@ -69,10 +79,12 @@ def test_a_users_own_tokenizer_is_neither_replaced_nor_mixed(tmp_path):
     (source / "vocab.json").write_text("original")
     target.mkdir()
     (target / "tokenizer.json").write_text("extended")
-    with pytest.warns(UserWarning, match=r"Kept the tokenizer.*tokenizer\.json"):
-        models.save_pretrained(models.from_pretrained(source), target)
-    assert (target / "tokenizer.json").read_text() == "extended"
-    assert not (target / "vocab.json").exists()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"Kept your tokenizer\.json") as caught:
+            models.save_pretrained(models.from_pretrained(source), target)
+        assert caught[0].filename == __file__
+        assert (target / "tokenizer.json").read_text() == "extended"
+        assert not (target / "vocab.json").exists()
 
 
 OLD = dict.fromkeys(
@@ -82,27 +94,109 @@ NEW = {"tokenizer.json": b"new", "generation_config.json": b"new"}
 
 
 @pytest.mark.parametrize(("own", "left"), [(NEW, NEW), ({}, {"vocab.json": b"old"})])
-def test_an_older_checkpoints_settings_do_not_outlive_it(own, left, tmp_path):
+def test_an_older_checkpoints_settings_are_set_aside(own, left, tmp_path):
     folder = tmp_path / "run"
-    models.save_pretrained(with_files(tiny_model(), tmp_path / "old", OLD), folder)
-    (folder / "notes.txt").write_bytes(b"mine")
-    models.save_pretrained(with_files(tiny_model(seed=1), tmp_path / "new", own), folder)
-    assert dict(models.from_pretrained(folder).origin.companions) == left | {"notes.txt": b"mine"}
+    models.save_pretrained(with_files(tiny_model(run=1), tmp_path / "old", OLD), folder)
+    mine = dict.fromkeys(("chat_template.jinja.bak", "chat_template.py", "tokenizer_old.json"), b"")
+    write(folder, mine)
+    with pytest.warns(UserWarning, match=r"Moving chat_template\.jinja, gen.*replaced-1") as caught:
+        models.save_pretrained(with_files(tiny_model(seed=1), tmp_path / "new", own), folder)
+    assert caught[0].filename == __file__
+    rest = contents(folder)
+    del rest["config.json"], rest["model.safetensors"], rest["replaced-1"]
+    assert rest == left | mine
+    assert contents(folder / "replaced-1") == dict(OLD.items() - left.items())
 
 
-@pytest.mark.parametrize("target", ["source", "elsewhere"])
-def test_a_users_changes_outlive_every_save_of_the_same_model(target, tmp_path):
-    model, folder = with_files(tiny_model(), tmp_path / "source", NEW), tmp_path / target
-    if target == "elsewhere":
-        models.save_pretrained(model, folder)
-    mine = dict.fromkeys((*NEW, "chat_template.jinja"), b"mine")
-    for name, data in mine.items():
-        (folder / name).write_bytes(data)
+def test_a_config_that_an_earlier_save_wrote_does_not_vouch_for_the_settings(tmp_path):
+    model, folder = with_files(tiny_model(), tmp_path / "source", NEW), tmp_path / "run"
+    models.save_pretrained(model, folder)
+    assert "fusedjax" not in (folder / "config.json").read_text()
+    write(folder, OLD)
+    models.save_pretrained(model, folder)
+    assert dict(models.from_pretrained(folder).origin.companions) == NEW
+
+
+def test_a_loop_that_saves_a_tokenizer_too_sets_each_version_aside_once(tmp_path):
+    model = with_files(tiny_model(), tmp_path, NEW)
+    names = "tokenizer.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"
+    for version in (b"1", b"1", b"1", b"2", b"2", b"1"):
+        write(tmp_path, dict.fromkeys(names, version))
+        models.save_pretrained(model, tmp_path)
+    assert len(list(tmp_path.glob("replaced-*"))) == 2
+    for version in "12":
+        assert {(tmp_path / f"replaced-{version}" / name).read_text() for name in names} == {
+            version
+        }
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_with_no_tokenizer_leaves_the_one_added_to_its_save(tmp_path):
+    mine = {"chat_template.jinja": b"mine", "tokenizer.json": b"mine"}
+    with_files(tiny_model(), tmp_path, mine)
+    models.save_pretrained(tiny_model(), tmp_path)
+    assert mine.items() <= contents(tmp_path).items()
+
+
+def test_side_files_are_carried_unless_they_copy_the_model(tmp_path):
+    def file(tensor):
+        return safetensors.numpy.save({tensor: np.ones(3)})
+
+    side = {"mtp.safetensors": file("mtp.norm.weight"), "value_head.safetensors": file("v_head.w")}
+    stale = {"ema.safetensors": file("model.norm.weight"), "optimizer.safetensors": file("step")}
+    model, target = with_files(tiny_model(), tmp_path / "source", side | stale), tmp_path / "run"
+    shutil.rmtree(tmp_path / "source")
+    models.save_pretrained(model, target)
+    assert side.items() <= contents(target).items()
+    assert not stale.keys() & contents(target).keys()
+    write(target, {"value_head.safetensors": b"trained"})
+    models.save_pretrained(model, target)
+    assert contents(target)["value_head.safetensors"] == b"trained"
+
+
+@pytest.mark.parametrize("moved", [0, 1])
+def test_a_stopped_save_does_not_hide_files_copied_in_later(moved, tmp_path, monkeypatch):
+    old, folder, calls, replace = tiny_model(), tmp_path / "run", iter(range(9)), os.replace
+    models.save_pretrained(old, folder)
+    backup = shutil.copytree(folder, tmp_path / "backup")
+
+    def stopping(source, target):
+        if next(calls) > moved:
+            raise OSError("Stopped")
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", stopping)
+        with pytest.raises(OSError, match="Stopped"):
+            models.save_pretrained(tiny_model(seed=1), folder)
+    copy = shutil.copy2 if moved else shutil.copy
+    shutil.copytree(backup, folder, copy_function=copy, dirs_exist_ok=True)
+    for call in (models.from_pretrained, lambda folder: models.save_pretrained(old, folder)):
+        with pytest.raises(FileExistsError, match=r"changed: model\.safetensors.*fusedjax-saved"):
+            call(folder)
+    shutil.rmtree(folder / ".fusedjax-saved")
+    assert same_weights(models.from_pretrained(folder), old)
+
+
+def test_folders_are_flushed_around_every_rename(tmp_path, monkeypatch):
+    events, replace = [], os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: events.append(stat.S_ISDIR(os.fstat(fd).st_mode)))
+    monkeypatch.setattr(os, "replace", lambda *paths: (events.append("rename"), replace(*paths)))
+    models.save_pretrained(tiny_model(), tmp_path)
+    renames = [at for at, event in enumerate(events) if event == "rename"]
+    assert renames
+    assert all(events[at - 1] is events[at + 1] is True for at in renames)
+
+
+def test_a_config_that_the_tensors_overruled_twice_can_be_saved_again(tmp_path):
+    text = TEXT | {"tie_word_embeddings": True}
+    settings = MULTIMODAL | {"text_config": text, "tie_word_embeddings": False}
+    tied = settings | {"tie_word_embeddings": True, "language_model_only": True}
+    files = {"config.json": json.dumps(settings).encode()}
+    model = with_files(tiny_model(**tied), tmp_path / "source", files)
     for _ in range(2):
-        with pytest.warns(UserWarning, match="Kept the tokenizer") as caught:
-            models.save_pretrained(model, folder)
-        assert caught[0].filename == __file__
-        assert mine.items() <= contents(folder).items()
+        models.save_pretrained(model, tmp_path / "run")
+    assert same_weights(models.from_pretrained(tmp_path / "run"), model)
 
 
 @pytest.mark.parametrize("is_grafted", [False, True])
@@ -158,7 +252,7 @@ def test_an_overwritten_checkpoint_is_whole_at_every_moment(
     old = with_files(tiny_model(seed=0), tmp_path / "old", {"chat_template.jinja": b"old"})
     new, folder = with_files(tiny_model(seed=1), tmp_path / "new", NEW), tmp_path / "checkpoint"
     save(old, folder, old_layout, monkeypatch)
-    others = {"notes.txt": b"mine", "optimizer.safetensors": b"mine too"}
+    others = {"notes.md": b"mine", "optimizer.safetensors": b"mine too"}
     for name, data in others.items():
         (folder / name).write_bytes(data)
     moments = []
@@ -181,7 +275,7 @@ def test_an_overwritten_checkpoint_is_whole_at_every_moment(
     for model in loaded:
         want = old if same_weights(model, old) else new
         assert same_weights(model, want)
-        assert set(model.origin.companions) == {*want.origin.companions, ("notes.txt", b"mine")}
+        assert set(model.origin.companions) == {*want.origin.companions, ("notes.md", b"mine")}
     # Other libraries do not look into hidden folders, and must find whole weights too.
     for moment in moments:
         visible = shutil.copytree(moment, f"{moment}-visible", ignore=shutil.ignore_patterns(".*"))
@@ -194,7 +288,8 @@ def test_an_overwritten_checkpoint_is_whole_at_every_moment(
         save(new, interrupted, new_layout, monkeypatch)
     for finished in (folder, *moments[:3]):
         assert others.items() <= contents(finished).items()
-        assert len(contents(finished)) == len(contents(tmp_path / "fresh")) + len(others)
+        assert contents(finished / "replaced-1") == {"chat_template.jinja": b"old"}
+        assert len(contents(finished)) == len(contents(tmp_path / "fresh")) + len(others) + 1
 
 
 def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch):
