@@ -19,11 +19,10 @@ from fusedjax.losses._inputs import head_inputs, with_arrays
 from fusedjax.losses._reduction import Reduction
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
-from fusedjax.ops.lm_head import one_pass, recompute
 from fusedjax.ops.lm_head.formula import FormulaLoss
 from fusedjax.ops.lm_head.one_pass import Outcome
 from fusedjax.ops.log_probs.api import logits_as_rows, logits_statistics
-from fusedjax.ops.log_probs.softmax import Needs, Statistics
+from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.parallel._logits import on_logits
 
@@ -151,8 +150,8 @@ class _Terms(NamedTuple):
         return cls(smoothing, checks.term_weight("z_loss", z_loss))
 
     @property
-    def needs(self) -> Needs:
-        return Needs(mean_logit=self.label_smoothing is not None)
+    def needs(self) -> OptionalStatistics:
+        return OptionalStatistics(mean_logit=self.label_smoothing is not None)
 
 
 def _of_logits(
@@ -197,13 +196,11 @@ def of_hidden(
     wide, choice = wide_dtype(rows.dtype), choose(implementation, rows.dtype)
     terms = with_arrays(terms or _Terms(), wide)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
+    loss = FormulaLoss(_chunk_formula, terms.needs, chunk_size)
+    arguments = choice, rows, projection, flat_labels
     if reduction == "none":
-        per_token = recompute.Plan(terms.needs, choice, chunk_size)
-        statistics = recompute.head_statistics(per_token, rows, projection, flat_labels)
-        return layout.unflatten(_formula(statistics, terms) * flat_weights)
-    plan = one_pass.Plan(FormulaLoss(_chunk_formula, terms.needs, chunk_size), choice)
-    operands = one_pass.Operands(rows, projection, one_pass.Extras((flat_labels, None), terms))
-    total, _ = one_pass.total_loss(plan, *one_pass.alike(operands, flat_labels >= 0, flat_weights))
+        return layout.unflatten(_formula(loss.statistics(*arguments), terms) * flat_weights)
+    total, _ = loss.total(*arguments, flat_weights, counted=flat_labels >= 0, shared=terms)
     return reductions.finish(shard, total, flat_weights, reduction, denominator)
 
 

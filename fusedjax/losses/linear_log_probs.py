@@ -16,7 +16,7 @@ from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head import recompute
 from fusedjax.ops.log_probs.api import log_prob_outputs
-from fusedjax.ops.log_probs.softmax import Needs
+from fusedjax.ops.log_probs.softmax import OptionalStatistics
 
 
 @overload
@@ -120,5 +120,9 @@ def _of_hidden(
     layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
     flat_labels = layout.labels(labels, where, projection.vocab.size)
     choice = choose(implementation, rows.dtype)
-    plan = recompute.Plan(Needs(entropy=return_entropy), choice, chunk_size)
-    return log_prob_outputs(layout, recompute.head_statistics(plan, rows, projection, flat_labels))
+    options = recompute.RecomputeOptions(
+        OptionalStatistics(entropy=return_entropy), choice, chunk_size
+    )
+    return log_prob_outputs(
+        layout, recompute.head_statistics(options, rows, projection, flat_labels)
+    )

@@ -18,7 +18,7 @@ from fusedjax.losses._reduction import Reduction
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head import traced
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
+from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome
 
 
 def linear_loss(
@@ -88,7 +88,7 @@ def linear_loss(
         choice = choose_triton_if_named(implementation, rows.dtype)
         counted = layout.flatten(tokens.mask(where, layout.shape))
         arrays = tuple(_as_rows(layout, name, given[name]) for name in named)
-        operands = Operands(rows, projection, Extras(arrays, ()))
+        operands = LossInputs(rows, projection, Extras(arrays, ()))
         losses, _ = traced.run(
             checked, operands, counted, choice, chunk_size, is_summed=reduction != "none"
         )

@@ -17,10 +17,10 @@ from fusedjax.losses.distillation.objective import DistillationObjective
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import traced
 from fusedjax.ops.lm_head.backends import Backend, ScoreGradient
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome, Pullback
+from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import chunk_rows
-from fusedjax.ops.log_probs.softmax import Needs, Softmax, Statistics
+from fusedjax.ops.log_probs.softmax import OptionalStatistics, Softmax, Statistics
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 
@@ -67,14 +67,14 @@ class DivergenceLoss:
     chunk_size: int | None
     span: int = 1
 
-    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
         hidden, projection, extras = operands
         dtypes = (hidden.dtype, hidden.dtype, extras.per_token[1].dtype)
         size = sum((each if backend.gpu else wide_dtype(each)).itemsize for each in dtypes)
         # Two models get twice the usual room.
         return chunk_rows(len(hidden), self.chunk_size, size * projection.vocab.width // 2)
 
-    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
         if backend.gpu is None:
             return traced.evaluate(_through_xla(chunk), backend, chunk)
         kernels, softmax = self._multiply(backend.gpu, chunk)
@@ -83,7 +83,7 @@ class DivergenceLoss:
     def pull_back(
         self,
         backend: Backend,
-        chunk: Operands,
+        chunk: LossInputs,
         counted: jax.Array,
         weights: jax.Array,
         wanted: Extras,
@@ -119,10 +119,10 @@ class DivergenceLoss:
 
         return Pullback(outcome, d_extras, bounds, write)
 
-    def _multiply(self, gpu: Gpu, chunk: Operands) -> tuple[Any, Softmax | None]:
+    def _multiply(self, gpu: Gpu, chunk: LossInputs) -> tuple[Any, Softmax | None]:
         """Runs both matmuls. Returns the kernels over their logits, and the hard term's softmax."""
         from fusedjax.ops.divergence.kernel import DivergenceKernels, Side
-        from fusedjax.ops.lm_head.kernel import HeadKernels
+        from fusedjax.ops.lm_head.kernel_launches import HeadKernels
 
         rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
         vocab = projection.vocab.first(teacher_head.vocab.size)
@@ -142,13 +142,13 @@ class DivergenceLoss:
             student = side(projection, rows, far_student)
         else:
             kernels = HeadKernels(gpu, projection, rows, keeps_far_logits=far_student)
-            softmax, stored = kernels.softmax_and_logits(labels, Needs())
+            softmax, stored = kernels.softmax_and_logits(labels, OptionalStatistics())
             student = Side(stored, gain)
         columns = projection.vocab.columns(labels)
         return DivergenceKernels(gpu, self.divergence, student, teacher, columns, vocab), softmax
 
 
-def _through_xla(chunk: Operands) -> traced.OfLogits:
+def _through_xla(chunk: LossInputs) -> traced.OfLogits:
     return functools.partial(of_logits, choose("xla", chunk.hidden.dtype), chunk.projection.vocab)
 
 

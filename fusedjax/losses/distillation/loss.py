@@ -29,7 +29,7 @@ from fusedjax.losses.head import Head, as_head
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import one_pass, traced
 from fusedjax.ops.lm_head.backends import backend_for
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
+from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome
 from fusedjax.ops.log_probs.api import logits_as_rows
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
@@ -272,12 +272,12 @@ def _of_hidden(
             divergence = None
     gain = _gain(objective, wide) if has_hard else None
     shared = chunk.Shared(with_arrays(objective, wide), target, gain)
-    operands = Operands(rows, projection, Extras((flat_labels, teacher_rows), shared))
+    operands = LossInputs(rows, projection, Extras((flat_labels, teacher_rows), shared))
     operands, counted = one_pass.alike(operands, counted)
 
     if isinstance(divergence, Divergence):
-        plan = one_pass.Plan(chunk.DivergenceLoss(divergence, chunk_size), choice)
-        total, terms = one_pass.total_loss(plan, operands, counted, counted.astype(wide))
+        options = one_pass.LoopOptions(chunk.DivergenceLoss(divergence, chunk_size), choice)
+        total, terms = one_pass.total_loss(options, operands, counted, counted.astype(wide))
     else:
 
         def of_logits(logits: jax.Array, labels: jax.Array, teacher: Any) -> Outcome:

@@ -18,7 +18,7 @@ from fusedjax.ops.divergence.api import divergences
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head.one_pass import Outcome
 from fusedjax.ops.log_probs.api import logits_statistics
-from fusedjax.ops.log_probs.softmax import Needs
+from fusedjax.ops.log_probs.softmax import OptionalStatistics
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
@@ -59,7 +59,7 @@ def hard_losses(
 ) -> jax.Array:
     """Returns each row's cross-entropy."""
     return -logits_statistics(
-        choice, Needs(), vocab, logits, labels, Transform(None, None)
+        choice, OptionalStatistics(), vocab, logits, labels, Transform(None, None)
     ).log_prob
 
 

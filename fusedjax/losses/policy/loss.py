@@ -23,10 +23,9 @@ from fusedjax.losses.policy import value_checks
 from fusedjax.losses.policy.objective import PolicyObjective
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout
 from fusedjax.losses.policy.terms import Own
-from fusedjax.ops.lm_head import one_pass, recompute
 from fusedjax.ops.lm_head.formula import FormulaLoss
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
-from fusedjax.ops.log_probs.softmax import Needs, Statistics
+from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.parallel._tokens import on_tokens
 
 
@@ -205,7 +204,7 @@ def _of_hidden(
     flat_labels = jnp.where(counted & (flat_labels < 0), vocab_size, flat_labels)
     choice = choose(implementation, rows.dtype)
     has_entropy = return_entropy or formulas.uses_entropy(objective)
-    needs = Needs(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
+    needs = OptionalStatistics(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
     spans_rows = formulas.spans_sequences(objective)
     loss = FormulaLoss(
         _chunk_formula, needs, chunk_size, mask.shape[-1] if spans_rows and mask.size else 1
@@ -213,16 +212,16 @@ def _of_hidden(
 
     spans_more = formulas.spans_batch(objective) or (spans_rows and shard.splits_rows)
     if spans_more or not loss.fits_a_chunk(choice, rows, projection):
-        plan = recompute.Plan(needs, choice, chunk_size)
-        statistics = recompute.head_statistics(plan, rows, projection, flat_labels)
+        statistics = loss.statistics(choice, rows, projection, flat_labels)
         log_probs, _, entropy, _ = jax.tree.map(layout.unflatten, statistics)
         return _of_log_probs(shard, log_probs, entropy, batch, objective, "mean", denominator)
 
     kept = batch.rollout.mask
     divisor, bonus_scale = _divisors(shard.rows, objective, batch, kept, "mean", denominator)
-    extras = Extras((flat_labels, own.flatten(layout)), (objective, bonus_scale))
-    inputs = one_pass.alike(Operands(rows, projection, extras), counted, counted.astype(wide))
-    total, metrics = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
+    extras = {"per_token": own.flatten(layout), "shared": (objective, bonus_scale)}
+    total, metrics = loss.total(
+        choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
+    )
     return reductions.divide(shard.sum(total), divisor), _token_means(shard, metrics, mask)
 
 

@@ -21,10 +21,9 @@ from fusedjax.losses.head import Head
 from fusedjax.losses.preference import objective as formulas
 from fusedjax.losses.preference.objective import Pair, PreferenceObjective
 from fusedjax.losses.preference.reference import per_token_reference
-from fusedjax.ops.lm_head import one_pass, recompute
 from fusedjax.ops.lm_head.formula import FormulaLoss
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome
-from fusedjax.ops.log_probs.softmax import Needs, Statistics
+from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.parallel._tokens import on_tokens
 
 
@@ -172,20 +171,22 @@ def _of_hidden(
     mask = layout.unflatten(counted)
     objective, reference = _checked(shard, objective, ref_log_probs, mask, wide)
     choice = choose(implementation, rows.dtype)
-    loss = FormulaLoss(_chunk_formula, Needs(), chunk_size, 2 * mask.shape[-1] if mask.size else 1)
+    loss = FormulaLoss(
+        _chunk_formula, OptionalStatistics(), chunk_size, 2 * mask.shape[-1] if mask.size else 1
+    )
 
     if shard.splits_rows or not loss.fits_a_chunk(choice, rows, projection):
-        plan = recompute.Plan(Needs(), choice, chunk_size)
-        flat = recompute.head_statistics(plan, rows, projection, flat_labels).log_prob
+        flat = loss.statistics(choice, rows, projection, flat_labels).log_prob
         return _of_log_probs(
             shard, layout.unflatten(flat), reference, mask, objective, "mean", denominator
         )
 
     divisor, nll_scale = _divisors(shard, mask, wide, "mean", denominator)
     per_token = jax.tree.map(layout.flatten, _PairTokens.of(mask, reference))
-    operands = Operands(rows, projection, Extras((flat_labels, per_token), (objective, nll_scale)))
-    inputs = one_pass.alike(operands, counted, counted.astype(wide))
-    total, flat = one_pass.total_loss(one_pass.Plan(loss, choice), *inputs)
+    extras = {"per_token": per_token, "shared": (objective, nll_scale)}
+    total, flat = loss.total(
+        choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
+    )
     log_probs = layout.unflatten(flat)
     _, metrics = _of_log_probs(shard, log_probs, reference, mask, objective, "mean", None)
     return reductions.divide(shard.sum(total), divisor), metrics

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch, interpreter_block
-from fusedjax.ops.matmul.kernel import dot_precision
+from fusedjax.ops.matmul.tiling import dot_precision
 
 Pass = Literal["forward", "queries", "keys", "values"]
 _Tiles = tuple[int, int, int, int]

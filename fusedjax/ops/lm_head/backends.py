@@ -11,7 +11,7 @@ from fusedjax._base import tokens
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax.ops.lm_head.projection import Projection
-from fusedjax.ops.log_probs.softmax import Coefficients, Needs, Softmax
+from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Softmax
 
 # Rows of 32 bytes keep both Triton's and XLA's matmuls on their fast paths.
 _TRITON_ALIGNMENT = 16
@@ -43,19 +43,19 @@ class Backend(Protocol):
     def gpu(self) -> Gpu | None:
         """What Triton's kernels are built for, or `None` for XLA."""
 
-    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+    def bytes_per_logit(self, dtype: DTypeLike, needs: OptionalStatistics) -> int:
         """Returns the memory that `softmax_for_gradient` takes."""
 
     def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
         """Returns the raw scores, `[rows, columns]`."""
 
     def softmax(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> Softmax:
         """Reduces the logits."""
 
     def softmax_for_gradient(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> tuple[Softmax, WriteGradient]:
         """Reduces the logits, and keeps enough of them to write their gradient with no matmul."""
 
@@ -79,19 +79,19 @@ class _Xla:
     alignment = 1
     gpu: Gpu | None = None
 
-    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+    def bytes_per_logit(self, dtype: DTypeLike, needs: OptionalStatistics) -> int:
         return wide_dtype(dtype).itemsize + jnp.dtype(dtype).itemsize
 
     def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
         return projection.scores(rows)
 
     def softmax(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> Softmax:
         return self.softmax_for_gradient(projection, rows, labels, needs)[0]
 
     def softmax_for_gradient(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> tuple[Softmax, WriteGradient]:
         logits, vocab = projection.transform.logits(projection.scores(rows)), projection.vocab
 
@@ -120,26 +120,26 @@ class _Triton:
     alignment = _TRITON_ALIGNMENT
 
     def __init__(self, gpu: Gpu) -> None:
-        from fusedjax.ops.lm_head.kernel import HeadKernels
+        from fusedjax.ops.lm_head.kernel_launches import HeadKernels
         from fusedjax.ops.log_probs import kernel as logits
 
         self.gpu = gpu
         self._kernels = HeadKernels
         self._logits_gradient = logits.gradient
 
-    def bytes_per_logit(self, dtype: DTypeLike, needs: Needs) -> int:
+    def bytes_per_logit(self, dtype: DTypeLike, needs: OptionalStatistics) -> int:
         return jnp.dtype(dtype).itemsize * (1 if _gradient_is_exponentials(dtype, needs) else 2)
 
     def scores(self, projection: Projection, rows: jax.Array) -> jax.Array:
         return self._kernels(self.gpu, projection, rows).scores()
 
     def softmax(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> Softmax:
         return self._kernels(self.gpu, projection, rows).softmax(labels, needs)
 
     def softmax_for_gradient(
-        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: Needs
+        self, projection: Projection, rows: jax.Array, labels: jax.Array, needs: OptionalStatistics
     ) -> tuple[Softmax, WriteGradient]:
         kernels, columns = (
             self._kernels(self.gpu, projection, rows),
@@ -167,7 +167,7 @@ class _Triton:
         return self._kernels(self.gpu, projection, rows).gradient(labels, coefficients, window)
 
 
-def _gradient_is_exponentials(dtype: DTypeLike, needs: Needs) -> bool:
+def _gradient_is_exponentials(dtype: DTypeLike, needs: OptionalStatistics) -> bool:
     """Whether the exponentials can stand for the gradient, so that no pass rereads the logits."""
     return dtype != jnp.float16 and needs.has_plain_gradient
 

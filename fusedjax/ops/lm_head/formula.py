@@ -8,11 +8,12 @@ import jax
 
 from fusedjax._base import derivatives
 from fusedjax._runtime.implementation import Choice
+from fusedjax.ops.lm_head import one_pass, recompute
 from fusedjax.ops.lm_head.backends import Backend, backend_for
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome, Pullback
+from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import chunk_rows, holds_span
-from fusedjax.ops.log_probs.softmax import Needs, Statistics
+from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +28,7 @@ class FormulaLoss:
     """
 
     formula: Callable[[Statistics, Any, Any, jax.Array], Outcome]
-    needs: Needs
+    needs: OptionalStatistics
     chunk_size: int | None
     span: int = 1
 
@@ -36,12 +37,36 @@ class FormulaLoss:
         bytes_per_row = self._bytes_per_row(backend_for(choice.gpu), hidden, projection)
         return holds_span(self.span, self.chunk_size, bytes_per_row)
 
-    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+    def total(
+        self,
+        choice: Choice,
+        rows: jax.Array,
+        projection: Projection,
+        labels: jax.Array,
+        weights: jax.Array,
+        *,
+        counted: jax.Array,
+        per_token: Any = None,
+        shared: Any,
+    ) -> tuple[jax.Array, Any]:
+        """Returns the weighted sum of the formula, in one pass, and each token's report."""
+        inputs = LossInputs(rows, projection, Extras((labels, per_token), shared))
+        options = one_pass.LoopOptions(self, choice)
+        return one_pass.total_loss(options, *one_pass.alike(inputs, counted, weights))
+
+    def statistics(
+        self, choice: Choice, rows: jax.Array, projection: Projection, labels: jax.Array
+    ) -> Statistics:
+        """Returns what the formula reads, for a caller that must apply it to the whole batch."""
+        options = recompute.RecomputeOptions(self.needs, choice, self.chunk_size)
+        return recompute.head_statistics(options, rows, projection, labels)
+
+    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
         hidden, projection, _ = operands
         bytes_per_row = self._bytes_per_row(backend, hidden, projection)
         return chunk_rows(len(hidden), self.chunk_size, bytes_per_row, span=self.span)
 
-    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
         rows, projection, ((labels, per_token), shared) = chunk
         softmax = backend.softmax(projection, rows, labels, self.needs)
         return self.formula(softmax.statistics(), per_token, shared, counted)
@@ -49,7 +74,7 @@ class FormulaLoss:
     def pull_back(
         self,
         backend: Backend,
-        chunk: Operands,
+        chunk: LossInputs,
         counted: jax.Array,
         weights: jax.Array,
         wanted: Extras,

@@ -24,7 +24,7 @@ def float16_unit(bounds: jax.Array) -> jax.Array:
     return jnp.ldexp(jnp.ones_like(largest), exponent - 15)
 
 
-class Wanted(NamedTuple):
+class WantedGradients(NamedTuple):
     """Which gradients a loop must form."""
 
     hidden: bool
@@ -50,7 +50,7 @@ class HeadGradients(NamedTuple):
     bias: Any
 
     @classmethod
-    def zeros(cls, projection: Projection, wanted: Wanted) -> Self:
+    def zeros(cls, projection: Projection, wanted: WantedGradients) -> Self:
         """Returns the accumulators for a prepared head."""
         dtype = wide_dtype(projection.weight.dtype)
         weight = jnp.zeros(projection.weight.shape, dtype) if wanted.weight else None
@@ -83,7 +83,7 @@ class HeadGradients(NamedTuple):
         self,
         hidden: jax.Array,
         projection: Projection,
-        wanted: Wanted,
+        wanted: WantedGradients,
         matrix: jax.Array | None = None,
     ) -> tuple[jax.Array | None, Projection]:
         """Applies the gain, and returns cotangents for `hidden` and `projection`.

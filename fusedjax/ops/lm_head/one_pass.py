@@ -16,7 +16,7 @@ from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import gradients
 from fusedjax.ops.lm_head.backends import Backend, ScoreGradient, backend_for
-from fusedjax.ops.lm_head.gradients import HeadGradients, Wanted
+from fusedjax.ops.lm_head.gradients import HeadGradients, WantedGradients
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import Chunk, Schedule, restore
 
@@ -28,7 +28,7 @@ class Extras(NamedTuple):
     shared: Any  # A pytree of arrays that each chunk sees whole.
 
 
-class Operands(NamedTuple):
+class LossInputs(NamedTuple):
     """All the inputs that can get a gradient."""
 
     hidden: jax.Array  # [tokens, features]
@@ -62,16 +62,16 @@ class ChunkLoss(Protocol):
     def span(self) -> int:
         """Tokens come in groups of this many, and no group is split between chunks."""
 
-    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
         """Returns how many tokens go in a chunk."""
 
-    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
         """Returns the rows' losses."""
 
     def pull_back(
         self,
         backend: Backend,
-        chunk: Operands,
+        chunk: LossInputs,
         counted: jax.Array,
         weights: jax.Array,
         wanted: Extras,
@@ -80,7 +80,7 @@ class ChunkLoss(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LoopOptions:
     """The static half of a call."""
 
     loss: ChunkLoss
@@ -98,30 +98,30 @@ class _Found(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def total_loss(
-    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+    options: LoopOptions, operands: LossInputs, counted: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Any]:
     """Returns the weighted sum of the counted tokens' losses, and each token's report.
 
     The weights of the other tokens must be 0, and so are their reports.
     """
-    total, report = _total(plan, *_vary(operands, counted, weights))
+    total, report = _total(options, *_vary(operands, counted, weights))
     return total, jax.lax.stop_gradient(report)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def token_losses(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
+def token_losses(options: LoopOptions, operands: LossInputs, counted: jax.Array) -> Outcome:
     """Returns each token's loss. The weights then come late, so the backward pass is the loop."""
-    losses, report = _per_token(plan, *_vary(operands, counted))
+    losses, report = _per_token(options, *_vary(operands, counted))
     return Outcome(losses, jax.lax.stop_gradient(report))
 
 
-def alike(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+def alike(operands: LossInputs, *arrays: jax.Array) -> tuple[Any, ...]:
     """As `varying.alike`, but the shards of a vocabulary keep their extras in common."""
     own, (extras, arrays) = operands.projection.vocab.vary(operands[:2], (operands.extras, arrays))
-    return Operands(*own, extras), *arrays
+    return LossInputs(*own, extras), *arrays
 
 
-def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
+def _vary(operands: LossInputs, *arrays: jax.Array) -> tuple[Any, ...]:
     # `shared` keeps its type: a loss that was traced with it would reject another.
     typed, *rest = alike(operands, *arrays)
     return typed._replace(extras=typed.extras._replace(shared=operands.extras.shared)), *rest
@@ -129,60 +129,60 @@ def _vary(operands: Operands, *arrays: jax.Array) -> tuple[Any, ...]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _total(
-    plan: Plan, operands: Operands, counted: jax.Array, weights: jax.Array
+    options: LoopOptions, operands: LossInputs, counted: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Any]:
-    losses, report = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    losses, report = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
     return jnp.sum(losses * weights), report
 
 
-def _total_forward(plan: Plan, *primals: Any) -> tuple[Any, Any]:
+def _total_forward(options: LoopOptions, *primals: Any) -> tuple[Any, Any]:
     inputs, (wanted, _, _) = derivatives.unwrap(primals)
     operands, counted, weights = inputs
-    pattern = _gradient_pattern(plan, operands, wanted)
+    pattern = _gradient_pattern(options, operands, wanted)
     if _must_wait(operands, wanted):
-        outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+        outcome = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
         found = derivatives.pack_flags(pattern)
     else:
-        loop = functools.partial(_losses_and_gradients, plan, wanted)
-        outcome, found = plan.choice.run_loop(loop, *inputs)
+        loop = functools.partial(_losses_and_gradients, options, wanted)
+        outcome, found = options.choice.run_loop(loop, *inputs)
         found = derivatives.pack_selected(found, pattern)
     outputs = jnp.sum(outcome.losses * weights), outcome.report
     return outputs, (inputs, derivatives.pack_flags(wanted), found)
 
 
-def _total_backward(plan: Plan, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
+def _total_backward(options: LoopOptions, residuals: Any, cotangents: Any) -> tuple[Any, ...]:
     (operands, counted, weights), flags, found = residuals
     wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangents[0])
     if _must_wait(operands, wanted):
         late = Outcome(weights * cotangent)
-        return *_per_token_backward(plan, (operands, counted, flags), late), None
-    *linear, matrix = derivatives.select(found, _gradient_pattern(plan, operands, wanted))
+        return *_per_token_backward(options, (operands, counted, flags), late), None
+    *linear, matrix = derivatives.select(found, _gradient_pattern(options, operands, wanted))
     found = _Found._make((*jax.tree.map(lambda x: x * cotangent, linear), matrix))
     return _finish(operands, counted, wanted, found), None, None
 
 
-def _gradient_pattern(plan: Plan, operands: Operands, wanted: Any) -> _Found:
-    head = HeadGradients(*Wanted.of(*wanted[:2])[:3])
-    return _Found(head, wanted.extras, _keeps_matrix(plan, operands, wanted))
+def _gradient_pattern(options: LoopOptions, operands: LossInputs, wanted: Any) -> _Found:
+    head = HeadGradients(*WantedGradients.of(*wanted[:2])[:3])
+    return _Found(head, wanted.extras, _keeps_matrix(options, operands, wanted))
 
 
-def _keeps_matrix(plan: Plan, operands: Operands, wanted: Any) -> bool:
+def _keeps_matrix(options: LoopOptions, operands: LossInputs, wanted: Any) -> bool:
     """Whether the batch is one chunk, and the weights' gradient is larger than its two factors.
 
     Their matmul then waits for the backward pass, and writes the gradient once, in its own dtype.
     """
-    (count, features), gpu = operands.hidden.shape, plan.choice.gpu
+    (count, features), gpu = operands.hidden.shape, options.choice.gpu
     columns = operands.projection.columns
     return (
         wanted.projection.weight
         and gpu is not None
         and operands.hidden.dtype == jnp.bfloat16
-        and count <= plan.loss.chunk_rows(backend_for(gpu), operands)
+        and count <= options.loss.chunk_rows(backend_for(gpu), operands)
         and count * (2 * columns + 4 * features) <= 4 * features * columns  # In bytes
     )
 
 
-def _must_wait(operands: Operands, wanted: Any) -> bool:
+def _must_wait(operands: LossInputs, wanted: Any) -> bool:
     """Whether the loss forms a gradient in float16, which needs the loss scale to stay in range."""
     differentiated = jax.tree.leaves(derivatives.select(operands.extras, wanted.extras))
     return any(array.dtype == jnp.float16 for array in differentiated)
@@ -192,64 +192,70 @@ _total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _per_token(plan: Plan, operands: Operands, counted: jax.Array) -> Outcome:
-    return plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+def _per_token(options: LoopOptions, operands: LossInputs, counted: jax.Array) -> Outcome:
+    return options.choice.run_loop(functools.partial(_losses, options), operands, counted)
 
 
-def _per_token_forward(plan: Plan, *primals: Any) -> tuple[Outcome, Any]:
+def _per_token_forward(options: LoopOptions, *primals: Any) -> tuple[Outcome, Any]:
     (operands, counted), (wanted, _) = derivatives.unwrap(primals)
-    outcome = plan.choice.run_loop(functools.partial(_losses, plan), operands, counted)
+    outcome = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
     return outcome, (operands, counted, derivatives.pack_flags(wanted))
 
 
-def _per_token_backward(plan: Plan, residuals: Any, cotangents: Outcome) -> tuple[Any, ...]:
+def _per_token_backward(
+    options: LoopOptions, residuals: Any, cotangents: Outcome
+) -> tuple[Any, ...]:
     operands, counted, flags = residuals
     wanted = derivatives.unpack_flags(flags)
-    loop = functools.partial(_losses_and_gradients, plan, wanted)
+    loop = functools.partial(_losses_and_gradients, options, wanted)
     weights = derivatives.instantiate(cotangents.losses)
-    _, found = plan.choice.run_loop(loop, operands, counted, weights)
+    _, found = options.choice.run_loop(loop, operands, counted, weights)
     return _finish(operands, counted, wanted, found), None
 
 
 _per_token.defvjp(_per_token_forward, _per_token_backward, symbolic_zeros=True)
 
 
-def _finish(operands: Operands, counted: jax.Array, wanted: Any, found: _Found) -> Any:
+def _finish(operands: LossInputs, counted: jax.Array, wanted: Any, found: _Found) -> Any:
     (hidden, projection, extras), (d_head, d_extras, matrix) = operands, found
     # Put back in order only now, so that this fuses with the scaling and the cast.
     d_head = d_head._replace(hidden=restore(counted, d_head.hidden))
     d_extras = d_extras._replace(per_token=restore(counted, d_extras.per_token))
     like = derivatives.select(extras, wanted.extras)
     d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
-    d_hidden, d_projection = d_head.finish(hidden, projection, Wanted.of(*wanted[:2]), matrix)
+    d_hidden, d_projection = d_head.finish(
+        hidden, projection, WantedGradients.of(*wanted[:2]), matrix
+    )
     changes: dict[str, Any] = {"hidden": d_hidden, "projection": d_projection, "extras": d_extras}
     return operands._replace(**changes)
 
 
 def _set_up(
-    plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array
-) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], Operands]]:
+    options: LoopOptions, gpu: Gpu | None, operands: LossInputs, counted: jax.Array
+) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], LossInputs]]:
     backend, dtype = backend_for(gpu), operands.hidden.dtype
     projection = operands.projection.prepared(dtype, backend.alignment)
-    rows = plan.loss.chunk_rows(backend, operands)
+    rows = options.loss.chunk_rows(backend, operands)
 
-    def operands_of(chunk: Chunk) -> Operands:
+    def operands_of(chunk: Chunk) -> LossInputs:
         extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))
-        return Operands(chunk.take(operands.hidden), projection, extras)
+        return LossInputs(chunk.take(operands.hidden), projection, extras)
 
     return (
         backend,
         projection,
-        Schedule.of(counted, rows, plan.lockstep, plan.loss.span),
+        Schedule.of(counted, rows, options.lockstep, options.loss.span),
         operands_of,
     )
 
 
-def _losses(plan: Plan, gpu: Gpu | None, operands: Operands, counted: jax.Array) -> Outcome:
-    backend, _, schedule, operands_of = _set_up(plan, gpu, operands, counted)
+def _losses(
+    options: LoopOptions, gpu: Gpu | None, operands: LossInputs, counted: jax.Array
+) -> Outcome:
+    backend, _, schedule, operands_of = _set_up(options, gpu, operands, counted)
 
     def step(_: None, chunk: Chunk) -> tuple[None, Outcome]:
-        return None, plan.loss.evaluate(backend, operands_of(chunk), chunk.counted)
+        return None, options.loss.evaluate(backend, operands_of(chunk), chunk.counted)
 
     return restore(counted, schedule.scan(step, lambda: None)[1])
 
@@ -261,21 +267,26 @@ class _Sums(NamedTuple):
 
 
 def _losses_and_gradients(
-    plan: Plan,
+    options: LoopOptions,
     wanted: Any,
     gpu: Gpu | None,
-    operands: Operands,
+    operands: LossInputs,
     counted: jax.Array,
     weights: jax.Array,
 ) -> tuple[Outcome, _Found]:
-    backend, projection, schedule, operands_of = _set_up(plan, gpu, operands, counted)
-    head_wanted, keeps_matrix = Wanted.of(*wanted[:2]), _keeps_matrix(plan, operands, wanted)
+    backend, projection, schedule, operands_of = _set_up(options, gpu, operands, counted)
+    head_wanted, keeps_matrix = (
+        WantedGradients.of(*wanted[:2]),
+        _keeps_matrix(options, operands, wanted),
+    )
     summed = head_wanted._replace(weight=False) if keeps_matrix else head_wanted
 
     def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
         inputs = operands_of(chunk)
         chunk_weights = tokens.keep(chunk.counted, chunk.take(weights))
-        pullback = plan.loss.pull_back(backend, inputs, chunk.counted, chunk_weights, wanted.extras)
+        pullback = options.loss.pull_back(
+            backend, inputs, chunk.counted, chunk_weights, wanted.extras
+        )
         head, unit = _make_room(sums.head, sums.unit, pullback.bounds)
         gradient = pullback.write(None if unit is None else 1 / unit)
         d_rows = None
@@ -309,7 +320,7 @@ def _losses_and_gradients(
     matrix = None
     if keeps_matrix:
         # On another platform, XLA's matrix must have the shape of the kernels'.
-        extra = -projection.columns % backend_for(plan.choice.gpu).alignment
+        extra = -projection.columns % backend_for(options.choice.gpu).alignment
         d_head, matrix = (
             d_head._replace(weight=factors[0]),
             jnp.pad(factors[1], ((0, 0), (0, extra))),

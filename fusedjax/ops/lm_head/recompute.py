@@ -18,13 +18,13 @@ from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import gradients
 from fusedjax.ops.lm_head.backends import ScoreGradient, backend_for
-from fusedjax.ops.lm_head.gradients import HeadGradients, Wanted
+from fusedjax.ops.lm_head.gradients import HeadGradients, WantedGradients
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
 from fusedjax.ops.lm_head.sweep import Sweep
 from fusedjax.ops.log_probs.softmax import (
     Coefficients,
-    Needs,
+    OptionalStatistics,
     Softmax,
     Statistics,
     statistics_cotangents,
@@ -41,43 +41,47 @@ _WHOLE_BYTES = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class RecomputeOptions:
     """The static half of a call."""
 
-    needs: Needs
+    needs: OptionalStatistics
     choice: Choice
     chunk_size: int | None
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def head_statistics(
-    plan: Plan, hidden: jax.Array, projection: Projection, labels: jax.Array
+    options: RecomputeOptions, hidden: jax.Array, projection: Projection, labels: jax.Array
 ) -> Statistics:
     """Returns the statistics of each token's logits, and 0 where the label is negative."""
     own, labels = projection.vocab.vary((hidden, projection), labels)
-    return _statistics(plan, *own, labels)
+    return _statistics(options, *own, labels)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _statistics(
-    plan: Plan, hidden: jax.Array, projection: Projection, labels: jax.Array
+    options: RecomputeOptions, hidden: jax.Array, projection: Projection, labels: jax.Array
 ) -> Statistics:
-    loop = functools.partial(_softmax, plan)
-    return plan.choice.run_loop(loop, hidden, projection, labels).statistics()
+    loop = functools.partial(_softmax, options)
+    return options.choice.run_loop(loop, hidden, projection, labels).statistics()
 
 
-def _forward(plan: Plan, *primals: Any) -> tuple[Statistics, Any]:
+def _forward(options: RecomputeOptions, *primals: Any) -> tuple[Statistics, Any]:
     inputs, wanted = derivatives.unwrap(primals)
-    softmax = plan.choice.run_loop(functools.partial(_softmax, plan), *inputs)
-    return softmax.statistics(), (inputs, softmax, derivatives.pack_flags(Wanted.of(*wanted[:2])))
+    softmax = options.choice.run_loop(functools.partial(_softmax, options), *inputs)
+    return softmax.statistics(), (
+        inputs,
+        softmax,
+        derivatives.pack_flags(WantedGradients.of(*wanted[:2])),
+    )
 
 
-def _backward(plan: Plan, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
+def _backward(options: RecomputeOptions, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
     (hidden, projection, labels), softmax, wanted = residuals
     cotangents = statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
-    loop = functools.partial(_gradients, plan, derivatives.unpack_flags(wanted))
-    return *plan.choice.run_loop(
+    loop = functools.partial(_gradients, options, derivatives.unpack_flags(wanted))
+    return *options.choice.run_loop(
         loop, hidden, projection, labels, coefficients.only(labels >= 0)
     ), None
 
@@ -86,16 +90,20 @@ _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _softmax(
-    plan: Plan, gpu: Gpu | None, hidden: jax.Array, projection: Projection, labels: jax.Array
+    options: RecomputeOptions,
+    gpu: Gpu | None,
+    hidden: jax.Array,
+    projection: Projection,
+    labels: jax.Array,
 ) -> Softmax:
     backend = backend_for(gpu)
     prepared = projection.prepared(hidden.dtype, backend.alignment)
     # The Triton kernel keeps no logits. XLA's get half of the usual room.
     bytes_per_row = 0 if gpu else 2 * prepared.columns * wide_dtype(hidden.dtype).itemsize
-    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row))
+    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, options.chunk_size, bytes_per_row))
 
     def step(_: None, chunk: Chunk) -> tuple[None, Softmax]:
-        return None, backend.softmax(prepared, *chunk.take((hidden, labels)), plan.needs)
+        return None, backend.softmax(prepared, *chunk.take((hidden, labels)), options.needs)
 
     return restore(labels >= 0, schedule.scan(step, lambda: None)[1])
 
@@ -114,7 +122,7 @@ def _is_short(schedule: Schedule, prepared: Projection) -> bool:
 
 
 def _from_matrix(
-    wanted: Wanted,
+    wanted: WantedGradients,
     hidden: jax.Array,
     projection: Projection,
     prepared: Projection,
@@ -134,8 +142,8 @@ def _from_matrix(
 
 
 def _gradients(
-    plan: Plan,
-    wanted: Wanted,
+    options: RecomputeOptions,
+    wanted: WantedGradients,
     gpu: Gpu | None,
     hidden: jax.Array,
     projection: Projection,
@@ -145,10 +153,10 @@ def _gradients(
     backend, wide, axes = backend_for(gpu), wide_dtype(hidden.dtype), varying.axes_of(hidden)
     prepared = projection.prepared(hidden.dtype, backend.alignment)
     size = _block_columns(prepared.columns, hidden.shape[1])
-    bytes_per_row = 2 * size * backend.bytes_per_logit(hidden.dtype, Needs())
+    bytes_per_row = 2 * size * backend.bytes_per_logit(hidden.dtype, OptionalStatistics())
     most = _LONG_CHUNK if labels.size > 1.5 * _LONG_CHUNK else _LONG_CHUNK // 2
     schedule = Schedule.of(
-        labels >= 0, chunk_rows(labels.size, plan.chunk_size, bytes_per_row, most)
+        labels >= 0, chunk_rows(labels.size, options.chunk_size, bytes_per_row, most)
     )
     unit = gradients.float16_unit(coefficients.bound()) if hidden.dtype == jnp.float16 else None
     coefficients = coefficients.times(None if unit is None else 1 / unit)

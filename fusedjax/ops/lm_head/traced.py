@@ -13,7 +13,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import one_pass
 from fusedjax.ops.lm_head.backends import Backend, ScoreGradient
-from fusedjax.ops.lm_head.one_pass import Extras, Operands, Outcome, Pullback
+from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.schedule import chunk_rows
 
 OfLogits = Callable[[jax.Array, Extras], Outcome]
@@ -21,7 +21,7 @@ OfLogits = Callable[[jax.Array, Extras], Outcome]
 
 def run(
     function: Callable[..., Outcome],
-    operands: Operands,
+    operands: LossInputs,
     counted: jax.Array,
     choice: Choice,
     chunk_size: int | None,
@@ -47,21 +47,23 @@ def run(
         loss, constants = _trace(function, operands, size)
     operands = operands._replace(extras=operands.extras._replace(shared=constants))
     lockstep = _axes_summed_in_the_loop(constants, varying.axes_of(counted))
-    plan = one_pass.Plan(loss, choice, lockstep)
+    options = one_pass.LoopOptions(loss, choice, lockstep)
 
     if is_summed and not lockstep:
-        return one_pass.total_loss(plan, operands, counted, counted.astype(wide))
-    losses, report = one_pass.token_losses(plan, _lend_a_row(operands, counted, lockstep), counted)
+        return one_pass.total_loss(options, operands, counted, counted.astype(wide))
+    losses, report = one_pass.token_losses(
+        options, _lend_a_row(operands, counted, lockstep), counted
+    )
     return losses.sum() if is_summed else losses, report
 
 
-def evaluate(function: OfLogits, backend: Backend, chunk: Operands) -> Outcome:
+def evaluate(function: OfLogits, backend: Backend, chunk: LossInputs) -> Outcome:
     """Returns `function(logits, extras)`."""
     return function(_logits(_scaled_scores(backend, chunk), chunk), chunk.extras)
 
 
 def pull_back(
-    function: OfLogits, backend: Backend, chunk: Operands, weights: jax.Array, wanted: Extras
+    function: OfLogits, backend: Backend, chunk: LossInputs, weights: jax.Array, wanted: Extras
 ) -> Pullback:
     """Differentiates the weighted sum of the losses that `function(logits, extras)` gives."""
 
@@ -82,11 +84,11 @@ def pull_back(
     return Pullback(outcome, d_extras, jnp.abs(d_scaled).max(axis=1), write)
 
 
-def _scaled_scores(backend: Backend, chunk: Operands) -> jax.Array:
+def _scaled_scores(backend: Backend, chunk: LossInputs) -> jax.Array:
     return chunk.projection.transform.scaled(backend.scores(chunk.projection, chunk.hidden))
 
 
-def _logits(scaled: jax.Array, chunk: Operands) -> jax.Array:
+def _logits(scaled: jax.Array, chunk: LossInputs) -> jax.Array:
     vocab = chunk.projection.vocab
     return vocab.fill_padding(chunk.projection.transform.capped(scaled[:, : vocab.width]), -jnp.inf)
 
@@ -100,16 +102,16 @@ class _TracedLoss:
     rows: int
     span: int = 1
 
-    def chunk_rows(self, backend: Backend, operands: Operands) -> int:
+    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
         return self.rows
 
-    def evaluate(self, backend: Backend, chunk: Operands, counted: jax.Array) -> Outcome:
+    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
         return evaluate(self._of_logits, backend, chunk)
 
     def pull_back(
         self,
         backend: Backend,
-        chunk: Operands,
+        chunk: LossInputs,
         counted: jax.Array,
         weights: jax.Array,
         wanted: Extras,
@@ -123,7 +125,7 @@ class _TracedLoss:
 
 
 def _trace(
-    function: Callable[..., Outcome], operands: Operands, size: int
+    function: Callable[..., Outcome], operands: LossInputs, size: int
 ) -> tuple[_TracedLoss, list[jax.Array]]:
     """Traces `function` on one chunk, and returns it apart from all that it closes over."""
     wide, vocab = wide_dtype(operands.hidden.dtype), operands.projection.vocab
@@ -154,7 +156,7 @@ def _axes_summed_in_the_loop(
     return frozenset().union(*(axes - varying.axes_of(each) for each in traced))
 
 
-def _lend_a_row(operands: Operands, counted: jax.Array, axes: varying.AxisNames) -> Operands:
+def _lend_a_row(operands: LossInputs, counted: jax.Array, axes: varying.AxisNames) -> LossInputs:
     """Gives a shard with no counted token another's, to fill the chunks that it cannot skip."""
     if not axes:
         return operands

@@ -16,7 +16,7 @@ from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice, Implementation, choose
 from fusedjax.ops.log_probs.softmax import (
     Coefficients,
-    Needs,
+    OptionalStatistics,
     Softmax,
     Statistics,
     statistics_cotangents,
@@ -106,7 +106,10 @@ def _log_probs(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
     transform = Transform.of(1.0, None, temperature, wide_dtype(rows.dtype))
-    choice, needs = choose(implementation, rows.dtype, matmul=False), Needs(entropy=return_entropy)
+    choice, needs = (
+        choose(implementation, rows.dtype, matmul=False),
+        OptionalStatistics(entropy=return_entropy),
+    )
     result = logits_statistics(choice, needs, vocab, rows, flat_labels, transform)
     return log_prob_outputs(layout, result)
 
@@ -135,7 +138,7 @@ def logits_as_rows(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def logits_statistics(
     choice: Choice,
-    needs: Needs,
+    needs: OptionalStatistics,
     vocab: Vocabulary,
     raw: jax.Array,
     labels: jax.Array,
@@ -149,7 +152,7 @@ def logits_statistics(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _statistics(
     choice: Choice,
-    needs: Needs,
+    needs: OptionalStatistics,
     vocab: Vocabulary,
     raw: jax.Array,
     labels: jax.Array,
@@ -161,7 +164,7 @@ def _statistics(
 
 
 def _forward(
-    choice: Choice, needs: Needs, vocab: Vocabulary, *primals: Any
+    choice: Choice, needs: OptionalStatistics, vocab: Vocabulary, *primals: Any
 ) -> tuple[Statistics, Any]:
     (raw, labels, transform), (_, _, wanted) = derivatives.unwrap(primals)
     refuse_cap_gradient(wanted.cap)
@@ -176,7 +179,11 @@ def _forward(
 
 
 def _backward(
-    choice: Choice, needs: Needs, vocab: Vocabulary, residuals: Any, cotangents: Statistics
+    choice: Choice,
+    needs: OptionalStatistics,
+    vocab: Vocabulary,
+    residuals: Any,
+    cotangents: Statistics,
 ) -> Any:
     raw, labels, transform, softmax, flag = residuals
     cotangents = statistics_cotangents(cotangents)
@@ -194,7 +201,7 @@ _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _softmax(
-    needs: Needs,
+    needs: OptionalStatistics,
     vocab: Vocabulary,
     gpu: Gpu | None,
     raw: jax.Array,

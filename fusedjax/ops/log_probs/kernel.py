@@ -20,7 +20,7 @@ from fusedjax.ops.log_probs.kernel_tile import (
     to_logits,
 )
 from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import Coefficients, Needs, Partials, Softmax
+from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Partials, Softmax
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
@@ -99,7 +99,7 @@ def softmax(
     logits: StoredLogits,
     labels: jax.Array,
     transform: Transform,
-    needs: Needs,
+    needs: OptionalStatistics,
     vocab: Vocabulary,
 ) -> Softmax:
     """Reduces each row of `transform.logits(logits)`. Rows with a negative label are not read."""
@@ -111,14 +111,20 @@ def normalizer(
     gpu: Gpu, logits: StoredLogits, labels: jax.Array, gain: jax.Array | None
 ) -> Normalizer:
     """The same for this shard's logsumexp alone, so a label may lie past its columns."""
-    partials, label_logit = _reduce(gpu, logits, labels, Transform(gain, None), Needs())
+    partials, label_logit = _reduce(
+        gpu, logits, labels, Transform(gain, None), OptionalStatistics()
+    )
     return Normalizer.of_partials(
         partials, jnp.where(labels < logits.vocab_size, label_logit, -jnp.inf)
     )
 
 
 def _reduce(
-    gpu: Gpu, logits: StoredLogits, labels: jax.Array, transform: Transform, needs: Needs
+    gpu: Gpu,
+    logits: StoredLogits,
+    labels: jax.Array,
+    transform: Transform,
+    needs: OptionalStatistics,
 ) -> tuple[Partials, jax.Array]:
     blocks = Blocks.of(gpu, logits, skips_padding=True)
     results = blocks.launch(_logits_statistics_kernel, gpu, num_warps=2)(

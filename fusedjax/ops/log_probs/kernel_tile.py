@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fusedjax.ops.log_probs import softmax
-from fusedjax.ops.log_probs.softmax import Coefficients, Needs, Partials
+from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Partials
 
 BANNED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
@@ -21,7 +21,9 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
 
 
-def partial_outputs(tiles: int, rows: int, needs: Needs) -> dict[str, jax.ShapeDtypeStruct | None]:
+def partial_outputs(
+    tiles: int, rows: int, needs: OptionalStatistics
+) -> dict[str, jax.ShapeDtypeStruct | None]:
     """Returns the outputs of a kernel that reduces tiles."""
     plane = jax.ShapeDtypeStruct((tiles, rows), jnp.float32)
     return {

@@ -19,7 +19,7 @@ from fusedjax.ops.log_probs.vocabulary import Vocabulary
 LOG_FLOOR = -1000.0
 
 
-class Needs(NamedTuple):
+class OptionalStatistics(NamedTuple):
     """Which of the optional statistics to compute."""
 
     entropy: bool = False
@@ -107,7 +107,7 @@ class Softmax(NamedTuple):
 
     @classmethod
     def of_logits(
-        cls, logits: jax.Array, labels: jax.Array, needs: Needs, vocab: Vocabulary
+        cls, logits: jax.Array, labels: jax.Array, needs: OptionalStatistics, vocab: Vocabulary
     ) -> Self:
         """Reduces whole rows with XLA."""
         columns = vocab.columns(labels)

@@ -30,7 +30,7 @@ def test_more_tiles_than_multiprocessors(api, features, tied):
 
 def test_the_kernels_that_other_cards_get(monkeypatch):
     monkeypatch.setattr(hardware.Gpu, "has_descriptors", False)
-    monkeypatch.setattr("fusedjax.ops.matmul.kernel._tile_shape", lambda *_: (128, 128, 32, 8, 3))
+    monkeypatch.setattr("fusedjax._runtime.tiles.TABLE", [])
     # No other test has these sizes, so no cached trace can stand in.
     problem = make_problem(jnp.bfloat16, shape=(301,), features=136, vocab=5000)
     assert_parity(Api("triton"), functools.partial(every_route, False), *problem)
