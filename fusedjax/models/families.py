@@ -1,40 +1,48 @@
-"""Which classes serve each `model_type` of a config."""
+"""The table of families, and the model that a config asks for."""
 
+import pkgutil
 from typing import Any
 
 import jax
 from flax import nnx
 
 from fusedjax._base.settings import Settings
+from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.origin import Origin
-from fusedjax.models.llama import config as llama_config
-from fusedjax.models.llama.config import FULL, LlamaConfig
-from fusedjax.models.llama.model import Llama
-from fusedjax.models.qwen3_5 import config as qwen3_5_config
-from fusedjax.models.qwen3_5.model import Qwen35
+from fusedjax.models._common.origin import OriginalFiles
 
-_MODELS: dict[str, type[Decoder]] = {
-    **dict.fromkeys(llama_config.FAMILIES, Llama),
-    **dict.fromkeys(qwen3_5_config.ARCHITECTURES, Qwen35),
-}
+# Each family's subclass of `Decoder`. Its config lists the values of `model_type` that it serves.
+FAMILIES = (
+    "fusedjax.models.llama.model:Llama",
+    "fusedjax.models.qwen3_5.model:Qwen35",
+)
 
 
-def read_config(settings: Settings) -> LlamaConfig:
-    """Reads a config.json's dictionary, and rejects what no model implements."""
-    return _model_class(settings)._CONFIG.from_settings(settings)
+def model_class(settings: Settings) -> type[Decoder]:
+    """Returns the class that serves a config.json's dictionary."""
+    classes = map(pkgutil.resolve_name, FAMILIES)
+    served = {name: each for each in classes for name in each._CONFIG.MODEL_TYPES}
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str) or model_type not in served:
+        raise ValueError(
+            f"The config's `model_type` must be one of {', '.join(map(repr, served))}. "
+            f"Received {model_type!r}. The losses work with any model of your own."
+        )
+    return served[model_type]
 
 
-def build(origin: Origin, **options: Any) -> Decoder:
+def read_config(settings: Settings) -> DecoderConfig:
+    """Reads a checkpoint's config.json, and rejects what no model implements."""
+    config_class = model_class(settings)._CONFIG
+    return config_class.from_settings(config_class.with_default_sizes(settings))
+
+
+def build(origin: OriginalFiles, **options: Any) -> Decoder:
     """Returns a model with random weights."""
-    model = _model_class(origin.settings)(origin, **options)
-    for layer, kind in zip(model.layers, model.config.layer_types, strict=True):
-        if kind == FULL:
-            layer.self_attn.window = None
-    return model
+    return model_class(origin.settings)(origin, **options)
 
 
-def build_abstract(origin: Origin, **options: Any) -> Decoder:
+def build_abstract(origin: OriginalFiles, **options: Any) -> Decoder:
     """Returns a model whose parameters have only shapes and dtypes."""
     return nnx.eval_shape(lambda: build(origin, **options, rngs=_SameKey()))
 
@@ -47,13 +55,3 @@ class _SameKey(nnx.Rngs):
 
     def params(self) -> jax.Array:
         return self.only_key
-
-
-def _model_class(settings: Settings) -> type[Decoder]:
-    model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _MODELS:
-        raise ValueError(
-            f"The config's `model_type` must be one of {', '.join(map(repr, _MODELS))}. "
-            f"Received {model_type!r}. The losses work with any model of your own."
-        )
-    return _MODELS[model_type]

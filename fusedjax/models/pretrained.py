@@ -1,5 +1,6 @@
 """The public ways to build, load and save a model."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping
@@ -20,9 +21,8 @@ from fusedjax.models import families
 from fusedjax.models._checkpoint import hub, matching, overwriting, reading, weights, writing
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._checkpoint.one_writer import write_once
-from fusedjax.models._checkpoint.saved_config import saved_config
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.origin import Origin
+from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharding import ModelMesh, parameters_of
 
 
@@ -69,7 +69,7 @@ def from_config(
             "Pass `nnx.Rngs(seed)`."
         )
     try:
-        origin = Origin(json.dumps(dict(config), sort_keys=True))
+        origin = OriginalFiles(json.dumps(dict(config), sort_keys=True))
     except TypeError as error:
         raise TypeError(
             f"`config` must hold only what JSON can. {error}. Use Python's own numbers and strings."
@@ -112,7 +112,8 @@ def from_pretrained(
     require("safetensors", "Loading a checkpoint")
     folder = hub.locate(folder_or_hub_id, revision, check=_check_config)
     origin = _check_config(folder)
-    origin, tensors = matching.match(origin, reading.read_tensors(folder))
+    family = families.model_class(origin.settings)
+    origin, tensors = matching.match(family, origin, reading.read_tensors(folder))
     model = families.build_abstract(origin, **options)
     model.set_attributes(axes=axes)
     shardings = None if mesh is None else _shardings(model, mesh.with_devices())
@@ -153,12 +154,14 @@ def save_pretrained(
     template = families.build_abstract(origin, **_options(jnp.float32, jnp.float32, remat=False))
     stored = None if dtype is None else _float_dtype("dtype", dtype, is_on_host=True)
     tensors = weights.export_weights(model, template, stored)
-    settings = saved_config(origin, model.config, {each.dtype for each in tensors.values()})
+    widest = functools.reduce(jnp.promote_types, {each.dtype for each in tensors.values()})
+    settings = json.loads(origin.config_json)
+    model._CHECKPOINT.update_saved(settings, model.config, widest.name)
     for each in origin.carried:
         tensors[each.name] = weights.PendingTensor(len(each.data), each.dtype, each.read)
 
     def write(tensors: dict[str, weights.PendingTensor]) -> None:
-        overwriting.check_replaceable(folder, origin, model.config)
+        overwriting.check_replaceable(folder, origin, model.config, families.read_config)
         writing.write_checkpoint(folder, settings, tensors, origin)
 
     write_once(model, tensors, write)
@@ -172,9 +175,9 @@ def _shardings(model: Decoder, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedS
     }
 
 
-def _check_config(folder: Path) -> Origin:
+def _check_config(folder: Path) -> OriginalFiles:
     origin = reading.read_origin(folder)
-    families.read_config(matching.with_default_sizes(origin.settings))
+    families.read_config(origin.settings)
     return origin
 
 

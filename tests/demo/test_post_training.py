@@ -167,5 +167,5 @@ def test_a_small_qwen3_5_learns(demo):
         batches = tokens.batches(np.arange(700) % 7, 10, 2, 16)
         steps = [*training.train(model, optimizer, batches, training.fused_loss)]
         curve = [loss for _, loss in steps]
-    assert steps[-1][0].layers[0].is_linear
+    assert hasattr(steps[-1][0].layers[0], "linear_attn")
     assert np.mean(curve[-3:]) < np.mean(curve[:3]) - (0.05 if demo == "grpo" else 1)

@@ -3,73 +3,38 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from fusedjax.models import families
 from fusedjax.models._checkpoint.reading import StoredTensor
-from fusedjax.models._common.origin import CarriedTensor, Origin
-from fusedjax.models.llama.config import LlamaConfig
+from fusedjax.models._common.config import DecoderConfig
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.origin import CarriedTensor, OriginalFiles
 
 # By short name: a tensor's own, less the modules that wrapped the model when it was saved.
 Tensors = dict[str, StoredTensor]
 
 _WRAPPERS = re.compile(r"^((model|language_model|module|_orig_mod)\.)*")
-_MODULES = ("embed_tokens", "layers", "norm", "lm_head")
-_EMBEDDING, _HEAD, _TIED = "embed_tokens.weight", "lm_head.weight", "tie_word_embeddings"
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
 _NUMPY_FORMAT = re.compile(r"B?F16|F32|F64|BOOL|[IU]\d+")
 _COMPARED_ROWS = 4096
 _MISMATCH = "Check that the config and the weights come from the same model."
 
 
-def _sizes(vocabulary: int, intermediate: int, heads: int = 32) -> dict[str, int]:
-    shared = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": heads}
-    return shared | {"vocab_size": vocabulary, "intermediate_size": intermediate}
-
-
-# What transformers assumes for an absent size. Only a checkpoint has tensors to check these by.
-_DEFAULT_SIZES = {
-    "llama": _sizes(32_000, 11_008),
-    "mistral": _sizes(32_000, 14_336),
-    "qwen2": _sizes(151_936, 22_016),
-    "qwen3": _sizes(151_936, 22_016),
-    "qwen3_5_text": _sizes(248_320, 12_288, heads=16),
-}
-_DEFAULT_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
-
-
-def with_default_sizes(settings: dict[str, Any]) -> dict[str, Any]:
-    """Returns a checkpoint's config, with the sizes that it leaves to transformers."""
-    if settings.get("model_type") != "qwen3_5":
-        return _DEFAULT_SIZES.get(str(settings.get("model_type")), {}) | settings
-    defaults = {"text_config": _DEFAULT_SIZES["qwen3_5_text"], "vision_config": _DEFAULT_TOWER}
-    sections = {name: settings.get(name) or {} for name in defaults}
-    return settings | {
-        name: defaults[name] | each for name, each in sections.items() if isinstance(each, dict)
-    }
-
-
-def match(origin: Origin, stored: dict[str, StoredTensor]) -> tuple[Origin, Tensors]:
+def match(
+    family: type[Decoder], origin: OriginalFiles, stored: dict[str, StoredTensor]
+) -> tuple[OriginalFiles, Tensors]:
     """Returns the origin of the model that the tensors make, and those that are its parameters."""
-    settings = with_default_sizes(origin.settings)
-    is_multimodal = settings["model_type"] == "qwen3_5"
-    own, others = _own_and_others(stored, (*_MODULES, "visual") if is_multimodal else _MODULES)
-    if is_multimodal:
-        lacks_tower = not any(name.startswith("visual.") for name in own)
-        if lacks_tower != bool(settings.get("language_model_only")):
-            settings["language_model_only"] = lacks_tower
-    config = families.read_config(settings)
+    settings, checkpoint = family._CONFIG.with_default_sizes(origin.settings), family._CHECKPOINT
+    own, others = _own_and_others(stored, checkpoint.prefixes(settings["model_type"]))
+    checkpoint.correct(settings, own)
+    config = family._CONFIG.from_settings(settings)
     _check_formats(own, others)
-    _check_sizes(config, own)
-
-    # transformers' text class ties a multimodal checkpoint by the inner flag alone.
-    is_tied_inside = is_multimodal and settings["text_config"].get(_TIED) is True
-    may_be_tied = config.tie_word_embeddings or (is_tied_inside and _HEAD not in own)
-    if may_be_tied and _tie(own) != config.tie_word_embeddings:
-        settings[_TIED] = not config.tie_word_embeddings
+    _check_sizes(config, checkpoint.stacks(config), own)
+    if config.tie_word_embeddings and not _tie(own):
+        settings["tie_word_embeddings"] = False
 
     given = origin.settings
     corrections = {name: value for name, value in settings.items() if given.get(name) != value}
@@ -107,7 +72,7 @@ def listed(names: Iterable[str], most: int = 8) -> str:
 
 
 def _own_and_others(
-    stored: dict[str, StoredTensor], modules: tuple[str, ...]
+    stored: dict[str, StoredTensor], modules: Container[str]
 ) -> tuple[Tensors, list[StoredTensor]]:
     """A stray tensor inside one of the model's modules counts as its own, and so is refused."""
     own: Tensors = {}
@@ -136,13 +101,11 @@ def _check_formats(own: Tensors, others: list[StoredTensor]) -> None:
         )
 
 
-def _check_sizes(config: LlamaConfig, own: Tensors) -> None:
+def _check_sizes(config: DecoderConfig, stacks: dict[str, tuple[int, str]], own: Tensors) -> None:
     """Refuses a config that asks for more than the tensors hold, as building it may take long."""
     longest = max((size for each in own.values() for size in each.shape), default=0)
     widths = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim")
-    bounds = {"num_hidden_layers": (config.num_hidden_layers, _count(own, "layers."))}
-    if (vision := getattr(config, "vision", None)) is not None:
-        bounds["depth"] = vision.depth, _count(own, "visual.blocks.")
+    bounds = {name: (size, _count(own, f"{stack}.")) for name, (size, stack) in stacks.items()}
     bounds |= {name: (getattr(config, name), longest) for name in widths}
     for name, (size, most) in bounds.items():
         if size > most and (name not in widths or _EMBEDDING in own or _HEAD in own):

@@ -2,18 +2,20 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fusedjax.models import families
-from fusedjax.models._checkpoint import matching, reading
+from fusedjax.models._checkpoint import reading
 from fusedjax.models._checkpoint.reading import ADAPTER_CONFIG, CONFIG
 from fusedjax.models._checkpoint.staging import list_files
-from fusedjax.models._common.origin import Origin
-from fusedjax.models.llama.config import LlamaConfig
+from fusedjax.models._common.config import DecoderConfig
+from fusedjax.models._common.origin import OriginalFiles
 
 
-def check_replaceable(folder: Path, origin: Origin, config: LlamaConfig) -> None:
+def check_replaceable(
+    folder: Path, origin: OriginalFiles, config: DecoderConfig, read_config: Callable[[Any], Any]
+) -> None:
     """Refuses an adapter, and a config that the new weights would be wrong under, even briefly."""
     if not folder.exists():
         return
@@ -29,14 +31,14 @@ def check_replaceable(folder: Path, origin: Origin, config: LlamaConfig) -> None
     if CONFIG not in files:
         return
     try:
-        old = _read_config(reading.read_json(files[CONFIG]))
+        old = read_config(reading.read_json(files[CONFIG]))
     except ValueError:
         difference = "is not the config of a supported model"
     else:
         # A config that the tensors overruled on loading is overruled by the new ones too.
         loaded = json.loads(origin.config_json)
         saved = loaded | {"tie_word_embeddings": config.tie_word_embeddings}
-        if old == config or old in map(_read_config, (loaded, saved)):
+        if old == config or old in map(read_config, (loaded, saved)):
             return
         names = [field.name for field in dataclasses.fields(config) if field.compare]
         changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]
@@ -45,7 +47,3 @@ def check_replaceable(folder: Path, origin: Origin, config: LlamaConfig) -> None
         f"A save replaces only a checkpoint of the same architecture. {folder / CONFIG} "
         f"{difference}. Save to another folder, or delete that file first."
     )
-
-
-def _read_config(settings: dict[str, Any]) -> LlamaConfig:
-    return families.read_config(matching.with_default_sizes(settings))

@@ -12,7 +12,7 @@ import numpy as np
 from fusedjax.models._checkpoint import companions, pytorch_files
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._checkpoint.staging import list_files
-from fusedjax.models._common.origin import CarriedTensor, Origin
+from fusedjax.models._common.origin import CarriedTensor, OriginalFiles
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -47,7 +47,7 @@ class StoredTensor:
             return contents.get_slice(self.name)[part]
 
 
-def read_origin(folder: Path) -> Origin:
+def read_origin(folder: Path) -> OriginalFiles:
     """Returns the folder's config, and its files other than the weights."""
     files = list_files(folder)
     if ADAPTER_CONFIG in files:
@@ -62,7 +62,7 @@ def read_origin(folder: Path) -> Origin:
             "`save_pretrained` wrote."
         )
     config_json = json.dumps(read_json(files[CONFIG]), sort_keys=True)
-    return Origin(config_json, companions.read(files), side_files=_side_files(files))
+    return OriginalFiles(config_json, companions.read(files), side_files=_side_files(files))
 
 
 def _side_files(files: dict[str, Path]) -> tuple[CarriedTensor, ...]:

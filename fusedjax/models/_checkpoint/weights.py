@@ -13,10 +13,9 @@ from jax.sharding import NamedSharding
 from fusedjax.models._checkpoint.matching import check_shapes, listed
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.adapters import merged_projection
+from fusedjax.models._common.checkpoint_format import ParameterPath
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import on_host, parameters_of
-
-ParameterPath = tuple[Any, ...]
 
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
 
@@ -35,14 +34,15 @@ def load_weights(
     shardings: dict[ParameterPath, NamedSharding] | None = None,
 ) -> None:
     """Fills an abstract model from the tensors that `matching` found to be its own."""
-    parameters = _parameters(model)
+    parameters, short_name = dict(parameters_of(model)), model._CHECKPOINT.short_name
+    prefixes = model._CHECKPOINT.prefixes(model.origin.settings["model_type"])
     shapes = {
-        _short_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        short_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
         for path, parameter in parameters.items()
     }
-    check_shapes(tensors, shapes, functools.partial(_full_name, model))
+    check_shapes(tensors, shapes, functools.partial(_full_name, prefixes))
     for path, parameter in parameters.items():
-        tensor, is_transposed = tensors[_short_name(path)], path[-1] == "kernel"
+        tensor, is_transposed = tensors[short_name(path)], path[-1] == "kernel"
         if shardings is None:
             array = jnp.asarray(tensor.read(), parameter.dtype)
             parameter.set_value(array.T if is_transposed else array)
@@ -61,7 +61,8 @@ def export_weights(
     """
     tensors: dict[str, PendingTensor] = {}
     saved: set[int] = set()
-    for path, expected in _parameters(template).items():
+    prefixes = template._CHECKPOINT.prefixes(template.origin.settings["model_type"])
+    for path, expected in parameters_of(template):
         layer = _layer_at(model, template, path[:-1])
         is_projection = isinstance(functools.reduce(_child, path[:-1], template), nnx.Linear)
         array, variables = _read_parameter(layer, path, is_projection)
@@ -73,9 +74,9 @@ def export_weights(
         saved.update(map(id, variables))
         stored = np.dtype(variables[0].dtype if dtype is None else dtype)
         fetch = functools.partial(_fetch, layer, path, is_projection, stored)
-        name = _full_name(template, _short_name(path))
+        name = _full_name(prefixes, template._CHECKPOINT.short_name(path))
         tensors[name] = PendingTensor(array.size * stored.itemsize, stored, fetch)
-    extra = [_dotted(path) for path, value in _parameters(model).items() if id(value) not in saved]
+    extra = [_dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
     if extra:
         raise ValueError(
             f"A checkpoint has no place for these parameters: {listed(extra)}. Merge them into "
@@ -155,18 +156,8 @@ def _fetch(layer: Any, path: ParameterPath, is_projection: bool, dtype: np.dtype
     return stored
 
 
-def _parameters(model: nnx.Module) -> dict[ParameterPath, nnx.Param]:
-    return dict(parameters_of(model))
-
-
-def _short_name(path: ParameterPath) -> str:
-    name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
-    return _dotted((*path[:-1], name))
-
-
-def _full_name(model: Decoder, short_name: str) -> str:
-    prefixes = {"lm_head": "", "visual": "model."}
-    return prefixes.get(short_name.split(".")[0], f"{model.config.decoder_prefix}.") + short_name
+def _full_name(prefixes: dict[str, str], short_name: str) -> str:
+    return prefixes[short_name.split(".")[0]] + short_name
 
 
 def _dotted(path: ParameterPath) -> str:

@@ -22,7 +22,7 @@ from fusedjax.models._checkpoint.reading import (
     WEIGHTS,
 )
 from fusedjax.models._checkpoint.weights import PendingTensor
-from fusedjax.models._common.origin import Origin
+from fusedjax.models._common.origin import OriginalFiles
 
 # A save holds one shard in host memory.
 MAX_SHARD_BYTES = 4 * 2**30
@@ -31,7 +31,7 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 
 
 def write_checkpoint(
-    folder: Path, settings: dict[str, Any], tensors: dict[str, PendingTensor], origin: Origin
+    folder: Path, settings: dict[str, Any], tensors: dict[str, PendingTensor], origin: OriginalFiles
 ) -> None:
     """Writes the config, the weights and the origin's files, and clears what they make stale."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,7 @@
 """What a model remembers of the tokens that it has seen, and where new ones go."""
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from fusedjax._base.axes import Dims
 from fusedjax.models._common.sharding import ModelMesh, on_host
 
 
-class Placement(NamedTuple):
+class TokenSlots(NamedTuple):
     """Where one call's tokens go. Each array is `[batch, length]`.
 
     Attributes:
@@ -46,15 +46,6 @@ class Cache:
     positions: jax.Array
     max_length: int = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def empty(
-        cls, layers: tuple[Any, ...], batch: int, max_length: int, mesh: ModelMesh | None
-    ) -> Self:
-        """Returns a cache that has seen nothing."""
-        # Two arrays, since one buffer cannot be donated twice.
-        lengths, positions = zeros((batch,), jnp.int32, mesh), zeros((batch,), jnp.int32, mesh)
-        return cls(layers, lengths, positions, max_length)
-
 
 def zeros(shape: tuple[int, ...], dtype: Any, mesh: ModelMesh | None) -> jax.Array:
     """Returns a leaf of an empty cache."""
@@ -80,7 +71,7 @@ def check_room(cache: Cache, length: int, segment_ids: np.ndarray | None) -> Non
 
 def place(
     cache: Cache, length: int, segment_ids: jax.Array | None, positions: jax.Array | None
-) -> Placement:
+) -> TokenSlots:
     """Puts each row's next tokens straight after those that the cache holds."""
     shape = len(cache.lengths), length
     is_real = jnp.ones(shape, bool) if segment_ids is None else segment_ids != 0
@@ -96,16 +87,16 @@ def place(
         raise _overflow(cache, int(slots.max()) + 1)
     if segment_ids is not None:
         is_refused |= other_sequences(segment_ids)
-    return Placement(slots, positions.astype(jnp.int32), is_refused)
+    return TokenSlots(slots, positions.astype(jnp.int32), is_refused)
 
 
-def advance(cache: Cache, placement: Placement, layers: tuple[Any, ...]) -> Cache:
+def advance(cache: Cache, placed: TokenSlots, layers: tuple[Any, ...]) -> Cache:
     """Returns the cache after the placed tokens, given the layers' new states."""
-    is_real = placement.slots >= 0
+    is_real = placed.slots >= 0
     lengths = cache.lengths + is_real.sum(1, dtype=jnp.int32)
-    is_last = is_real & (placement.slots == lengths[:, None] - 1)
+    is_last = is_real & (placed.slots == lengths[:, None] - 1)
     # An image's last token lies in its last row and column, and text goes on from the larger.
-    latest = placement.positions if placement.positions.ndim == 2 else placement.positions.max(2)
+    latest = placed.positions if placed.positions.ndim == 2 else placed.positions.max(2)
     following = jnp.where(is_last, latest + 1, 0).sum(1, dtype=jnp.int32)
     positions = jnp.where(is_real.any(1), following, cache.positions)
     return Cache(layers, lengths, positions, cache.max_length)

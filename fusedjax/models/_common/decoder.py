@@ -1,6 +1,6 @@
-"""What every family's model shares: its call, its cache and its head."""
+"""The decoder's call, its cache and its head. A family's subclass says which layers it has."""
 
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,21 @@ from fusedjax.models._common import cache as caching
 from fusedjax.models._common import initial_values, inputs, parameter_roles
 from fusedjax.models._common.adapters import merged_projection
 from fusedjax.models._common.cache import Cache
-from fusedjax.models._common.inputs import Inputs
-from fusedjax.models._common.origin import Origin
-from fusedjax.models._common.parts import Layout, Parts
-from fusedjax.models._common.remat import rematerialised
+from fusedjax.models._common.checkpoint_format import CheckpointFormat
+from fusedjax.models._common.config import DecoderConfig
+from fusedjax.models._common.inputs import Inputs, SequenceLayout, VisionInputs
+from fusedjax.models._common.layers.factory import LayerFactory
+from fusedjax.models._common.layers.remat import rematerialised
+from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharded_embedding import embed
-from fusedjax.models._common.sharding import ModelMesh, Rules, keep_split
-from fusedjax.models.llama.config import LlamaConfig
-from fusedjax.models.qwen3_5.vision_inputs import Vision
+from fusedjax.models._common.sharding import ModelMesh, SplitRules, keep_split
+
+
+class _CallOptions(TypedDict, total=False):
+    segment_ids: ArrayLike | None
+    positions: ArrayLike | None
+    embeddings: ArrayLike | None
+    vision: VisionInputs | None
 
 
 class Decoder(nnx.Module):
@@ -36,15 +43,15 @@ class Decoder(nnx.Module):
         axes: Which axes of a mesh split its tokens and parameters.
     """
 
-    layers: nnx.List
-    norm: Any
-    _CONFIG: ClassVar[Any] = LlamaConfig
-    _PARTS = Parts
+    _CONFIG: ClassVar[type[DecoderConfig]]
+    _CHECKPOINT = CheckpointFormat()
+    _FACTORY = LayerFactory
+    _SPLIT_RULES = parameter_roles.SHARED
     _POSITION_KINDS = 1
 
     def __init__(
         self,
-        origin: Origin,
+        origin: OriginalFiles,
         *,
         dtype: np.dtype,
         param_dtype: np.dtype,
@@ -55,16 +62,16 @@ class Decoder(nnx.Module):
         config, mesh = self._CONFIG.from_settings(origin.settings), ModelMesh.of(axes)
         normal = nnx.initializers.normal if mesh is None else initial_values.deferred_normal
         initializer = normal(config.initializer_range)
-        parts = self._PARTS(config, dtype, param_dtype, axes, initializer, rngs)
+        factory = self._FACTORY(config, dtype, param_dtype, axes, initializer, rngs)
         self.axes = axes
         self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
-        self.embed_tokens = parts.embed()
-        self._make_layers(parts)
-        self.lm_head = (
-            None
-            if config.tie_word_embeddings
-            else parts.linear(config.hidden_size, config.vocab_size, use_bias=False)
-        )
+        self.embed_tokens = factory.embed(config.vocab_size, config.hidden_size)
+        indices = range(config.num_hidden_layers)
+        self.layers = nnx.List(self._make_layer(factory, index) for index in indices)
+        self.norm = factory.norm(config.hidden_size)
+        self._make_towers(factory)
+        is_tied = config.tie_word_embeddings
+        self.lm_head = None if is_tied else factory.linear(config.hidden_size, config.vocab_size)
         if mesh is not None:
             initial_values.place(self, mesh, self._rules(mesh))
 
@@ -81,32 +88,19 @@ class Decoder(nnx.Module):
         batch = checks.size("batch", batch, least=0)
         max_length = checks.size("max_length", max_length)
         mesh = self._mesh()
-        sizes = batch, max_length, self.dtype, mesh
-        states = tuple(each.init_state(*sizes) for each in self.layers)
-        return Cache.empty(states, batch, max_length, mesh)
+        states = tuple(each.init_state(batch, max_length, self.dtype, mesh) for each in self.layers)
+        # Two arrays, since one buffer cannot be donated twice.
+        lengths, positions = (caching.zeros((batch,), jnp.int32, mesh) for _ in range(2))
+        return Cache(states, lengths, positions, max_length)
 
     @overload
     def __call__(
-        self,
-        tokens: ArrayLike | None = None,
-        *,
-        segment_ids: ArrayLike | None = None,
-        positions: ArrayLike | None = None,
-        embeddings: ArrayLike | None = None,
-        vision: Vision | None = None,
-        cache: None = None,
+        self, tokens: ArrayLike | None = None, *, cache: None = None, **inputs: Unpack[_CallOptions]
     ) -> jax.Array: ...
 
     @overload
     def __call__(
-        self,
-        tokens: ArrayLike | None = None,
-        *,
-        segment_ids: ArrayLike | None = None,
-        positions: ArrayLike | None = None,
-        embeddings: ArrayLike | None = None,
-        vision: Vision | None = None,
-        cache: Cache,
+        self, tokens: ArrayLike | None = None, *, cache: Cache, **inputs: Unpack[_CallOptions]
     ) -> tuple[jax.Array, Cache]: ...
 
     def __call__(
@@ -116,7 +110,7 @@ class Decoder(nnx.Module):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         embeddings: ArrayLike | None = None,
-        vision: Vision | None = None,
+        vision: VisionInputs | None = None,
         cache: Cache | None = None,
     ) -> jax.Array | tuple[jax.Array, Cache]:
         """Returns the final hidden states, `[..., length, hidden_size]`, and any cache's successor.
@@ -153,25 +147,32 @@ class Decoder(nnx.Module):
             hidden, cache = mesh.call(Decoder._forward, self, self._rules(mesh), dims, given, cache)
         return hidden if cache is None else (hidden, cache)
 
-    def _make_layers(self, parts: Parts) -> None:
-        """Sets `layers` and `norm`."""
+    def _make_layer(self, factory: LayerFactory, index: int) -> Any:
+        """Returns a module with the `__call__` and the `init_state` of a `DecoderLayer`."""
         raise NotImplementedError
 
-    def _checked_vision(self, vision: Any, given: Inputs) -> Vision:
+    def _make_towers(self, factory: LayerFactory) -> None:
+        """Sets any modules that embed other things than tokens."""
+
+    def _placeholder_ids(self) -> tuple[int, ...]:
+        """Returns the tokens that stand for a part of an image or a video."""
+        return ()
+
+    def _checked_vision(self, vision: Any, given: Inputs) -> VisionInputs:
         raise ValueError(
             f"`vision` needs a model with a vision tower. This is a {self.config.architecture}, "
             "which has none. Leave `vision` out."
         )
 
-    def _with_vision(self, x: jax.Array, vision: Vision, rows: Inputs) -> jax.Array:
+    def _with_vision(self, x: jax.Array, vision: VisionInputs, rows: Inputs) -> jax.Array:
         """Returns the embeddings, with those of the patches in the places of their placeholders."""
         raise NotImplementedError
 
     def _mesh(self, per_token: jax.Array | None = None) -> ModelMesh | None:
-        return ModelMesh.for_call(self, parameter_roles.RULES, per_token)
+        return ModelMesh.for_call(self, self._SPLIT_RULES, per_token)
 
-    def _rules(self, mesh: ModelMesh) -> Rules:
-        return parameter_roles.rules_on(mesh, self.config)
+    def _rules(self, mesh: ModelMesh) -> SplitRules:
+        return parameter_roles.on_mesh(self._SPLIT_RULES, mesh, self.config)
 
     def _forward(self, given: Inputs, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
         ids, segments, _, x, vision = rows = given.as_rows(self.axes)
@@ -199,9 +200,9 @@ class Decoder(nnx.Module):
         elif positions is None:
             index = jnp.arange(x.shape[1])[None]
             positions = index if starts is None else index - starts
-        layout = Layout(positions, segment_ids, starts=starts)
+        layout = SequenceLayout(positions, segment_ids, starts=starts)
         for layer in self.layers:
-            x, _ = (rematerialised(layer) if self.remat else layer)(x, layout)
+            x, _ = (rematerialised(layer) if self.remat else layer)(x, layout, None)
         return x
 
     def _continued_rows(self, x: jax.Array, rows: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -210,13 +211,13 @@ class Decoder(nnx.Module):
             positions = cache.positions[:, None, None] + rows.vision.positions(
                 x.shape[1], segment_ids, None
             )
-        placement = caching.place(cache, x.shape[1], segment_ids, positions)
-        layout = Layout(placement.positions, segment_ids, slots=placement.slots)
-        x = jnp.where(placement.is_refused[..., None], jnp.nan, x)
+        placed = caching.place(cache, x.shape[1], segment_ids, positions)
+        layout = SequenceLayout(placed.positions, segment_ids, slots=placed.slots)
+        x = jnp.where(placed.is_refused[..., None], jnp.nan, x)
         states = list(cache.layers)
         for index, layer in enumerate(self.layers):
             x, states[index] = layer(x, layout, states[index])
-        return x, caching.advance(cache, placement, tuple(states))
+        return x, caching.advance(cache, placed, tuple(states))
 
     def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.nn.initializers import Initializer
 
-from fusedjax.models._common.sharding import ModelMesh, Rules, parameters_of
+from fusedjax.models._common.sharding import ModelMesh, SplitRules, parameters_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def deferred_normal(stddev: float) -> Initializer:
     return initializer
 
 
-def place(model: nnx.Module, mesh: ModelMesh, rules: Rules) -> None:
+def place(model: nnx.Module, mesh: ModelMesh, rules: SplitRules) -> None:
     """Draws the deferred parameters part by part, and moves the others, which are vectors."""
     for path, parameter in parameters_of(model):
         value = parameter.get_value()

@@ -1,6 +1,6 @@
-"""Checks on what a model is called with."""
+"""What a model is called with, checked, and what its layers are told of it."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,32 @@ from fusedjax._base.tokens import as_rows
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.sharding import keep_split, on_host
-from fusedjax.models.qwen3_5.vision_inputs import Vision
 
 # How many kinds of position there are when the text's come before time, height and width.
 _WITH_TEXT = 4
+
+
+class VisionInputs(Protocol):
+    """A family's images and videos: a pytree whose leaves start with the tokens' batch axes."""
+
+    @property
+    def places(self) -> Any:
+        """The index of each placeholder that it fills, or -1, `[..., count]`."""
+
+    def positions(self, length: int, segment_ids: Any, starts: Any) -> jax.Array:
+        """Returns each token's positions, `[batch, length, kinds]`."""
+
+
+class SequenceLayout(NamedTuple):
+    """Where the tokens lie: `starts` is for packed rows, and `slots` for a cache.
+
+    `positions` is `[batch, length]`, with a last axis of 3 if they are multimodal.
+    """
+
+    positions: jax.Array
+    segment_ids: jax.Array | None = None
+    starts: jax.Array | None = None
+    slots: jax.Array | None = None
 
 
 class Inputs(NamedTuple):
@@ -29,21 +51,20 @@ class Inputs(NamedTuple):
     segment_ids: jax.Array | None
     positions: jax.Array | None
     embeddings: jax.Array | None
-    vision: Vision | None = None
+    vision: VisionInputs | None = None
 
     @classmethod
     def checked(
         cls, tokens: Any, segments: Any, places: Any, embeddings: Any, width: int, kinds: int
     ) -> Self:
         """Checks the shapes and dtypes of the arguments of a model with `kinds` of positions."""
-        shape = token_shape(tokens, embeddings, width)
-        return cls(
-            # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
-            checks.integer_array("tokens", tokens).astype(int) if embeddings is None else None,
-            checks.segment_ids(segments, shape),
-            None if places is None else positions(places, shape, kinds),
-            None if embeddings is None else checks.float_array("embeddings", embeddings),
-        )
+        ids = None if tokens is None else checks.integer_array("tokens", tokens)
+        x = None if embeddings is None else checks.float_array("embeddings", embeddings)
+        shape = _token_shape(ids, x, width)
+        # Widened, since a uint8 or int16 id cannot be compared with a larger vocabulary.
+        ids = ids.astype(int) if ids is not None and x is None else None
+        segments = checks.segment_ids(segments, shape)
+        return cls(ids, segments, None if places is None else positions(places, shape, kinds), x)
 
     @property
     def per_token(self) -> jax.Array:
@@ -104,26 +125,21 @@ class Inputs(NamedTuple):
             caching.check_room(cache, self.shape[-1], segments)
 
 
-def token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ...]:
+def _token_shape(tokens: Any, embeddings: Any, hidden_size: int) -> tuple[int, ...]:
     """Returns `[..., length]`, having checked that the tokens and embeddings agree on it."""
     if tokens is None and embeddings is None:
         raise TypeError("The model needs `tokens` or `embeddings`. Received neither.")
-    if tokens is not None:
-        shape = checks.integer_array("tokens", tokens).shape
-    else:
-        shape = checks.float_array("embeddings", embeddings).shape[:-1]
+    shape = embeddings.shape[:-1] if tokens is None else tokens.shape
     if not shape:
         raise ValueError(
             "`tokens` must be [..., length], and `embeddings` [..., length, hidden_size]. "
             "Received a single token with no length axis. Add one with `[None]`."
         )
-    if embeddings is not None:
-        received = checks.float_array("embeddings", embeddings).shape
-        if received != (*shape, hidden_size):
-            raise ValueError(
-                f"`embeddings` must be [..., length, hidden_size], which is "
-                f"{(*shape, hidden_size)} here. Received shape {received}."
-            )
+    if embeddings is not None and embeddings.shape != (*shape, hidden_size):
+        raise ValueError(
+            f"`embeddings` must be [..., length, hidden_size], which is "
+            f"{(*shape, hidden_size)} here. Received shape {embeddings.shape}."
+        )
     return shape
 
 

@@ -29,7 +29,7 @@ class CarriedTensor:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Origin:
+class OriginalFiles:
     """A config.json's text, and the files and tensors that go with it.
 
     The contents are held, not their paths, because the folder may be gone by the time of a save.
@@ -56,4 +56,4 @@ class Origin:
         return json.loads(self.config_json) | json.loads(self.corrections_json)
 
     def __repr__(self) -> str:
-        return f"Origin({', '.join(['config.json', *dict(self.companions)])})"
+        return f"OriginalFiles({', '.join(['config.json', *dict(self.companions)])})"

@@ -20,7 +20,7 @@ from fusedjax._flax.sharding import constrain
 from fusedjax.parallel._placement import Placement, typed_dims
 
 # From the end of a parameter's name, such as "q_proj.kernel", to the role of each of its axes.
-Rules = Mapping[str, tuple[str | None, ...]]
+SplitRules = Mapping[str, tuple[str | None, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +38,9 @@ class ModelMesh:
         return None if placement.mesh.empty else cls(placement)
 
     @classmethod
-    def for_call(cls, model: Any, rules: Rules, per_token: jax.Array | None = None) -> Self | None:
+    def for_call(
+        cls, model: Any, rules: SplitRules, per_token: jax.Array | None = None
+    ) -> Self | None:
         """As `of`, for a model and `[..., length]` of its input. Types can stand in for `axes`."""
         arrays = [jax.tree.leaves(nnx.state(model, nnx.Param)), per_token]
         axes = model.axes
@@ -78,7 +80,9 @@ class ModelMesh:
         pairs = zip(shape, self.placement.token_roles(len(shape)), strict=True)
         return tuple(() if size % self.placement.devices(each) else each for size, each in pairs)
 
-    def parameter_dims(self, rules: Rules, path: tuple[Any, ...], shape: tuple[int, ...]) -> Dims:
+    def parameter_dims(
+        self, rules: SplitRules, path: tuple[Any, ...], shape: tuple[int, ...]
+    ) -> Dims:
         """Returns the split of a parameter. One that has no rule is whole on every device."""
         roles = rules.get(_rule_name(path), ())
         dims = self.dims(shape, *roles)
@@ -116,13 +120,18 @@ class ModelMesh:
         return self.create(_as_it_is, array.shape, array.dtype, dims, array)
 
     def call(
-        self, function: Callable[..., Any], model: Any, rules: Rules, dims: list[Dims], *inputs: Any
+        self,
+        function: Callable[..., Any],
+        model: Any,
+        rules: SplitRules,
+        dims: list[Dims],
+        *inputs: Any,
     ) -> Any:
         """Returns `function(model, *inputs)`, compiled, with its leaves split as `dims`."""
         graph = nnx.graphdef(model)
         parameters, others = nnx.state(model, nnx.Param, ...)
-        plan = _Call(self, function, graph, tuple(rules.items()), tuple(dims))
-        results, changed = _call(plan, parameters, others, inputs)
+        static = _StaticCall(self, function, graph, tuple(rules.items()), tuple(dims))
+        results, changed = _call(static, parameters, others, inputs)
         nnx.update(model, changed)
         return results
 
@@ -175,7 +184,7 @@ def parameters_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], nnx.Param]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _StaticCall:
     """What a compiled call depends on, besides its arrays."""
 
     mesh: ModelMesh
@@ -186,18 +195,18 @@ class _Call:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _call(plan: _Call, parameters: Any, others: Any, inputs: Any) -> tuple[Any, Any]:
-    rules = dict(plan.rules)
+def _call(static: _StaticCall, parameters: Any, others: Any, inputs: Any) -> tuple[Any, Any]:
+    rules = dict(static.rules)
 
     def run(mesh: ModelMesh, parameters: Any, others: Any, inputs: Any) -> tuple[Any, Any]:
-        model = nnx.merge(plan.graph, parameters, others, copy=True)
+        model = nnx.merge(static.graph, parameters, others, copy=True)
         model.set_attributes(_lacks_axes, axes=mesh.placement.axes, raise_if_not_found=False)
         # For the gradients' sake: XLA would leave them whole along the FSDP axes.
         for path, parameter in parameters_of(model):
             if _rule_name(path) in rules:
                 dims = mesh.parameter_dims(rules, path, parameter.shape)
                 parameter.set_value(constrain(mesh.placement, parameter[...], dims))
-        results = plan.function(model, *inputs)
+        results = static.function(model, *inputs)
 
         # Writing anything else back would fail on a model that a traced function closes over.
         before = {id(leaf) for leaf in jax.tree.leaves(others)}
@@ -207,7 +216,7 @@ def _call(plan: _Call, parameters: Any, others: Any, inputs: Any) -> tuple[Any, 
 
         return results, nnx.state(model, nnx.All(nnx.Not(nnx.Param), has_changed))
 
-    return plan.mesh._with_auto_axes(run, plan.dims, parameters, others, inputs)
+    return static.mesh._with_auto_axes(run, static.dims, parameters, others, inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
@@ -237,7 +246,7 @@ def _rule_name(path: tuple[Any, ...]) -> str:
     return ".".join([str(step) for step in path if step != "base_module"][-2:])
 
 
-def _axes_in_types(model: nnx.Module, rules: Rules, per_token: jax.Array | None) -> Axes:
+def _axes_in_types(model: nnx.Module, rules: SplitRules, per_token: jax.Array | None) -> Axes:
     """Reads each role from the first array whose type splits an axis that has it."""
     found: dict[Any, Names] = {}
     if per_token is not None and per_token.ndim:

@@ -20,12 +20,11 @@ from fusedjax._base.tokens import as_rows
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.inputs import Inputs
+from fusedjax.models._common.inputs import Inputs, VisionInputs
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models._generation import special_tokens
 from fusedjax.models._generation.prompts import Prompts
 from fusedjax.models._generation.sampling import sample
-from fusedjax.models.qwen3_5.vision_inputs import Vision
 
 
 def generate(
@@ -35,7 +34,7 @@ def generate(
     *,
     max_new_tokens: int,
     segment_ids: ArrayLike | None = None,
-    vision: Vision | None = None,
+    vision: VisionInputs | None = None,
     temperature: Scalar = 1.0,
     top_k: int | None = None,
     top_p: Scalar | None = None,
@@ -90,8 +89,8 @@ def generate(
         )
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
     mesh = model._mesh(checks.integer_array("tokens", tokens))
-    end_ids = special_tokens.end_ids(eos_token_id, model.origin, vocab_size)
-    pad_id = special_tokens.pad_id(pad_token_id, model.origin, vocab_size)
+    end_ids = special_tokens.end_ids(eos_token_id, model.origin, model.config)
+    pad_id = special_tokens.pad_id(pad_token_id, model.origin, model.config)
     marker = None if segment_ids is not None else _padding_marker(model, pad_token_id, end_ids)
     prompts, shape = Prompts.checked(tokens, segment_ids, marker, vocab_size, mesh)
     _check_placeholders(model, prompts, vision)
@@ -101,7 +100,7 @@ def generate(
         vision = model._checked_vision(vision, Inputs._make((*earlier, None, None, None)))
         vision = jax.tree.map(lambda each: as_rows(each, len(shape) - 1), vision)
     temperature = checks.scalar("temperature", temperature, 0.0)
-    settings = _Settings(
+    settings = _ArrayOptions(
         _checked_key(key, temperature),
         jnp.asarray(temperature, dtype),
         None if top_p is None else jnp.asarray(_checked_top_p(top_p), dtype),
@@ -109,7 +108,7 @@ def generate(
         pad_id,
     )
     steps = checks.size("max_new_tokens", max_new_tokens)
-    sizes = _Sizes(steps, _checked_top_k(top_k))
+    sizes = _StaticOptions(steps, _checked_top_k(top_k))
     arguments = prompts, vision, settings, sizes
     if mesh is None:
         results = _generate(model, *arguments)
@@ -119,7 +118,7 @@ def generate(
     return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
 
 
-class _Settings(NamedTuple):
+class _ArrayOptions(NamedTuple):
     """The options that are arrays, so that changing them never recompiles."""
 
     key: jax.Array
@@ -131,14 +130,14 @@ class _Settings(NamedTuple):
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Sizes:
+class _StaticOptions:
     """The options that shape the program."""
 
     steps: int
     top_k: int | None
 
 
-class _Progress(NamedTuple):
+class _LoopState(NamedTuple):
     """The loop's state. `sampled` is the new tokens, mask and log-probabilities so far."""
 
     step: jax.Array
@@ -150,7 +149,7 @@ class _Progress(NamedTuple):
 
 @jax.jit
 def _generate(
-    model: Decoder, prompts: Prompts, vision: Vision | None, settings: _Settings, sizes: _Sizes
+    model: Decoder, prompts: Prompts, vision: Any, settings: _ArrayOptions, sizes: _StaticOptions
 ) -> tuple[jax.Array, ...]:
     steps, top_k = sizes.steps, sizes.top_k
     model, vision, settings = jax.lax.stop_gradient((model, vision, settings))
@@ -159,7 +158,7 @@ def _generate(
     head = head.prepared(rows.dtype, alignment=1)
     model = _for_decoding(model)
 
-    def decode(state: _Progress) -> _Progress:
+    def decode(state: _LoopState) -> _LoopState:
         running = state.is_running
         hidden, cache = model(
             state.latest[:, None], segment_ids=running[:, None], cache=state.cache
@@ -175,7 +174,7 @@ def _generate(
             for so_far, each in zip(state.sampled, new, strict=True)
         )
         has_ended = (tokens[:, None] == settings.end_ids).any(1)
-        return _Progress(state.step + 1, cache, tokens, running & ~has_ended, sampled)
+        return _LoopState(state.step + 1, cache, tokens, running & ~has_ended, sampled)
 
     # A prompt's last token is left to the loop, whose every step then feeds one and samples one.
     earlier, is_earlier, last = prompts.split_last()
@@ -187,7 +186,7 @@ def _generate(
     )
     dtypes = jnp.int32, jnp.bool, wide_dtype(rows.dtype)
     nothing = tuple(jnp.zeros((batch, steps), dtype) for dtype in dtypes)
-    start = _Progress(jnp.int32(0), cache, last, jnp.ones(batch, bool), nothing)
+    start = _LoopState(jnp.int32(0), cache, last, jnp.ones(batch, bool), nothing)
     end = jax.lax.while_loop(
         lambda state: (state.step < steps) & state.is_running.any(),
         decode,
@@ -209,7 +208,7 @@ def _for_decoding(model: Decoder) -> Decoder:
 def _padding_marker(model: Decoder, pad_token_id: Any, end_ids: jax.Array) -> jax.Array | None:
     """Returns the id that is padding in a prompt with no mask, or -1 or `None` if none is."""
     origin, vocab_size = model.origin, model.config.vocab_size
-    pad_id = special_tokens.pad_id(pad_token_id, origin, vocab_size)
+    pad_id = special_tokens.pad_id(pad_token_id, origin, model.config)
     if pad_token_id is None:
         # A tokenizer's own pad token may be its start token, which every prompt holds as text.
         configured = special_tokens.configured_ids(origin, "pad_token_id")
@@ -218,16 +217,15 @@ def _padding_marker(model: Decoder, pad_token_id: Any, end_ids: jax.Array) -> ja
     # The checkpoint's end ids close the turns within a prompt, whatever this call stops at.
     # If its files cannot be read, the caller has given both ids, or they would have raised by now.
     with contextlib.suppress(ValueError):
-        end_ids = jnp.append(end_ids, special_tokens.end_ids(None, origin, vocab_size))
+        end_ids = jnp.append(end_ids, special_tokens.end_ids(None, origin, model.config))
     return jnp.where((pad_id == end_ids).any(), -1, pad_id)
 
 
 def _check_placeholders(model: Decoder, prompts: Prompts, vision: Any) -> None:
     """Outside `jit`, refuses a prompt whose images were left out."""
-    tower, places = getattr(model, "visual", None), getattr(vision, "places", np.zeros(0))
-    if tower is None or any(isinstance(each, jax.core.Tracer) for each in (*prompts, places)):
+    ids, places = model._placeholder_ids(), getattr(vision, "places", np.zeros(0))
+    if not ids or any(isinstance(each, jax.core.Tracer) for each in (*prompts, places)):
         return
-    ids = tower.patch_format.image_token_id, tower.patch_format.video_token_id
     wanted = np.isin(np.asarray(prompts.tokens)[np.asarray(prompts.is_real)], ids).sum()
     if wanted > (given := int((places >= 0).sum())):
         raise ValueError(

@@ -10,8 +10,8 @@ import numpy as np
 from fusedjax._base import checks
 from fusedjax.models._checkpoint.companions import GENERATION_CONFIG
 from fusedjax.models._checkpoint.reading import parse_json
-from fusedjax.models._common.origin import Origin
-from fusedjax.models.llama.config import FAMILIES
+from fusedjax.models._common.config import DecoderConfig
+from fusedjax.models._common.origin import OriginalFiles
 
 # The tokenizer's files give a special token's text, under these keys.
 _NAMING = ("tokenizer_config.json", "special_tokens_map.json")
@@ -20,24 +20,24 @@ _KEYS = {"eos_token_id": ("eos_token", "eot_token"), "pad_token_id": ("pad_token
 _NUMBERING = ("tokenizer_config.json", "added_tokens.json", "tokenizer.json", "vocab.json")
 
 
-def end_ids(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
+def end_ids(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Array:
     """Returns the ids that end a completion, `[count]`."""
     if given is None:
-        given = stored_ids(origin, "eos_token_id", vocab_size)
+        given = stored_ids(origin, "eos_token_id", config)
     if isinstance(given, list | tuple) and not given:
         return jnp.zeros(0, jnp.int32)
-    return _ids("eos_token_id", given, vocab_size, "an id or a list of ids", max_ndim=1).reshape(-1)
+    return _ids("eos_token_id", given, config, "an id or a list of ids", max_ndim=1).reshape(-1)
 
 
-def pad_id(given: Any, origin: Origin, vocab_size: int) -> jax.Array:
+def pad_id(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Array:
     """Returns the id to pad with. It is in the vocabulary, so the model can be run on it."""
     if given is None:
-        stored = (stored_ids(origin, name, vocab_size) for name in ("pad_token_id", "eos_token_id"))
+        stored = (stored_ids(origin, name, config) for name in ("pad_token_id", "eos_token_id"))
         given = next((ids[0] for ids in stored if ids), 0)
-    return _ids("pad_token_id", given, vocab_size, "one id", max_ndim=0)
+    return _ids("pad_token_id", given, config, "one id", max_ndim=0)
 
 
-def _ids(name: str, given: Any, vocab_size: int, form: str, max_ndim: int) -> jax.Array:
+def _ids(name: str, given: Any, config: DecoderConfig, form: str, max_ndim: int) -> jax.Array:
     # So that Python's numbers are checked under `jit` too.
     with jax.ensure_compile_time_eval():
         ids = checks.integer_array(name, given)
@@ -47,30 +47,30 @@ def _ids(name: str, given: Any, vocab_size: int, form: str, max_ndim: int) -> ja
         )
     if not isinstance(ids, jax.core.Tracer):
         for each in np.asarray(ids).ravel().tolist():
-            if not 0 <= each < vocab_size:
+            if not 0 <= each < config.vocab_size:
                 raise ValueError(
-                    f"`{name}` must be from 0 to {vocab_size - 1}. Received {each}. Take it from "
-                    "the model's own tokenizer, or leave it out to use the checkpoint's."
+                    f"`{name}` must be from 0 to {config.vocab_size - 1}. Received {each}. Take it "
+                    "from the model's own tokenizer, or leave it out to use the checkpoint's."
                 )
     return ids.astype(jnp.int32)
 
 
-def stored_ids(origin: Origin, name: str, vocab_size: int) -> list[int]:
+def stored_ids(origin: OriginalFiles, name: str, config: DecoderConfig) -> list[int]:
     """Returns every id that any of the checkpoint's files gives, less placeholders such as -1.
 
     No one file is enough. Qwen3.5's config has only the end of a document, and only its tokenizer
     has the end of a turn.
     """
-    settings = origin.settings
+    settings, vocab_size = origin.settings, config.vocab_size
     tokenizer = tuple(each for each in origin.companions if each[0] in _NAMING + _NUMBERING)
     found = *configured_ids(origin, name), *_tokenizer_ids(tokenizer, name)
     ids = [each for each in found if each is not None]
-    if not ids and name not in settings and settings["model_type"] in FAMILIES:
-        ids = [FAMILIES[settings["model_type"]].defaults.get(name)]
+    if not ids and name not in settings:
+        ids = [config.MODEL_TYPES[settings["model_type"]].defaults.get(name)]
     return list(dict.fromkeys(each for each in ids if type(each) is int and 0 <= each < vocab_size))
 
 
-def configured_ids(origin: Origin, name: str) -> list[Any]:
+def configured_ids(origin: OriginalFiles, name: str) -> list[Any]:
     """Returns what the generation settings and the config say, which is all transformers reads."""
     files, settings = dict(origin.companions), origin.settings
     generation = _parse(GENERATION_CONFIG, files.get(GENERATION_CONFIG, b"{}"))

@@ -7,10 +7,9 @@ from typing import Any, Self
 
 from fusedjax._base import settings as read
 from fusedjax._base.settings import Settings
-from fusedjax.models.llama.config import FULL, LlamaConfig, check_language_model, read_layer_types
+from fusedjax.models._common.config import FULL, DecoderConfig, ModelType, read_layer_types
 from fusedjax.ops.rope.rotary import Rotary
 
-ARCHITECTURES = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_text": "Qwen3_5ForCausalLM"}
 LINEAR = "linear_attention"
 
 # What transformers assumes for an absent key.
@@ -22,6 +21,14 @@ _LINEAR_DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+}
+_TEXT_SIZES = {"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288}
+_TEXT_SIZES |= {"num_hidden_layers": 32, "num_attention_heads": 16}
+_TOWER_SIZES = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
+_SIZES = {"text_config": _TEXT_SIZES, "vision_config": _TOWER_SIZES}
+_MODEL_TYPES = {
+    "qwen3_5": ModelType("Qwen3_5ForConditionalGeneration", {}, _SIZES),
+    "qwen3_5_text": ModelType("Qwen3_5ForCausalLM", {}, _TEXT_SIZES),
 }
 
 
@@ -86,9 +93,11 @@ class VisionConfig:
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Qwen35Config(LlamaConfig):
-    """A checked config, with or without a vision tower. Its attention is read as Qwen3's."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Qwen35Config(DecoderConfig):
+    """A checked config, with or without a vision tower."""
+
+    MODEL_TYPES = _MODEL_TYPES
 
     linear_conv_kernel_dim: int
     linear_key_head_dim: int
@@ -98,14 +107,8 @@ class Qwen35Config(LlamaConfig):
     mrope_section: tuple[int, ...]
     vision: VisionConfig | None
 
-    @property
-    def decoder_prefix(self) -> str:
-        return "model.language_model" if self.architecture == ARCHITECTURES["qwen3_5"] else "model"
-
     @classmethod
-    def from_settings(cls, settings: Settings) -> Self:
-        architecture = ARCHITECTURES[settings["model_type"]]
-        check_language_model(settings, architecture)
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         is_nested, text = settings["model_type"] == "qwen3_5", dict(settings)
         has_vision = is_nested and not read.flag(settings, "language_model_only")
         if is_nested:
@@ -115,22 +118,17 @@ class Qwen35Config(LlamaConfig):
         text = _TEXT_DEFAULTS | text
         read.check_supported(text, "attn_output_gate", True)
         read.check_supported(text, "mlp_only_layers", [])
-        unread = ("architectures", "layer_types", "partial_rotary_factor", "rope_parameters")
-        as_qwen3 = dict.fromkeys((*unread, "rope_scaling", "sliding_window")) | {
-            "model_type": "qwen3"
-        }
-        shared = LlamaConfig.from_settings(text | as_qwen3)
+        read.check_supported(text, "hidden_act", "silu", "swish")
+        shared, has_bias = super()._read_fields(text), read.flag(text, "attention_bias")
         linear = {name: read.size(text, name, value) for name, value in _LINEAR_DEFAULTS.items()}
         heads, key_heads = linear["linear_num_value_heads"], linear["linear_num_key_heads"]
         read.check_multiple("linear_num_value_heads", heads, "`linear_num_key_heads`", key_heads)
-        rotary, sections = _partial_rotary(text, shared.head_dim)
-        fields: dict[str, Any] = {**vars(shared), "architecture": architecture, "rotary": rotary}
-        fields |= linear | {"layer_types": _layer_types(text, shared.num_hidden_layers)}
-        return cls(
-            **fields,
-            mrope_section=sections,
-            vision=VisionConfig.from_settings(settings, shared.hidden_size) if has_vision else None,
-        )
+        rotary, sections = _partial_rotary(text, shared["head_dim"])
+        vision = VisionConfig.from_settings(settings, shared["hidden_size"]) if has_vision else None
+        types = _layer_types(text, shared["num_hidden_layers"])
+        attention = {"qkv_bias": has_bias, "output_bias": has_bias, "qk_norm": True}
+        positions = {"rotary": rotary, "mrope_section": sections}
+        return shared | attention | positions | linear | {"layer_types": types, "vision": vision}
 
 
 def _section(settings: Settings, name: str, default: Settings | None = None) -> Settings:
@@ -169,8 +167,5 @@ def _partial_rotary(text: Settings, head_dim: int) -> tuple[Rotary, tuple[int, .
     # The kinds take turns, and time has whichever pairs the other two do not reach.
     height, width = (len(range(kind, min(3 * sections[kind], pairs), 3)) for kind in (1, 2))
     rope |= dict.fromkeys(("mrope_section", "mrope_interleaved", "partial_rotary_factor"))
-    return Rotary.from_settings({**text, name: rope}, 2 * pairs), (
-        pairs - height - width,
-        height,
-        width,
-    )
+    rotary = Rotary.from_settings({**text, name: rope}, 2 * pairs)
+    return rotary, (pairs - height - width, height, width)

@@ -13,7 +13,7 @@ from fusedjax.models.qwen3_5.config import PatchFormat
 from fusedjax.models.qwen3_5.vision_inputs import Vision
 
 
-class _Kind(NamedTuple):
+class _MediaKeys(NamedTuple):
     """The processor's keys for images or videos, and their value in `mm_token_type_ids`."""
 
     name: str
@@ -23,8 +23,8 @@ class _Kind(NamedTuple):
 
 
 _KINDS = (
-    _Kind("image", "pixel_values", "image_grid_thw", 1),
-    _Kind("video", "pixel_values_videos", "video_grid_thw", 2),
+    _MediaKeys("image", "pixel_values", "image_grid_thw", 1),
+    _MediaKeys("video", "pixel_values_videos", "video_grid_thw", 2),
 )
 
 
@@ -100,7 +100,10 @@ def _format_of(model: Any) -> PatchFormat:
 
 
 def _frames(
-    output: Mapping[str, Any], kind: _Kind, is_placeholder: np.ndarray, patch_format: PatchFormat
+    output: Mapping[str, Any],
+    kind: _MediaKeys,
+    is_placeholder: np.ndarray,
+    patch_format: PatchFormat,
 ) -> Iterator[_Frame]:
     """Gives each frame the next placeholders of its kind, which must lie together."""
     pixels, grids = _pixels_and_grids(output, kind, patch_format)
@@ -127,7 +130,7 @@ def _frames(
 
 
 def _pixels_and_grids(
-    output: Mapping[str, Any], kind: _Kind, patch_format: PatchFormat
+    output: Mapping[str, Any], kind: _MediaKeys, patch_format: PatchFormat
 ) -> tuple[np.ndarray, np.ndarray]:
     width, merge = patch_format.width, patch_format.spatial_merge_size
     pixels, grids = (

@@ -1,18 +1,18 @@
 """Qwen3.5's vision tower in Flax NNX. Modules have the names that they have in transformers."""
 
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.sequences import sequence_ends, sequence_starts
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.models._common.parts import Parts
-from fusedjax.models._common.remat import rematerialised
+from fusedjax.models._common.layers.factory import LayerFactory
+from fusedjax.models._common.layers.remat import rematerialised
 from fusedjax.models._common.sharded_attention import attend
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models.qwen3_5.config import VisionConfig
@@ -21,7 +21,7 @@ from fusedjax.nnx import LayerNorm
 from fusedjax.ops.rope.api import rope
 
 
-class _Frames(NamedTuple):
+class _PatchLayout(NamedTuple):
     """Each patch's row and column, `[2, batch, patches]`, and its frame's first and last patch."""
 
     coordinates: jax.Array
@@ -32,18 +32,12 @@ class _Frames(NamedTuple):
 class PatchEmbedding(nnx.Module):
     """A convolution that takes one step for each patch, and so is a matrix product."""
 
-    def __init__(self, config: VisionConfig, parts: Parts) -> None:
+    def __init__(self, config: VisionConfig, factory: LayerFactory) -> None:
         patches = config.patches
         # Like every kernel it is PyTorch's transposed, so its axes are width, height and time.
         size = patches.patch_size, patches.patch_size, patches.temporal_patch_size
-        self.proj = nnx.Conv(
-            patches.in_channels,
-            config.hidden_size,
-            size,
-            size,
-            kernel_init=parts.initializer,
-            **parts.options,
-        )
+        options: dict[str, Any] = factory.options | {"kernel_init": factory.initializer}
+        self.proj = nnx.Conv(patches.in_channels, config.hidden_size, size, size, **options)
 
     def __call__(self, patches: jax.Array) -> jax.Array:
         assert self.proj.bias is not None
@@ -57,52 +51,32 @@ class VisionAttention(nnx.Module):
 
     implementation: Implementation = None
 
-    def __init__(self, config: VisionConfig, parts: Parts) -> None:
-        self.heads, self.theta, self.axes = config.num_heads, config.rope_theta, parts.axes
-        self.qkv = parts.linear(config.hidden_size, 3 * config.hidden_size, use_bias=True)
-        self.proj = parts.linear(config.hidden_size, config.hidden_size, use_bias=True)
+    def __init__(self, config: VisionConfig, factory: LayerFactory) -> None:
+        self.heads, self.theta, self.axes = config.num_heads, config.rope_theta, factory.axes
+        self.qkv = factory.linear(config.hidden_size, 3 * config.hidden_size, use_bias=True)
+        self.proj = factory.linear(config.hidden_size, config.hidden_size, use_bias=True)
 
-    def __call__(self, x: jax.Array, frames: _Frames) -> jax.Array:
+    def __call__(self, x: jax.Array, frames: _PatchLayout) -> jax.Array:
         head_dim = x.shape[-1] // self.heads
-        query, key, value = (
-            keep_split(
-                self.axes,
-                each.reshape(*x.shape[:2], self.heads, head_dim),
-                "batch",
-                "sequence",
-                "heads",
-            )
-            for each in jnp.split(self.qkv(x).astype(x.dtype), 3, axis=-1)
-        )
+        shape, roles = (*x.shape[:2], self.heads, head_dim), ("batch", "sequence", "heads")
+        projected = jnp.split(self.qkv(x).astype(x.dtype), 3, axis=-1)
+        query, key, value = (keep_split(self.axes, t.reshape(shape), *roles) for t in projected)
         pairs = head_dim // 4
         frequencies = np.tile(self.theta ** -(np.arange(pairs) / pairs), 2)
-        query, key = (
-            rope(
-                each,
-                frames.coordinates,
-                frequencies=frequencies,
-                sections=(pairs, pairs),
-                axes=self.axes,
-            )
-            for each in (query, key)
-        )
-        output = attend(
-            self.axes,
-            *(query, key, value),
-            starts=frames.starts,
-            ends=frames.ends,
-            implementation=self.implementation,
-        )
+        turn = partial(rope, frequencies=frequencies, sections=(pairs, pairs), axes=self.axes)
+        query, key = turn(query, frames.coordinates), turn(key, frames.coordinates)
+        bounds: dict[str, Any] = {"starts": frames.starts, "ends": frames.ends}
+        output = attend(self.axes, query, key, value, **bounds, implementation=self.implementation)
         return self.proj(jax.lax.collapse(output, 2))
 
 
 class VisionMLP(nnx.Module):
     """Two projections around a GELU. The merger's is exact, and a block's is the tanh form."""
 
-    def __init__(self, sizes: tuple[int, int, int], parts: Parts, is_exact: bool) -> None:
+    def __init__(self, sizes: tuple[int, int, int], factory: LayerFactory, is_exact: bool) -> None:
         self.is_exact = is_exact
-        self.linear_fc1 = parts.linear(*sizes[:2], use_bias=True)
-        self.linear_fc2 = parts.linear(*sizes[1:], use_bias=True)
+        self.linear_fc1 = factory.linear(*sizes[:2], use_bias=True)
+        self.linear_fc2 = factory.linear(*sizes[1:], use_bias=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.linear_fc2(jax.nn.gelu(self.linear_fc1(x), approximate=not self.is_exact))
@@ -111,13 +85,13 @@ class VisionMLP(nnx.Module):
 class VisionBlock(nnx.Module):
     """Attention and then the MLP, each normalised before and added to the residual after."""
 
-    def __init__(self, config: VisionConfig, parts: Parts) -> None:
-        size, self.axes = config.hidden_size, parts.axes
-        self.norm1, self.attn = _norm(config, parts), VisionAttention(config, parts)
-        self.norm2 = _norm(config, parts)
-        self.mlp = VisionMLP((size, config.intermediate_size, size), parts, is_exact=False)
+    def __init__(self, config: VisionConfig, factory: LayerFactory) -> None:
+        size, self.axes = config.hidden_size, factory.axes
+        self.norm1, self.attn = _norm(config, factory), VisionAttention(config, factory)
+        self.norm2 = _norm(config, factory)
+        self.mlp = VisionMLP((size, config.intermediate_size, size), factory, is_exact=False)
 
-    def __call__(self, x: jax.Array, frames: _Frames) -> jax.Array:
+    def __call__(self, x: jax.Array, frames: _PatchLayout) -> jax.Array:
         x += self.attn(self.norm1(x), frames).astype(x.dtype)
         x += self.mlp(self.norm2(x)).astype(x.dtype)
         return keep_split(self.axes, x, "batch", "sequence")
@@ -126,35 +100,27 @@ class VisionBlock(nnx.Module):
 class PatchMerger(VisionMLP):
     """Turns each square of neighbouring patches into one token's embedding."""
 
-    def __init__(self, config: VisionConfig, parts: Parts) -> None:
+    def __init__(self, config: VisionConfig, factory: LayerFactory) -> None:
         self.square = config.patches.spatial_merge_size**2
         size = self.square * config.hidden_size
-        super().__init__((size, size, parts.config.hidden_size), parts, is_exact=True)
-        self.norm = _norm(config, parts)
+        super().__init__((size, size, factory.config.hidden_size), factory, is_exact=True)
+        self.norm = _norm(config, factory)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         batch, patches, size = x.shape
-        return super().__call__(
-            self.norm(x).reshape(batch, patches // self.square, self.square * size)
-        )
+        squares = self.norm(x).reshape(batch, patches // self.square, self.square * size)
+        return super().__call__(squares)
 
 
 class VisionTower(nnx.Module):
     """Embeds all of a row's frames as one packed row of patches."""
 
-    def __init__(self, config: VisionConfig, parts: Parts) -> None:
-        self.axes, self.patch_format = parts.axes, config.patches
-        self.patch_embed = PatchEmbedding(config, parts)
-        self.pos_embed = nnx.Embed(
-            config.num_position_embeddings,
-            config.hidden_size,
-            embedding_init=parts.initializer,
-            dtype=wide_dtype(parts.dtype),  # Each entry's gradient has many terms.
-            param_dtype=parts.param_dtype,
-            rngs=parts.rngs,
-        )
-        self.blocks = nnx.List(VisionBlock(config, parts) for _ in range(config.depth))
-        self.merger = PatchMerger(config, parts)
+    def __init__(self, config: VisionConfig, factory: LayerFactory) -> None:
+        self.axes, self.patch_format = factory.axes, config.patches
+        self.patch_embed = PatchEmbedding(config, factory)
+        self.pos_embed = factory.embed(config.num_position_embeddings, config.hidden_size)
+        self.blocks = nnx.List(VisionBlock(config, factory) for _ in range(config.depth))
+        self.merger = PatchMerger(config, factory)
 
     def __call__(self, vision: Vision, *, remat: bool = False) -> jax.Array:
         """Returns `[batch, squares, features]`."""
@@ -162,7 +128,7 @@ class VisionTower(nnx.Module):
         x += self._position_embeddings(vision).astype(x.dtype)
         x = keep_split(self.axes, x, "batch", "sequence")
         bounds = sequence_starts(vision.frames), sequence_ends(vision.frames)
-        frames = _Frames(jnp.moveaxis(vision.coordinates, 2, 0), *bounds)
+        frames = _PatchLayout(jnp.moveaxis(vision.coordinates, 2, 0), *bounds)
         for block in self.blocks:
             x = (rematerialised(block) if remat else block)(x, frames)
         return self.merger(x)
@@ -181,5 +147,5 @@ class VisionTower(nnx.Module):
         return sum(terms, jnp.zeros((), share.dtype))
 
 
-def _norm(config: VisionConfig, parts: Parts) -> LayerNorm:
-    return LayerNorm(config.hidden_size, epsilon=1e-6, axes=parts.axes, **parts.options)
+def _norm(config: VisionConfig, factory: LayerFactory) -> LayerNorm:
+    return LayerNorm(config.hidden_size, epsilon=1e-6, axes=factory.axes, **factory.options)

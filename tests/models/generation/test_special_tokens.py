@@ -1,12 +1,14 @@
 """A completion ends wherever any of the checkpoint's files says that a turn does."""
 
+import dataclasses
 import json
 
 import numpy as np
 import pytest
 
 from fusedjax import models
-from fusedjax.models._common.origin import Origin
+from fusedjax.models import families
+from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._generation import special_tokens
 from tests.models.helpers import TINY, tiny_model
 
@@ -20,11 +22,12 @@ NAMED = {"tokenizer_config.json": {"eos_token": END}}
 def origin_of(settings, files):
     # With the mark that Notepad puts first.
     encoded = ((name, json.dumps(value).encode("utf-8-sig")) for name, value in files.items())
-    return Origin(json.dumps(settings), tuple(encoded))
+    return OriginalFiles(json.dumps(settings), tuple(encoded))
 
 
 def end_ids(settings, files):
-    return special_tokens.end_ids(None, origin_of(settings, files), 131).tolist()
+    config = dataclasses.replace(families.read_config(settings), vocab_size=131)
+    return special_tokens.end_ids(None, origin_of(settings, files), config).tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,38 @@
+"""How a family's checkpoints name their tensors, and where they depart from their configs."""
+
+from collections.abc import Collection
+from typing import Any
+
+from fusedjax.models._common.config import DecoderConfig
+
+ParameterPath = tuple[Any, ...]
+
+
+class CheckpointFormat:
+    """What most of transformers' language models do. A family overrides what differs.
+
+    A tensor's short name is its own, less the modules that wrap the decoder, such as `model.`.
+    """
+
+    def prefixes(self, model_type: str) -> dict[str, str]:
+        """Returns the model's top modules, with what precedes their short names in a save."""
+        return {"embed_tokens": "model.", "layers": "model.", "norm": "model.", "lm_head": ""}
+
+    def short_name(self, path: ParameterPath) -> str:
+        """Returns the short name of a parameter's tensor."""
+        name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
+        return ".".join(map(str, (*path[:-1], name)))
+
+    def stacks(self, config: Any) -> dict[str, tuple[int, str]]:
+        """Returns the settings that count modules: each one's value, and its list's short name."""
+        return {"num_hidden_layers": (config.num_hidden_layers, "layers")}
+
+    def correct(self, settings: dict[str, Any], short_names: Collection[str]) -> None:
+        """Changes the top-level settings that the tensors of a checkpoint overrule."""
+
+    def update_saved(self, settings: dict[str, Any], config: DecoderConfig, dtype: str) -> None:
+        """Changes the config as it came, so that it means to transformers what the model does."""
+        settings["architectures"] = [config.architecture]
+        # transformers casts the weights to this as it loads them. Older ones read `torch_dtype`.
+        settings["dtype"] = settings["torch_dtype"] = dtype
+        settings["tie_word_embeddings"] = config.tie_word_embeddings

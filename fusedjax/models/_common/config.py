@@ -1,0 +1,105 @@
+"""The part of a config.json that every family has, and how a family reads the rest."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, Self
+
+from fusedjax._base import settings as read
+from fusedjax._base.settings import Settings
+from fusedjax.ops.rope.rotary import Rotary
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class ModelType(NamedTuple):
+    """transformers' class for one `model_type`, and what it assumes for an absent key."""
+
+    architecture: str
+    defaults: Settings
+    # Assumed only for a checkpoint, which has tensors to check them by.
+    default_sizes: Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """A checked config. Fields that config.json also has keep their names."""
+
+    MODEL_TYPES: ClassVar[Mapping[str, ModelType]]
+
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: int | None = None
+    layer_types: tuple[str, ...]
+    rotary: Rotary
+    initializer_range: float = dataclasses.field(compare=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        """Reads a config.json's dictionary, and rejects what the model does not implement."""
+        architecture, defaults, _ = cls.MODEL_TYPES[settings["model_type"]]
+        # Trainers rename the class freely, so only a model of another task is refused.
+        if re.search("Classif|QuestionAnswer", str(settings.get("architectures"))):
+            read.check_supported(settings, "architectures", [architecture])
+        return cls(architecture=architecture, **cls._read_fields({**defaults, **settings}))
+
+    @classmethod
+    def with_default_sizes(cls, settings: Settings) -> dict[str, Any]:
+        """Returns a checkpoint's config, with the sizes that it leaves to transformers."""
+        sizes = cls.MODEL_TYPES[settings["model_type"]].default_sizes
+        filled = {**sizes, **settings}
+        for name, section in sizes.items():
+            if isinstance(section, dict) and isinstance(filled[name] or {}, dict):
+                filled[name] = section | (filled[name] or {})
+        return filled
+
+    @classmethod
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+        """Reads what all families read alike. Each adds `layer_types`, `rotary` and its own."""
+        read.check_supported(settings, "is_causal", True)
+        read.check_supported(settings, "rope_interleaved", False)
+        for name in ("quantization_config", "per_layer_config", "transformers_weights"):
+            read.check_supported(settings, name, {})
+        hidden_size = read.size(settings, "hidden_size")
+        heads = read.size(settings, "num_attention_heads")
+        key_heads = read.size(settings, "num_key_value_heads", heads)
+        read.check_multiple("num_attention_heads", heads, "`num_key_value_heads`", key_heads)
+        if settings.get("head_dim") is None:
+            read.check_multiple("hidden_size", hidden_size, "`num_attention_heads`", heads)
+        head_dim = read.size(settings, "head_dim", hidden_size // heads, most=read.MOST_LISTED)
+        read.check_multiple("head_dim", head_dim, "the features that RoPE pairs", 2)
+        return {
+            "vocab_size": read.size(settings, "vocab_size"),
+            "hidden_size": hidden_size,
+            "intermediate_size": read.size(settings, "intermediate_size"),
+            "num_hidden_layers": read.size(settings, "num_hidden_layers", most=read.MOST_LISTED),
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_heads,
+            "head_dim": head_dim,
+            "rms_norm_eps": read.number(settings, "rms_norm_eps", 1e-6),
+            "tie_word_embeddings": read.flag(settings, "tie_word_embeddings"),
+            "initializer_range": read.number(settings, "initializer_range", 0.02),
+        }
+
+
+def read_layer_types(settings: Settings, layers: int, *known: str) -> tuple[str, ...]:
+    """Returns the config's `layer_types`, which must be among those `known`."""
+    types = settings.get("layer_types")
+    if not isinstance(types, list) or len(types) != layers or any(t not in known for t in types):
+        raise ValueError(
+            f"The config's `layer_types` must give {' or '.join(map(repr, known))} for each of its "
+            f"{layers} layers. Received {types!r}."
+        )
+    return tuple(types)

@@ -1,0 +1,1 @@
+"""The layers that families share. Modules have the names that they have in transformers."""

@@ -1,0 +1,52 @@
+"""Makes the layers that hold a model's parameters."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jax.nn.initializers import Initializer
+
+from fusedjax._base.axes import Axes
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax.models._common.config import DecoderConfig
+from fusedjax.nnx import GatedMLP, RMSNorm
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerFactory:
+    """Makes Flax layers that share a model's dtypes, axes and initialisation."""
+
+    config: DecoderConfig
+    dtype: np.dtype
+    param_dtype: np.dtype
+    axes: Axes | None
+    initializer: Initializer
+    rngs: nnx.Rngs
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What every one of Flax's layers is given."""
+        return {"dtype": self.dtype, "param_dtype": self.param_dtype, "rngs": self.rngs}
+
+    def linear(self, inputs: int, outputs: int, use_bias: bool = False) -> nnx.Linear:
+        options: dict[str, Any] = self.options | {"kernel_init": self.initializer}
+        return nnx.Linear(inputs, outputs, use_bias=use_bias, **options)
+
+    def norm(self, features: int) -> Any:
+        return RMSNorm(features, epsilon=self.config.rms_norm_eps, axes=self.axes, **self.options)
+
+    def mlp(self) -> GatedMLP:
+        return GatedMLP(
+            self.config.hidden_size,
+            self.config.intermediate_size,
+            use_bias=self.config.mlp_bias,
+            axes=self.axes,
+            kernel_init=self.initializer,
+            **self.options,
+        )
+
+    def embed(self, entries: int, features: int) -> nnx.Embed:
+        # A frequent entry's gradient has thousands of terms, too many to sum in bfloat16.
+        options: dict[str, Any] = self.options | {"dtype": wide_dtype(self.dtype)}
+        return nnx.Embed(entries, features, embedding_init=self.initializer, **options)
