@@ -16,7 +16,7 @@ from benchmarks.pytorch import MOST_PEER_ERROR
 from benchmarks.steps import stock_flax
 from benchmarks.steps.problems import DOCUMENTS, random_starts
 from fusedjax._base.sequences import sequence_starts
-from fusedjax.ops.attention.api import choose_attention, packed_attention
+from fusedjax.ops.attention.api import causal_attention, choose_attention
 
 # The queries of Llama 3.2 1B, of a model with the commonest head, and of Qwen3.5-0.8B
 _SHAPES = ((8, 2048, 32, 64), (4, 4096, 32, 128), (4, 4096, 8, 256))
@@ -43,8 +43,8 @@ def contenders(shape: Shape, documents: int) -> list[Contender]:
     def call(library: Any, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
         if library == "cuDNN":
             return stock_flax.attend(query, key, value, segment_ids if documents > 1 else None)
-        choice = choose_attention(library, None, query)
-        return packed_attention(query, key, value, starts, None, length, choice)
+        choice = choose_attention(library, None, query, is_masked=True)
+        return causal_attention(query, key, value, choice, starts=starts)
 
     keys = batch, length, heads // _GROUP, head_dim
     case = Case(call, lambda shape: [shape, keys, keys], math.nan, {})

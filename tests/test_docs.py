@@ -9,13 +9,13 @@ import sys
 import textwrap
 import types
 
-import jax.numpy as jnp
 import pytest
 
 import fusedjax
 import torch_ref
 from benchmarks import report
 from fusedjax.demo import command_line
+from tests.ops import test_cases
 from tests.smollm2 import SMOLLM2, why_unavailable
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -58,20 +58,22 @@ def test_examples_run(page, monkeypatch, tmp_path):
         pytest.skip(f"{SMOLLM2} is neither cached nor reachable. The other examples ran.")
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("implementation", ["xla", "triton"])
 def test_the_new_op_passes_its_test(implementation, dtype, name_implementation, monkeypatch):
     """Each block becomes the module that its first line names."""
     modules = []
     for source in examples(NEW_OP):
-        module = types.ModuleType(re.match(r"\s*# (\S+)\.py\n", source)[1].replace("/", "."))
+        path = re.match(r"\s*# (\S+)\.py\n", source)[1]
+        module = types.ModuleType(path.removesuffix("/__init__").replace("/", "."))
         monkeypatch.setitem(sys.modules, module.__name__, module)
         run(NEW_OP, source, vars(module))
         modules.append(module)
-    _, op, reference, test = modules
+    _, _, op, reference, cases = modules
     monkeypatch.setattr(fusedjax, "squared_relu", op.squared_relu, raising=False)
     monkeypatch.setattr(torch_ref, "squared_relu", reference.squared_relu, raising=False)
-    test.test_values_and_gradients(name_implementation(implementation), dtype)
+    (case,) = cases.CASES
+    test_cases.test_values_and_gradients(name_implementation(implementation), case, dtype)
 
 
 def test_the_demo_takes_the_options_in_its_commands():

@@ -14,8 +14,9 @@ import fusedjax
 from fusedjax._runtime import hardware, implementation
 from fusedjax._runtime.launch import Launch
 from fusedjax._self_check import comparison, report
-from fusedjax._self_check.cases import CASES, Case
+from fusedjax._self_check.discovery import CASES
 from fusedjax._self_check.worker import Worker
+from fusedjax.ops._case import Case
 
 
 def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_compilation):
@@ -30,6 +31,9 @@ def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_comp
     jax.clear_caches()
     assert report.main([]) == 0
     assert capsys.readouterr().out.count("  ok\n") == len(CASES)
+    # A CPU's default is float32, and one of the delta rule's kernels serves only 16 bits.
+    distance = comparison.distance(CASES["gated_delta_rule"], jnp.dtype(jnp.bfloat16))
+    assert distance <= comparison.TOLERANCES["bfloat16"]
     sources = pathlib.Path(fusedjax.__file__).parent.glob("ops/*/kernel*.py")
     text = "".join(source.read_text("utf-8") for source in sources)
     assert launched == set(re.findall(r"^def (_\w+_kernel)\(", text, re.MULTILINE))
@@ -55,10 +59,10 @@ FAULTS = {
 
 
 def distance_with_fault(name, dtype):
-    def call(x, implementation):
-        return FAULTS[name](x) if implementation == "triton" else x
+    def call(lib, x):
+        return FAULTS[name](x) if lib.implementation == "triton" else x
 
-    return comparison.distance(Case(call, ((3, 4),)), dtype)
+    return comparison.distance(Case(name, {"x": (3, 4)}, call), dtype)
 
 
 def test_each_fault_is_named_and_the_rest_are_judged_on_their_own(monkeypatch, capsys):

@@ -13,7 +13,7 @@ import numpy as np
 from fusedjax._runtime import assembler, hardware
 from fusedjax._runtime.implementation import choose, mismatched_plugin
 from fusedjax._self_check import comparison
-from fusedjax._self_check.cases import CASES
+from fusedjax._self_check.discovery import CASES
 from fusedjax._self_check.worker import Worker, WorkerError
 
 _PACKAGES = ("fusedjax", "jax", "jaxlib", "flax", "optax", "triton", "jax-triton")
@@ -26,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
     plugin = hardware.cuda_plugin()
     print(*map(_version, _PACKAGES if plugin is None else (*_PACKAGES, plugin.name)), sep=", ")
     if mismatch := mismatched_plugin():
-        print(f"\nJAX cannot run kernels, because {mismatch.problem}.\nTo fix it, {mismatch.fix}.")
+        print(f"\nJAX cannot run kernels, because {mismatch.reason}.\nTo fix it, {mismatch.fix}.")
         return 1
     if hardware.interpreter_requested() and not hardware.version("triton"):
         print("\nTRITON_INTERPRET is set, but triton is not installed. Install it.")
@@ -106,7 +106,7 @@ def _check_kernels(worker: Worker, dtype: np.dtype) -> bool:
     where = "in Triton's interpreter" if hardware.interpreter_requested() else "on the GPU"
     print(f"\nThe kernels {where}, against XLA. Relative errors may be up to {tolerance:.0e}.")
     for name in CASES:
-        print(f"  {name:<26}", end="", flush=True)
+        print(f"  {name:<32}", end="", flush=True)
         try:
             error = worker.run(_distance, name, dtype)
         except WorkerError as problem:  # One kernel that cannot run should not hide the others.

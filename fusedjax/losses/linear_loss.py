@@ -11,7 +11,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.checks import Scalar
 from fusedjax._base.shard import Shard
 from fusedjax._base.tokens import TokenLayout
-from fusedjax._runtime.implementation import Implementation, choose_triton_if_named
+from fusedjax._runtime.implementation import UNFUSED_MATMUL, Implementation, choose
 from fusedjax.losses import _reduction as reductions
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses._reduction import Reduction
@@ -85,7 +85,7 @@ def linear_loss(
         shard: Shard, hidden: jax.Array, head: Head, where: Any, denominator: Any, **given: Any
     ) -> jax.Array:
         layout, rows, projection = head_inputs(hidden, head)
-        choice = choose_triton_if_named(implementation, rows.dtype)
+        choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
         counted = layout.flatten(tokens.mask(where, layout.shape))
         arrays = tuple(_as_rows(layout, name, given[name]) for name in named)
         operands = LossInputs(rows, projection, Extras(arrays, ()))

@@ -1,4 +1,4 @@
-"""What the layer ops share: the plan of a call, and one `custom_vjp` over kernels."""
+"""What the layer ops share: the choice for a call on a mesh, and one `custom_vjp` over kernels."""
 
 import abc
 import dataclasses
@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from fusedjax._base import varying
 from fusedjax._base.axes import Axes, Dims
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation, choose, would_gather
+from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops._normalization import STATISTIC
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import typed_dims
@@ -61,7 +61,7 @@ class Layer(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ShardedChoice:
     """Which implementation a call takes, and on which part of its arrays each device runs it."""
 
     choice: Choice
@@ -75,21 +75,21 @@ class Plan:
         dtype: DTypeLike,
         activations: list[jax.Array],
         roles: Roles,
+        *objections: Objection,
     ) -> Self:
-        """Plans a layer whose kernels beat XLA on one device. The activations have one shape."""
+        """Chooses Triton or else XLA, for activations of one shape. `objections` are to Triton."""
         split = ActivationSplit.of(axes, activations, roles)
+        if split.needs_compiler or split.placement.is_blind:
+            objections += (would_gather(),)
+        if split.cuts_whole_axis:
+            reason = f'"triton" needs axes {roles.whole} of its input whole on each device'
+            fix = "reshard it, or leave `implementation` out"
+            objections += (Objection(reason, ValueError, jax.typeof(activations[0]), fix),)
+        choice = choose(implementation, dtype, *objections, matmul=False)
         if implementation == "triton":
-            if split.cuts_whole_axis:
-                raise ValueError(
-                    f'implementation="triton" needs axes {roles.whole} of its input whole on each '
-                    f"device. Received {jax.typeof(activations[0])}. Reshard it, or leave "
-                    "`implementation` out."
-                )
             split.placement.check_reach('implementation="triton"', split.dims)
             split = split.guessed()
-        elif implementation is None and (split.needs_compiler or split.placement.is_blind):
-            return cls(would_gather(), split)
-        return cls(choose(implementation, dtype, matmul=False), split)
+        return cls(choice, split)
 
     def run(self, layer: Layer, arrays: Any, constants: Any) -> Any:
         """Returns the layer's outputs, split as its activations are."""

@@ -17,7 +17,7 @@ from fusedjax._base.dtypes import wide_dtype
 STATISTIC = "fusedjax_statistic"
 
 
-class Operands(NamedTuple):
+class NormArrays(NamedTuple):
     """A norm's inputs, or their gradients. A part that the norm lacks is `None`."""
 
     x: jax.Array
@@ -124,7 +124,7 @@ def check_result_dtype(dtype: DTypeLike | None, x: jax.Array) -> np.dtype:
     return x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
 
 
-def check_epsilon(epsilon: Any, operands: Operands, dtype: np.dtype) -> jax.Array:
+def check_epsilon(epsilon: Any, operands: NormArrays, dtype: np.dtype) -> jax.Array:
     """Returns `epsilon` as an array, in the dtype that the norm computes in."""
     value = derivatives.refuse_gradient("`epsilon`", checks.scalar("epsilon", epsilon, 0.0))
     return jnp.asarray(value, wide_dtype(jnp.result_type(operands.widest_dtype, dtype)))

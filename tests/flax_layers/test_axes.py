@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec as P
 
 from fusedjax import Axes
 from fusedjax.nnx import swap_layers
-from fusedjax.ops._layer import Plan
+from fusedjax.ops._layer import ShardedChoice
 from tests.flax_layers.helpers import OURS, as_function, both_frameworks, normal
 from tests.models.meshes import AXES, make_mesh, moved, needs_eight_devices
 from tests.parity import assert_close
@@ -73,9 +73,9 @@ def test_inside_shard_map_an_mlp_refuses_to_leave_its_sum_undone():
 @both_frameworks
 @pytest.mark.parametrize("sizes", [("RMSNorm", 6), ("LayerNorm", 6), ("GroupNorm", 6, 3)], ids=str)
 def test_a_norm_runs_on_each_devices_rows(framework, sizes, monkeypatch):
-    splits, run = [], Plan.run
+    splits, run = [], ShardedChoice.run
     monkeypatch.setattr(
-        Plan, "run", lambda plan, *a: splits.append(plan.split.dims) or run(plan, *a)
+        ShardedChoice, "run", lambda choice, *a: splits.append(choice.split.dims) or run(choice, *a)
     )
     x = normal((4, 5, 6))
     with jax.set_mesh(make_mesh("Auto", data=4)):

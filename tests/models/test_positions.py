@@ -6,7 +6,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import linear_cross_entropy, models, shift_labels
-from fusedjax.ops.attention import cudnn as attention
+from fusedjax._runtime.implementation import Objection
+from fusedjax.ops.attention import cudnn
 from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens, tiny_model
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
 from tests.models.qwen3_5.helpers import TEXT, arguments, processed, small_qwen
@@ -93,9 +94,12 @@ def test_on_a_mesh(kind, tmp_path):
 
 def test_whole_rows_are_still_offered_to_cudnn(monkeypatch):
     offered = []
-    monkeypatch.setattr(attention, "_suits_cudnn", offered.append)
+    monkeypatch.setattr(
+        cudnn, "objections", lambda _, is_masked: offered.append(not is_masked) or [Objection("")]
+    )
     jax.eval_shape(lambda model: model(TOKENS), tiny_model())
     assert offered
+    assert all(offered)
 
 
 def test_empty_rows():

@@ -15,7 +15,7 @@ from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._base.tokens import TokenLayout
-from fusedjax._runtime.implementation import Implementation, choose, choose_triton_if_named
+from fusedjax._runtime.implementation import UNFUSED_MATMUL, Implementation, choose
 from fusedjax.losses import _reduction as reductions
 from fusedjax.losses import cross_entropy
 from fusedjax.losses._inputs import head_inputs, with_arrays
@@ -263,7 +263,7 @@ def _of_hidden(
     if isinstance(divergence, Divergence):
         choice = choose(implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
     else:
-        choice = choose_triton_if_named(implementation, rows.dtype)
+        choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
     if target is not None:
         _check_same_split(vocab, target.weight, target.vocab.width)
         target = target.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)

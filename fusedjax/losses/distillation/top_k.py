@@ -16,7 +16,7 @@ from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation, choose_triton_if_named
+from fusedjax._runtime.implementation import UNFUSED_MATMUL, Choice, Implementation, choose
 from fusedjax.losses._inputs import head_inputs
 from fusedjax.losses._sharding import on_head
 from fusedjax.losses.distillation.buckets import unlisted_logsumexp
@@ -138,7 +138,7 @@ def _of_hidden(
             f"`k` must be from 1 to the vocabulary's {vocab.size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
-    choice = choose_triton_if_named(implementation, rows.dtype)
+    choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
     own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
     rows = _top_k(choice, int(k), chunk_size, *own, counted)
     log_probs, indices, tail = map(layout.unflatten, rows)

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 
 from fusedjax._base import varying
 from fusedjax._base.axes import Axes, Names
-from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.sharding import ModelMesh
-from fusedjax.ops.attention.api import choose_attention
-from fusedjax.ops.attention.cudnn import causal_attention
+from fusedjax.ops.attention.api import AttentionImplementation, causal_attention, choose_attention
 from fusedjax.ops.attention.xla_cached import KeyValues, cached_attention
 from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
 
@@ -30,10 +28,12 @@ def attend(
     starts: jax.Array | None,
     ends: jax.Array | None = None,
     window: int | None = None,
-    implementation: Implementation = None,
+    implementation: AttentionImplementation = None,
 ) -> jax.Array:
     """As `causal_attention`."""
-    mesh, choice = ModelMesh.of(axes, query), choose_attention(implementation, axes, query)
+    mesh, length = ModelMesh.of(axes, query), query.shape[1]
+    is_masked = starts is not None or ends is not None or (window or length) < length
+    choice = choose_attention(implementation, axes, query, is_masked=is_masked)
     dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
         return causal_attention(query, key, value, choice, starts=starts, ends=ends, window=window)

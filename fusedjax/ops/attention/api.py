@@ -1,44 +1,77 @@
-"""The models' attention where cuDNN's cannot serve: packed or padded rows, windows and images."""
+"""The models' attention: cuDNN's, our kernels or blockwise XLA, in that order."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
 from fusedjax._base.axes import Axes
 from fusedjax._base.sequences import sequence_ends
+from fusedjax._runtime import implementation as choosing
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation, choose, would_gather
+from fusedjax._runtime.implementation import Candidate, Choice, Implementation, Objection
 from fusedjax.ops._layer import Layer, apply
+from fusedjax.ops.attention import cudnn
 from fusedjax.ops.attention.xla import blockwise_attention
 from fusedjax.parallel._activations import ActivationSplit, Roles
+
+AttentionImplementation = Implementation | Literal["cudnn"]
 
 _WIDEST_HEAD = 256
 
 
-def choose_attention(implementation: Implementation, axes: Axes | None, query: jax.Array) -> Choice:
-    """Returns the implementation. Call it outside the `shard_map` that `axes` leads to."""
+def choose_attention(
+    implementation: AttentionImplementation, axes: Axes | None, query: jax.Array, *, is_masked: bool
+) -> Choice:
+    """Returns the implementation. Call it outside the `shard_map` that `axes` leads to.
+
+    `is_masked` says whether starts, ends or a window change the keys that a causal row would see.
+    """
+    objections = []
     if query.shape[-1] > _WIDEST_HEAD:
-        return Choice(None, "so wide a head would not fit the kernels' shared memory")
-    if implementation is None:
-        split = ActivationSplit.of(axes, [query], Roles(2, heads=2))
-        if split.needs_compiler or split.placement.is_blind:
-            return would_gather()
-    return choose(implementation, query.dtype)
+        reason = f"the kernels' shared memory fits a `head_dim` of at most {_WIDEST_HEAD}"
+        objections.append(Objection(reason, ValueError, query.shape[-1]))
+    split = ActivationSplit.of(axes, [query], Roles(2, heads=2))
+    if split.needs_compiler or split.placement.is_blind:
+        objections.append(choosing.would_gather())
+    return choosing.choose_among(
+        implementation,
+        Candidate("cudnn", cudnn.objections(query, is_masked)),
+        choosing.triton(query.dtype, *objections, matmul=True),
+        choosing.XLA,
+    )
 
 
-def packed_attention(
+def causal_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    starts: jax.Array,
-    ends: jax.Array | None,
-    window: int,
     choice: Choice,
+    *,
+    starts: jax.Array | None = None,
+    ends: jax.Array | None = None,
+    window: int | None = None,
 ) -> jax.Array:
-    """As the models' `causal_attention`."""
-    layer, arrays = Attention(window), (query, key, value)
+    """Attends from each token to itself and the earlier tokens of its sequence.
+
+    Args:
+        query: `[batch, length, heads, head_dim]`.
+        key: `[batch, length, key_heads, head_dim]`. Neighbouring heads share a key head.
+        value: Like `key`.
+        choice: What `choose_attention` gave for this call.
+        starts: The index at which each token's sequence begins, `[batch, length]`. `None` means
+            that each row is one sequence.
+        ends: The index of that sequence's last token, to attend to later tokens too.
+        window: The most tokens to attend to, the token itself included.
+    """
+    if query.size == 0:
+        return query
+    if choice.name == "cudnn":
+        return cudnn.causal_attention(query, key, value)
+    batch, length = query.shape[:2]
+    starts = jnp.zeros((batch, length), jnp.int32) if starts is None else starts
+    layer, arrays = Attention(min(window or length, length)), (query, key, value)
     if choice.gpu is None:
         return layer.through_xla(arrays, (starts, ends))
     return apply(layer, choice, arrays, (starts, ends))

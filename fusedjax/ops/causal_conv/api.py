@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from fusedjax._base import checks, shard, tokens, varying
+from fusedjax._base import checks, shard, varying
 from fusedjax._base.axes import Axes, Names
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation
+from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops._layer import Layer, apply
+from fusedjax.ops.causal_conv import xla
 from fusedjax.parallel._rows import RowSplit, whole_spans
 
 _WIDEST_BY_DEFAULT = 8
@@ -63,9 +64,10 @@ def causal_conv1d(
     state = checks.state(state, "[..., width - 1, channels]", state_shape)
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias, state)))
     split = RowSplit.of("`causal_conv1d`", axes, implementation, [x], x.ndim - 1)
-    choice = split.choose(implementation, dtype, matmul=False)
-    if implementation is None and len(kernel) > _WIDEST_BY_DEFAULT:
-        choice = Choice(None, "so wide a window would not fit the kernels' registers")
+    objections = [would_gather()] if split.placement.is_blind else []
+    if len(kernel) > _WIDEST_BY_DEFAULT:
+        objections.append(Objection("so wide a window would not fit the kernels' registers"))
+    choice = choose(implementation, dtype, *objections, matmul=False)
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, (), split.heads)
     arguments = [(x, per_token), (kernel, ((), (), split.heads)), (bias, (split.heads,))]
     arguments += [(segment_ids, split.tokens), (state, per_row)]
@@ -84,18 +86,7 @@ class CausalConv(Layer):
     is_silu: bool
 
     def formula(self, arrays: Any, constants: Any) -> jax.Array:
-        (x, kernel, bias, lead), (offsets, lead_entries) = arrays, constants
-        wide, (width, _) = wide_dtype(jnp.result_type(*jax.tree.leaves(arrays))), kernel.shape
-        padded = jnp.pad(x.astype(wide), ((0, 0), (width - 1, 0), (0, 0)))
-        total = jnp.zeros((), wide) if bias is None else bias.astype(wide)[None, None]
-        for tap in range(width):
-            shifted = tokens.keep(offsets >= width - 1 - tap, padded[:, tap : tap + x.shape[1]])
-            total += shifted * kernel[tap].astype(wide)[None, None]
-        for entry in range(0 if lead is None else width - 1):
-            total += tokens.keep(lead_entries == entry, lead[:, entry, None])
-        return tokens.keep(offsets >= 0, jax.nn.silu(total) if self.is_silu else total).astype(
-            x.dtype
-        )
+        return xla.convolve(arrays, constants, self.is_silu)
 
     def forward(self, gpu: Gpu, arrays: Any, constants: Any) -> tuple[jax.Array, None]:
         from fusedjax.ops.causal_conv import kernel as kernels

@@ -14,10 +14,10 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation
+from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops._layer import Layer, apply
 from fusedjax.ops.delta_rule import xla
-from fusedjax.ops.delta_rule.xla import Operands
+from fusedjax.ops.delta_rule.xla import DeltaArrays
 from fusedjax.parallel._rows import RowSplit, whole_spans
 from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
 
@@ -88,17 +88,15 @@ def gated_delta_rule(
 def _choose(split: RowSplit, implementation: Implementation, arrays: tuple[Any, ...]) -> Choice:
     dtype, key_dim = jnp.result_type(*arrays[:3]), arrays[0].shape[-1]
     widest = jnp.result_type(*jax.tree.leaves(arrays))
-    if implementation is None and dtype == jnp.float16:
-        return Choice(None, "a key near 0 can overflow the float16 kernels")
-    if implementation is None and key_dim > _WIDEST_KERNEL_KEY:
-        return Choice(None, "the keys are too wide for the kernels")
-    choice = split.choose(implementation, widest if widest == jnp.float64 else dtype, matmul=True)
-    if choice.gpu is not None and key_dim > _WIDEST_KERNEL_KEY:
-        raise ValueError(
-            f'implementation="triton" takes keys of at most {_WIDEST_KERNEL_KEY} features. '
-            f"Received {key_dim}. Leave `implementation` out."
-        )
-    return choice
+    objections = []
+    if dtype == jnp.float16:
+        objections.append(Objection("a key near 0 can overflow the float16 kernels"))
+    if key_dim > _WIDEST_KERNEL_KEY:
+        reason = f"the kernels take keys of at most {_WIDEST_KERNEL_KEY} features"
+        objections.append(Objection(reason, ValueError, key_dim))
+    if split.placement.is_blind:
+        objections.append(would_gather())
+    return choose(implementation, widest if widest == jnp.float64 else dtype, *objections)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,21 +106,21 @@ class DeltaRule(Layer):
     scale: float
     normalize: bool
 
-    def formula(self, operands: Operands, spans: Spans | None) -> tuple[jax.Array, jax.Array]:
+    def formula(self, operands: DeltaArrays, spans: Spans | None) -> tuple[jax.Array, jax.Array]:
         return xla.chunked(operands, spans, self.scale, self.normalize)
 
-    def through_xla(self, operands: Operands, spans: Spans | None) -> Any:
+    def through_xla(self, operands: DeltaArrays, spans: Spans | None) -> Any:
         """The formula has a checkpoint of its own."""
         return self.formula(operands, spans)
 
-    def forward(self, gpu: Gpu, operands: Operands, spans: Spans | None) -> tuple[Any, None]:
+    def forward(self, gpu: Gpu, operands: DeltaArrays, spans: Spans | None) -> tuple[Any, None]:
         from fusedjax.ops.delta_rule import kernel_forward
 
         return kernel_forward.forward(gpu, operands, spans, self.scale, self.normalize), None
 
     def backward(
-        self, gpu: Gpu, kept: Operands, spans: Spans | None, statistics: None, cotangent: Any
-    ) -> Operands:
+        self, gpu: Gpu, kept: DeltaArrays, spans: Spans | None, statistics: None, cotangent: Any
+    ) -> DeltaArrays:
         from fusedjax.ops.delta_rule import kernel_backward
 
         return kernel_backward.backward(gpu, kept, spans, self.scale, self.normalize, cotangent)
@@ -150,7 +148,7 @@ def _run_rows(
         beta,
         state.astype(wide),
     )
-    operands = Operands(*(as_rows(each, len(batch)) for each in given))
+    operands = DeltaArrays(*(as_rows(each, len(batch)) for each in given))
     spans = None if segment_ids is None else whole_spans(segment_ids, sequence)
     if sequence:
         output, last = _through_ulysses(layer, choice, sequence, operands, spans)
@@ -160,7 +158,7 @@ def _run_rows(
 
 
 def _through_ulysses(
-    layer: DeltaRule, choice: Choice, sequence: Names, operands: Operands, spans: Spans | None
+    layer: DeltaRule, choice: Choice, sequence: Names, operands: DeltaArrays, spans: Spans | None
 ) -> tuple[jax.Array, jax.Array]:
     """Gives each device whole rows, and a share of the heads and of their states."""
     heads, devices = operands.state.shape[1], jax.lax.axis_size(sequence)
@@ -170,7 +168,7 @@ def _through_ulysses(
 
     def whole_rows(*per_token: jax.Array) -> jax.Array:
         nonlocal state  # It has no length, so it cannot go through the exchange.
-        output, state = apply(layer, choice, Operands._make((*per_token, state)), spans)
+        output, state = apply(layer, choice, DeltaArrays._make((*per_token, state)), spans)
         return output
 
     output = ulysses(whole_rows, axis_name=sequence)(*with_dividing_heads(operands[:-1], devices))

@@ -30,7 +30,7 @@ from fusedjax.ops.delta_rule.kernel_tile import (
     value_tile,
     walk_launch,
 )
-from fusedjax.ops.delta_rule.xla import Operands
+from fusedjax.ops.delta_rule.xla import DeltaArrays
 
 
 @triton.jit
@@ -184,12 +184,12 @@ def _delta_gradient_kernel(
 
 def backward(
     gpu: Gpu,
-    operands: Operands,
+    operands: DeltaArrays,
     spans: Spans | None,
     scale: float,
     normalize: bool,
     cotangents: tuple[jax.Array, jax.Array],
-) -> Operands:
+) -> DeltaArrays:
     """Returns the gradients, given those of the output and of the last state."""
     sizes, dtype = Sizes.of(gpu, operands, spans, scale, normalize), operands.key.dtype
     d_output = {"d_output_ptr": cotangents[0]}
@@ -207,7 +207,7 @@ def backward(
             "d_state_ptr": like(operands.state),
         },
     )
-    d_state, names = walked_back.pop("d_state_ptr"), Operands._fields[:-1]
+    d_state, names = walked_back.pop("d_state_ptr"), DeltaArrays._fields[:-1]
     shares = jax.ShapeDtypeStruct((*operands.value.shape[:3], sizes.key_dim), dtype)
     outputs = dict.fromkeys(("d_query_ptr", "d_key_ptr"), shares)
     programs = sizes.batch * sizes.chunks * sizes.heads
@@ -229,4 +229,4 @@ def backward(
     for name in outputs:
         groups = gradients[name].reshape(*operands.key.shape[:3], -1, sizes.key_dim)
         gradients[name] = groups.sum(3)
-    return Operands._make((*(gradients[f"d_{name}_ptr"] for name in names), d_state))
+    return DeltaArrays._make((*(gradients[f"d_{name}_ptr"] for name in names), d_state))

@@ -29,7 +29,7 @@ from fusedjax.ops.delta_rule.kernel_tile import (
     value_tile,
     walk_launch,
 )
-from fusedjax.ops.delta_rule.xla import Operands
+from fusedjax.ops.delta_rule.xla import DeltaArrays
 
 Prepared = dict[str, jax.Array | None]
 
@@ -219,7 +219,7 @@ def _delta_recurrent_kernel(
 
 
 def forward(
-    gpu: Gpu, operands: Operands, spans: Spans | None, scale: float, normalize: bool
+    gpu: Gpu, operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the last state."""
     sizes = Sizes.of(gpu, operands, spans, scale, normalize)
@@ -229,14 +229,14 @@ def forward(
     else:
         sizes = sizes._replace(chunk=1, chunks=sizes.length)
         results = walk_launch(_delta_recurrent_kernel, gpu, sizes)(
-            token_inputs(operands, spans, *Operands._fields, "numbers"),
+            token_inputs(operands, spans, *DeltaArrays._fields, "numbers"),
             {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)},
         )
     return results["result_ptr"], results["last_state_ptr"]
 
 
 def prepare(
-    gpu: Gpu, sizes: Sizes, operands: Operands, spans: Spans | None
+    gpu: Gpu, sizes: Sizes, operands: DeltaArrays, spans: Spans | None
 ) -> tuple[Prepared, jax.Array | None]:
     """Returns all that the walks need of each chunk, and in 16 bits which chunks are delicate."""
     dtype = operands.key.dtype
@@ -262,7 +262,7 @@ def prepare(
 def walk(
     gpu: Gpu,
     sizes: Sizes,
-    operands: Operands,
+    operands: DeltaArrays,
     spans: Spans | None,
     prepared: Prepared,
     states: jax.ShapeDtypeStruct | None = None,

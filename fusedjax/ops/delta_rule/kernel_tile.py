@@ -16,8 +16,8 @@ from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
 from fusedjax.ops._kernel_tile import load_wide
 from fusedjax.ops.delta_rule import xla
-from fusedjax.ops.delta_rule.xla import Operands
-from fusedjax.ops.matmul.kernel import dot_precision
+from fusedjax.ops.delta_rule.xla import DeltaArrays
+from fusedjax.ops.matmul.tiling import dot_precision
 
 _EPSILON = tl.constexpr(xla.NORM_EPSILON)
 _GRID = tl.constexpr(xla.DECAY_GRID)
@@ -46,7 +46,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(
-        cls, gpu: Gpu, operands: Operands, spans: Spans | None, scale: float, normalize: bool
+        cls, gpu: Gpu, operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
     ) -> Self:
         """Takes the largest chunk, up to 64 tokens, whose tiles fit the card's shared memory."""
         batch, length, key_heads, key_dim = operands.key.shape
@@ -93,7 +93,7 @@ def walk_launch(kernel: Any, gpu: Gpu, sizes: Sizes) -> Launch:
     return Launch(kernel, gpu, programs, {"SIZES": sizes})
 
 
-def token_inputs(operands: Operands, spans: Spans | None, *names: str) -> dict[str, Any]:
+def token_inputs(operands: DeltaArrays, spans: Spans | None, *names: str) -> dict[str, Any]:
     """Returns these arrays, and the offsets, under the names of the kernels' parameters."""
     arrays = operands._asdict() | (spans._asdict() if spans else dict.fromkeys(Spans._fields))
     return {f"{name}_ptr": arrays[name] for name in (*names, "offsets")}

@@ -29,7 +29,7 @@ _CHUNK = 64
 _CHUNKS_A_STEP = 16
 
 
-class Operands(NamedTuple):
+class DeltaArrays(NamedTuple):
     """The arrays of `gated_delta_rule`, with one batch axis and a state."""
 
     query: jax.Array
@@ -41,7 +41,7 @@ class Operands(NamedTuple):
 
 
 def chunked(
-    operands: Operands, spans: Spans | None, scale: float, normalize: bool
+    operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the last state. It computes in the dtype of the state."""
     *per_token, state = operands

@@ -12,7 +12,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.ops._layer import Layer, Plan
+from fusedjax.ops._layer import Layer, ShardedChoice
 from fusedjax.ops.gated import xla
 from fusedjax.parallel._activations import Roles
 
@@ -91,5 +91,5 @@ def _gated(
     up = checks.float_array_like("up", up, "gate", gate)
     dtype = jnp.result_type(gate.dtype, up.dtype)
     heads = 2 if gate.ndim == 4 else max(gate.ndim - 1, 0)
-    plan = Plan.of(implementation, axes, dtype, [gate, up], Roles(heads, heads))
-    return plan.run(layer, (gate, up), None) if gate.size else jnp.zeros_like(gate, dtype)
+    choice = ShardedChoice.of(implementation, axes, dtype, [gate, up], Roles(heads, heads))
+    return choice.run(layer, (gate, up), None) if gate.size else jnp.zeros_like(gate, dtype)

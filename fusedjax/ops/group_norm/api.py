@@ -15,8 +15,9 @@ from fusedjax._base.checks import Scalar
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.ops import _normalization as normalization
-from fusedjax.ops._layer import Layer, Plan
-from fusedjax.ops._normalization import Moments, Operands
+from fusedjax.ops._layer import Layer, ShardedChoice
+from fusedjax.ops._normalization import Moments, NormArrays
+from fusedjax.ops.group_norm import xla
 from fusedjax.parallel._activations import Roles
 
 
@@ -54,7 +55,7 @@ def group_norm(
     x = checks.float_array("x", x)
     axis = _check_axis(channel_axis, x)
     groups = _check_groups(num_groups, x, axis)
-    operands = Operands(
+    operands = NormArrays(
         x,
         normalization.check_parameter("scale", scale, x, channel_axis),
         normalization.check_parameter("bias", bias, x, channel_axis),
@@ -62,10 +63,10 @@ def group_norm(
     dtype = normalization.check_result_dtype(dtype, x)
     epsilon = normalization.check_epsilon(epsilon, operands, dtype)
     roles = Roles(1, whole=tuple(range(1, x.ndim)))
-    plan = Plan.of(implementation, _check_axes(axes), epsilon.dtype, [x], roles)
+    choice = ShardedChoice.of(implementation, _check_axes(axes), epsilon.dtype, [x], roles)
     if x.size == 0:
         return jnp.zeros_like(x, dtype)
-    return plan.run(GroupNorm(groups, axis, dtype), operands, epsilon)
+    return choice.run(GroupNorm(groups, axis, dtype), operands, epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,26 +77,19 @@ class GroupNorm(Layer):
     axis: int
     dtype: np.dtype
 
-    def formula(self, arrays: Operands, epsilon: jax.Array) -> jax.Array:
-        shape, axis = arrays.x.shape, self.axis
-        grouped = arrays.x.reshape(*shape[:axis], self.groups, -1, *shape[axis + 1 :])
-        within = tuple(each for each in range(1, grouped.ndim) if each != axis)
-        y = normalization.standardize(grouped, within, epsilon, is_centred=True).reshape(shape)
-        others = [each for each in range(y.ndim) if each != axis]
-        if arrays.scale is not None:
-            y *= jnp.expand_dims(arrays.scale.astype(y.dtype), others)
-        if arrays.bias is not None:
-            y += jnp.expand_dims(arrays.bias.astype(y.dtype), others)
-        return y.astype(self.dtype)
+    def formula(self, arrays: NormArrays, epsilon: jax.Array) -> jax.Array:
+        return xla.group_norm(arrays, epsilon, self.groups, self.axis).astype(self.dtype)
 
-    def forward(self, gpu: Gpu, arrays: Operands, epsilon: jax.Array) -> tuple[jax.Array, Moments]:
+    def forward(
+        self, gpu: Gpu, arrays: NormArrays, epsilon: jax.Array
+    ) -> tuple[jax.Array, Moments]:
         from fusedjax.ops.group_norm import kernel as kernels
 
         return kernels.forward(gpu, self.groups, self.axis, arrays, epsilon, self.dtype)
 
     def backward(
-        self, gpu: Gpu, kept: Operands, epsilon: jax.Array, statistics: Moments, cotangent: Any
-    ) -> Operands:
+        self, gpu: Gpu, kept: NormArrays, epsilon: jax.Array, statistics: Moments, cotangent: Any
+    ) -> NormArrays:
         from fusedjax.ops.group_norm import kernel as kernels
 
         return kernels.backward(gpu, self.groups, self.axis, kept, epsilon, statistics, cotangent)

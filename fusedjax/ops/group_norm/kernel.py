@@ -24,7 +24,7 @@ from fusedjax.ops._kernel_tile import (
     stages_that_fit,
     zero_tile,
 )
-from fusedjax.ops._normalization import Moments, Operands
+from fusedjax.ops._normalization import Moments, NormArrays
 from fusedjax.ops.group_norm.kernel_tile import GroupTiles, Tuning, group_mean, locate, tile_at
 
 
@@ -138,7 +138,7 @@ def _group_norm_gradient_kernel(
 
 
 def forward(
-    gpu: Gpu, groups: int, axis: int, operands: Operands, epsilon: jax.Array, dtype: np.dtype
+    gpu: Gpu, groups: int, axis: int, operands: NormArrays, epsilon: jax.Array, dtype: np.dtype
 ) -> tuple[jax.Array, Moments]:
     """Returns the result, and the moments of each sample's groups."""
     x = operands.x
@@ -164,11 +164,11 @@ def backward(
     gpu: Gpu,
     groups: int,
     axis: int,
-    operands: Operands,
+    operands: NormArrays,
     epsilon: jax.Array,
     moments: Moments,
     d_y: jax.Array,
-) -> Operands:
+) -> NormArrays:
     """Returns the gradients."""
     x, scale = operands.x, operands.scale
     tuning = Tuning.of(gpu, x, groups, axis, is_backward=True)
@@ -187,7 +187,7 @@ def backward(
         slope, shift = ((results[name] * weights).sum((1, 3)) / count for name in names)
         inputs |= {"given_slope_ptr": slope, "given_shift_ptr": shift}
         results |= launch(inputs, {"d_x_ptr": like(x)} | dict.fromkeys(names))
-    return Operands(
+    return NormArrays(
         results["d_x_ptr"],
         parameter_gradient(results["d_scale_ptr"], scale),
         parameter_gradient(results["d_bias_ptr"], operands.bias),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,14 @@ from fusedjax._base import checks, derivatives
 from fusedjax._base.axes import Axes, Dims
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Implementation
-from fusedjax.ops._layer import Layer, Plan
+from fusedjax._runtime.implementation import Implementation, Objection
+from fusedjax.ops._layer import Layer, ShardedChoice
+from fusedjax.ops.rope import xla
 from fusedjax.ops.rope.rotary import Angles, Rotary
 from fusedjax.parallel._activations import Roles
 
 _DEFAULT_THETA = 10_000.0
+_XLA_FUSES = Objection("XLA fuses the rotation with the slicing of the projections")
 
 
 def rope(
@@ -87,12 +89,14 @@ def rotate(
     rotary: Rotary,
     sections: tuple[int, ...] | None,
     axes: Axes | None,
-    implementation: Implementation,
+    named: Implementation | Literal["cudnn"],
 ) -> jax.Array:
     """As `rope`, for a model that has checked its `[batch, length]` positions and its config.
 
     Multimodal positions have a last axis, with an entry for each of the interleaved `sections`.
+    `named` is the attention layer's implementation, and cuDNN has no rotation of its own.
     """
+    implementation = None if named == "cudnn" else named
     frequencies, amplitude = rotary.frequencies, rotary.amplitude
     if positions.ndim == 2:
         return _rotate(x, positions[None], frequencies, amplitude, None, axes, implementation)
@@ -113,15 +117,12 @@ def _rotate(
     implementation: Implementation,
 ) -> jax.Array:
     roles = Roles(x.ndim - 2, heads=x.ndim - 2, whole=(x.ndim - 1,))
-    plan = Plan.of("xla" if implementation is None else implementation, axes, x.dtype, [x], roles)
-    if implementation is None:
-        reason = "XLA fuses the rotation with the slicing of the projections"
-        plan = dataclasses.replace(plan, choice=Choice(None, reason))
+    choice = ShardedChoice.of(implementation, axes, x.dtype, [x], roles, _XLA_FUSES)
     if x.size == 0:
         return x
     frequencies = jnp.asarray(frequencies, wide_dtype(x.dtype))
     angles = Angles(positions, frequencies, None if kinds is None else jnp.asarray(kinds))
-    return plan.run(Rope(amplitude), x, angles)
+    return choice.run(Rope(amplitude), x, angles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,12 +132,7 @@ class Rope(Layer):
     amplitude: float
 
     def formula(self, x: jax.Array, angles: Angles) -> jax.Array:
-        radians, pairs = angles.radians()[..., None, :], len(angles.frequencies)
-        cos, sin = jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude
-        first, second, rest = jnp.split(x, (pairs, 2 * pairs), axis=-1)
-        first, second = first.astype(cos.dtype), second.astype(cos.dtype)
-        turned = first * cos - second * sin, second * cos + first * sin
-        return jnp.concatenate([*(each.astype(x.dtype) for each in turned), rest], axis=-1)
+        return xla.rotate(x, angles, self.amplitude)
 
     def keep(self, x: jax.Array, outputs: jax.Array) -> None:
         return None

@@ -14,8 +14,9 @@ from fusedjax._base.checks import Scalar
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.ops import _normalization as normalization
-from fusedjax.ops._layer import Layer, Plan, strongly_typed
-from fusedjax.ops._normalization import Moments, Operands, RowOptions
+from fusedjax.ops._layer import Layer, ShardedChoice, strongly_typed
+from fusedjax.ops._normalization import Moments, NormArrays, RowOptions
+from fusedjax.ops.row_norm import xla
 from fusedjax.parallel._activations import Roles
 
 Pair = tuple[jax.Array, jax.Array]
@@ -118,27 +119,18 @@ class RowNorm(Layer):
 
     options: RowOptions
 
-    def formula(self, arrays: Operands, epsilon: jax.Array) -> Any:
-        y = normalization.standardize(arrays.x, (-1,), epsilon, self.options.is_centred)
-        if arrays.scale is not None:
-            y *= jax.lax.broadcast_to_rank(
-                arrays.scale.astype(y.dtype) + self.options.offset, y.ndim
-            )
-        if arrays.bias is not None:
-            y += jax.lax.broadcast_to_rank(arrays.bias.astype(y.dtype), y.ndim)
-        if arrays.gate is not None:
-            y *= jax.nn.silu(arrays.gate.astype(y.dtype))
-        return y.astype(self.options.dtype)
+    def formula(self, arrays: NormArrays, epsilon: jax.Array) -> Any:
+        return xla.row_norm(arrays, epsilon, self.options)
 
-    def forward(self, gpu: Gpu, arrays: Operands, epsilon: jax.Array) -> tuple[Any, Moments]:
+    def forward(self, gpu: Gpu, arrays: NormArrays, epsilon: jax.Array) -> tuple[Any, Moments]:
         from fusedjax.ops.row_norm import kernel as kernels
 
         y, total, moments = kernels.forward(gpu, self.options, arrays, epsilon)
         return y if total is None else (y, total), moments
 
     def backward(
-        self, gpu: Gpu, kept: Operands, epsilon: jax.Array, statistics: Moments, cotangent: Any
-    ) -> Operands:
+        self, gpu: Gpu, kept: NormArrays, epsilon: jax.Array, statistics: Moments, cotangent: Any
+    ) -> NormArrays:
         from fusedjax.ops.row_norm import kernel as kernels
 
         return kernels.backward(gpu, self.options, kept, epsilon, statistics, cotangent, None)
@@ -150,43 +142,45 @@ class AddedRowNorm(RowNorm):
 
     term_dtypes: tuple[np.dtype, np.dtype]
 
-    def formula(self, arrays: Operands, epsilon: jax.Array) -> Pair:
+    def formula(self, arrays: NormArrays, epsilon: jax.Array) -> Pair:
         summed = _summed(arrays)
         return super().formula(summed, epsilon), summed.x
 
-    def keep(self, arrays: Operands, outputs: Pair) -> Operands:
-        return Operands(outputs[1], arrays.scale)
+    def keep(self, arrays: NormArrays, outputs: Pair) -> NormArrays:
+        return NormArrays(outputs[1], arrays.scale)
 
-    def through_xla(self, arrays: Operands, epsilon: jax.Array) -> Pair:
+    def through_xla(self, arrays: NormArrays, epsilon: jax.Array) -> Pair:
         summed = _summed(arrays)
         return RowNorm(self.options).through_xla(summed, epsilon), summed.x
 
     def backward(
-        self, gpu: Gpu, kept: Operands, epsilon: jax.Array, statistics: Moments, cotangent: Pair
-    ) -> Operands:
+        self, gpu: Gpu, kept: NormArrays, epsilon: jax.Array, statistics: Moments, cotangent: Pair
+    ) -> NormArrays:
         from fusedjax.ops.row_norm import kernel as kernels
 
         return self._to_terms(
             kernels.backward(gpu, self.options, kept, epsilon, statistics, *cotangent)
         )
 
-    def backward_through_xla(self, kept: Operands, epsilon: jax.Array, cotangent: Pair) -> Operands:
+    def backward_through_xla(
+        self, kept: NormArrays, epsilon: jax.Array, cotangent: Pair
+    ) -> NormArrays:
         gradients = RowNorm(self.options).backward_through_xla(kept, epsilon, cotangent[0])
         return self._to_terms(gradients._replace(x=gradients.x + cotangent[1]))
 
-    def _to_terms(self, gradients: Operands) -> Operands:
+    def _to_terms(self, gradients: NormArrays) -> NormArrays:
         d_x, d_residual = (gradients.x.astype(dtype) for dtype in self.term_dtypes)
         return gradients._replace(x=d_x, residual=d_residual)
 
 
-def _summed(arrays: Operands) -> Operands:
+def _summed(arrays: NormArrays) -> NormArrays:
     assert arrays.residual is not None
-    return Operands(arrays.x + arrays.residual, arrays.scale)
+    return NormArrays(arrays.x + arrays.residual, arrays.scale)
 
 
-def _operands(x: Any, scale: Any, bias: Any = None, **same_shaped: Any) -> Operands:
+def _operands(x: Any, scale: Any, bias: Any = None, **same_shaped: Any) -> NormArrays:
     x = checks.feature_array("x", x)
-    return Operands(
+    return NormArrays(
         x,
         normalization.check_parameter("scale", scale, x, -1),
         normalization.check_parameter("bias", bias, x, -1),
@@ -195,7 +189,7 @@ def _operands(x: Any, scale: Any, bias: Any = None, **same_shaped: Any) -> Opera
 
 
 def _row_norm(
-    operands: Operands,
+    operands: NormArrays,
     epsilon: Any,
     dtype: DTypeLike | None,
     axes: Axes | None,
@@ -211,11 +205,11 @@ def _row_norm(
     last = x.ndim - 1
     roles = Roles(2, heads=2, whole=(last,)) if x.ndim == 4 else Roles(last, whole=(last,))
     activations = [each for each in (x, residual, operands.gate) if each is not None]
-    plan = Plan.of(implementation, axes, epsilon.dtype, activations, roles)
+    choice = ShardedChoice.of(implementation, axes, epsilon.dtype, activations, roles)
     if x.size == 0:
         empty = jnp.zeros_like(x, dtype)
         return empty if residual is None else (empty, strongly_typed(x) + strongly_typed(residual))
     layer = (
         RowNorm(options) if residual is None else AddedRowNorm(options, (x.dtype, residual.dtype))
     )
-    return plan.run(layer, operands, epsilon)
+    return choice.run(layer, operands, epsilon)

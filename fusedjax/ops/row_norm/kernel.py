@@ -26,7 +26,7 @@ from fusedjax.ops._kernel_tile import (
     stages_that_fit,
     zero_tile,
 )
-from fusedjax.ops._normalization import Moments, Operands, RowOptions
+from fusedjax.ops._normalization import Moments, NormArrays, RowOptions
 
 
 class _Tuning(NamedTuple):
@@ -213,7 +213,7 @@ def _row_norm_gradient_kernel(
 
 
 def forward(
-    gpu: Gpu, options: RowOptions, operands: Operands, epsilon: jax.Array
+    gpu: Gpu, options: RowOptions, operands: NormArrays, epsilon: jax.Array
 ) -> tuple[jax.Array, jax.Array | None, Moments]:
     """Returns the result, the sum if there is a residual, and each row's moments."""
     x, tiles = operands.x, _Tiles.of(gpu, operands.x, _FORWARD)
@@ -248,12 +248,12 @@ def forward(
 def backward(
     gpu: Gpu,
     options: RowOptions,
-    operands: Operands,
+    operands: NormArrays,
     epsilon: jax.Array,
     moments: Moments,
     d_y: jax.Array,
     d_sum: jax.Array | None,
-) -> Operands:
+) -> NormArrays:
     """Returns the gradients. With a residual, `operands.x` is the sum."""
     tiles = _Tiles.of(gpu, operands.x, _BACKWARD)
     streams = {"x_ptr": operands.x, "gate_ptr": operands.gate, "d_y_ptr": d_y, "d_sum_ptr": d_sum}
@@ -276,7 +276,7 @@ def backward(
         first = launch(inputs | given, dict.fromkeys(outputs) | parts)
         given = {f"given_{name}": first[name].sum(1) for name in fit}
     results = launch(inputs | given, outputs | dict.fromkeys(fit))
-    return Operands(
+    return NormArrays(
         results["d_x_ptr"],
         parameter_gradient(results.get("d_scale_ptr"), operands.scale),
         parameter_gradient(results.get("d_bias_ptr"), operands.bias),

@@ -125,7 +125,7 @@ def test_the_default_kernels_have_second_derivatives(monkeypatch, mode):
     """They go through XLA. So does everything on a CPU, unless the choice is kept from it."""
     rng = np.random.default_rng(0)
     x, direction = rng.standard_normal((2, 2, 37, 2, 8), np.float32)
-    choice = Choice(attention.choose_attention("triton", None, x).gpu, "a test")
+    choice = Choice(attention.choose_attention("triton", None, x, is_masked=True).gpu, "a test")
     monkeypatch.setattr(Choice, "run", lambda self, function, *args: function(self.gpu, *args))
 
     def curvature(function, x, direction):
@@ -134,7 +134,7 @@ def test_the_default_kernels_have_second_derivatives(monkeypatch, mode):
             return jax.jvp(gradient, (x,), (direction,))[1]
         return jax.grad(lambda x: jnp.vdot(gradient(x), direction))(x)
 
-    ours = partial(attention.packed_attention, starts=STARTS, ends=None, window=37, choice=choice)
+    ours = partial(attention.causal_attention, starts=STARTS, choice=choice)
     actual = jax.jit(partial(curvature, ours))(x, direction)
     with jax.enable_x64(True):
         run = jax.jit(partial(curvature, partial(reference, mask=visible(SEGMENTS))))
@@ -200,6 +200,32 @@ def test_cudnn_gets_only_what_it_computes(monkeypatch, dtype, shape, options, ex
     x = jax.ShapeDtypeStruct(shape, dtype)
     jax.eval_shape(partial(attend, None, **{"starts": None} | options), x, x, x)
     assert calls == [{"is_causal": True, "implementation": "cudnn"}] * expected
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton", "cudnn"])
+def test_cudnn_runs_for_no_other_name(monkeypatch, implementation):
+    calls = []
+    monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, **k: calls.append(k) or a[0])
+    x = jax.ShapeDtypeStruct((1, 64, 2, 16), jnp.bfloat16)
+    jax.eval_shape(partial(attend, None, starts=None, implementation=implementation), x, x, x)
+    assert len(calls) == (implementation == "cudnn")
+
+
+@pytest.mark.parametrize(
+    ("implementation", "head_dim", "window", "message"),
+    [
+        ("triton", 264, None, r'"triton" cannot run.* at most 256\. Received 264\. To fix it'),
+        ("cudnn", 12, None, r'"cudnn" cannot run.* multiple of 8.* Received 12\.'),
+        ("cudnn", 16, 3, '"cudnn" cannot run.* window'),
+        ("flash", 16, None, "None, 'xla', 'triton', 'cudnn'"),
+    ],
+)
+def test_a_named_implementation_raises(monkeypatch, implementation, head_dim, window, message):
+    monkeypatch.setattr(hardware, "is_ampere_or_newer", lambda: True)
+    x = jnp.zeros((1, 4, 1, head_dim), jnp.bfloat16)
+    with pytest.raises(ValueError, match=message):
+        attend(None, x, x, x, starts=None, window=window, implementation=implementation)
 
 
 @pytest.mark.gpu

@@ -26,7 +26,8 @@ def chosen(monkeypatch):
     def name(asked=None, devices=4, axes=None):
         monkeypatch.setattr(jax, "device_count", lambda: devices)
         x = jnp.zeros((4, 4))
-        return _layer.Plan.of(asked, axes, jnp.bfloat16, [x], Roles(1, whole=(1,))).choice.name
+        roles = Roles(1, whole=(1,))
+        return _layer.ShardedChoice.of(asked, axes, jnp.bfloat16, [x], roles).choice.name
 
     return name
 
