@@ -6,7 +6,7 @@ import tokenizers
 from flax import nnx
 
 from fusedjax import models
-from fusedjax.demo.plan import model_config
+from fusedjax.demo._harness.plan import model_config
 
 config = model_config("llama", vocab_size=256, hidden_size=16, layers=1, heads=2)
 models.save_pretrained(models.from_config(config, rngs=nnx.Rngs(0)), "checkpoint")

@@ -6,13 +6,13 @@ import json
 import os
 import pathlib
 
-from benchmarks import report
-from benchmarks.markdown import Results
-from benchmarks.steps import runs
+from benchmarks.jobs import runs
+from benchmarks.results import report
+from benchmarks.results.markdown import Results
 
 _PACKAGES = ("jax", "jax-triton", "triton", "torch", "liger-kernel", "cut-cross-entropy")
 _ROOT = pathlib.Path(__file__).parent.parent
-_RESULTS = _ROOT / "benchmarks/results.json"
+_RESULTS = _ROOT / "benchmarks/results/results.json"
 
 
 def main() -> None:
@@ -53,7 +53,8 @@ def _set_up() -> Results:
 
 
 def _measure_head(machine: Results) -> Results:
-    from benchmarks import head, workloads
+    from benchmarks.harness import workloads
+    from benchmarks.ops import head
 
     shapes = []
     for shape in workloads.SHAPES:
@@ -73,7 +74,7 @@ def _measure_head(machine: Results) -> Results:
 
 
 def _measure_post_training(machine: Results) -> Results:
-    from benchmarks import post_training
+    from benchmarks.ops import post_training
 
     sizes = post_training.Sizes()
     print("Measuring the post-training losses", flush=True)
@@ -82,21 +83,21 @@ def _measure_post_training(machine: Results) -> Results:
 
 
 def _measure_layers(machine: Results) -> Results:
-    from benchmarks import layer_steps, layers
+    from benchmarks.ops import layer_steps, layers
 
     print("Measuring the layers", flush=True)
     return {"layers": machine | {"cases": layers.measure(), "steps": layer_steps.measure()}}
 
 
 def _measure_delta(machine: Results) -> Results:
-    from benchmarks import delta
+    from benchmarks.ops import delta
 
     print("Measuring the gated delta rule. FLA tunes itself for minutes.", flush=True)
     return {"delta": _with_versions(machine, "fla-core") | delta.measure()}
 
 
 def _measure_attention(machine: Results) -> Results:
-    from benchmarks import attention
+    from benchmarks.ops import attention
 
     print("Measuring attention", flush=True)
     return {"attention": machine | {"timed": attention.measure()}}
@@ -113,7 +114,7 @@ def _measure_scaling(machine: Results) -> Results:
 
 
 def _measure_small(machine: Results) -> Results:
-    from benchmarks import small_heads
+    from benchmarks.ops import small_heads
 
     print("Measuring small and odd heads", flush=True)
     return {"small": machine | {"timed": small_heads.measure()}}
@@ -125,7 +126,8 @@ def _with_versions(machine: Results, *packages: str) -> Results:
 
 
 def _measure_mesh(machine: Results) -> Results:
-    from benchmarks import mesh, workloads
+    from benchmarks.harness import workloads
+    from benchmarks.ops import mesh
 
     print("Measuring the losses on a mesh", flush=True)
     shape = workloads.SHAPES[1]

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import fusedjax
-from benchmarks import workloads
-from benchmarks.measure import Contender, jax_contender, race
+from benchmarks.harness import workloads
+from benchmarks.harness.measure import Contender, jax_contender, race
 from fusedjax._runtime import hardware, tiles
 
 CANDIDATES = [

@@ -10,16 +10,18 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import delta_report, layer_report, measure, mesh, readme, report, small_heads
-from benchmarks.pytorch import checked
-from benchmarks.workloads import Shape
+from benchmarks.harness import measure
+from benchmarks.harness.pytorch import checked
+from benchmarks.harness.workloads import Shape
+from benchmarks.ops import mesh, small_heads
+from benchmarks.results import delta_report, layer_report, readme, report
 
 ROOT = pathlib.Path(__file__).parent.parent
 
 
 @pytest.fixture
 def results():
-    return json.loads((ROOT / "benchmarks/results.json").read_text("utf-8"))
+    return json.loads((ROOT / "benchmarks/results/results.json").read_text("utf-8"))
 
 
 def test_the_figures_in_the_readme_come_from_the_results_file(results):
@@ -52,7 +54,7 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilation):
-    post_training = importlib.import_module("benchmarks.post_training")
+    post_training = importlib.import_module("benchmarks.ops.post_training")
     monkeypatch.setattr(measure, "_ROUNDS", 1)
     monkeypatch.setattr(measure, "_SECONDS_A_TURN", 0.01)
     monkeypatch.setattr(post_training, "_REFERENCE_ROWS", 24)
@@ -73,7 +75,7 @@ def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilati
     ("name", "shape"), [("rope", (1, 4, 4, 16)), ("group_norm, channels first", (1, 64, 16))]
 )
 def test_the_stock_layers_that_flax_lacks_are_right(name, shape, quick_cpu_compilation):
-    layers = importlib.import_module("benchmarks.layers")
+    layers = importlib.import_module("benchmarks.ops.layers")
     contenders = layers.contenders(layers.CASES[name]._replace(has_liger=False), shape)
     assert [each.name for each in contenders if each.figures["error"] < 6e-3] == [*layers.LIBRARIES]
 
@@ -93,7 +95,7 @@ def test_a_call_on_a_mesh_is_compared_with_the_plain_one(monkeypatch, quick_cpu_
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_the_delta_rule_is_checked_and_compared_with_fla(monkeypatch, quick_cpu_compilation):
-    delta = importlib.import_module("benchmarks.delta")
+    delta = importlib.import_module("benchmarks.ops.delta")
     rule, conv = (
         {each.name: each.figures | {"ms": 2.0, "first_call_s": 31} for each in contenders}
         for contenders in (
@@ -120,7 +122,7 @@ def test_the_delta_rule_is_checked_and_compared_with_fla(monkeypatch, quick_cpu_
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_every_attention_agrees_and_is_reported(quick_cpu_compilation):
-    found = importlib.import_module("benchmarks.attention").contenders((1, 64, 4, 16), 3)
+    found = importlib.import_module("benchmarks.ops.attention").contenders((1, 64, 4, 16), 3)
     timed = {each.name: each.figures | {"ms": ms} for ms, each in enumerate(found, 1)}
     assert all(0 < each["error"] < 1e-2 for each in timed.values())
     table = report.attention_table({"device": "card", "versions": {}, "timed": {"small": timed}})

@@ -13,8 +13,8 @@ import pytest
 
 import fusedjax
 import torch_ref
-from benchmarks import report
-from fusedjax.demo import command_line
+from benchmarks.results import report
+from fusedjax.demo._harness import command_line
 from tests.ops import test_cases
 from tests.smollm2 import SMOLLM2, why_unavailable
 
@@ -22,7 +22,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 NEW_OP = "docs/new_op.md"
 # The first has a test of its own below, and tests/integrations/tunix/test_docs.py runs the second.
-RUN_ELSEWHERE = (NEW_OP, "docs/tunix.md")
+RUN_ELSEWHERE = (NEW_OP, "docs/new_family.md", "docs/tunix.md")
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -119,5 +119,5 @@ def test_links_work_on_a_git_host(page):
 
 
 def test_the_benchmark_tables_come_from_the_results_file():
-    results = json.loads(read("benchmarks/results.json"))
+    results = json.loads(read("benchmarks/results/results.json"))
     assert report.tables(results) in read("docs/benchmarks.md")

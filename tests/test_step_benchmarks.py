@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.steps import problems, report, runs, with_flax
-from benchmarks.steps.problems import Outcome, Problem
+from benchmarks.jobs import problems, runs, with_flax
+from benchmarks.jobs.problems import Outcome, Problem
+from benchmarks.results import step_report as report
 from tests.models.qwen3_5 import helpers as qwen3_5
 
 SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "initializer_range": 0.1}
@@ -38,7 +39,7 @@ def _briefly_on_the_cpu(monkeypatch, quick_cpu_compilation):
 )
 def test_the_three_libraries_take_the_same_step(problem, tmp_path):
     outcomes = with_flax.measure(problem, tmp_path)
-    with_torch = importlib.import_module("benchmarks.steps.with_torch")
+    with_torch = importlib.import_module("benchmarks.jobs.with_torch")
     outcomes["transformers"] = with_torch.measure(problem, tmp_path, "cpu")
     timed = runs.compared(problem, outcomes)
     assert all(0 < timed[name]["gradient_gap"] < 0.06 for name in ("stock", "transformers"))

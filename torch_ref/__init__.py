@@ -5,24 +5,24 @@ They hold whole logits and leave the gradients to autograd.
 """
 
 from torch_ref import objectives
-from torch_ref.cross_entropy import cross_entropy, linear_cross_entropy
-from torch_ref.distillation import (
+from torch_ref.gated import geglu, swiglu
+from torch_ref.losses.cross_entropy import cross_entropy, linear_cross_entropy
+from torch_ref.losses.distillation import (
     Teacher,
     TopKTeacher,
     distillation_loss,
     linear_distillation_loss,
     linear_top_k,
 )
-from torch_ref.gated import geglu, swiglu
-from torch_ref.head import Head
-from torch_ref.labels import shift_labels
-from torch_ref.linear_loss import linear_loss
-from torch_ref.log_probs import linear_log_probs, log_probs
+from torch_ref.losses.head import Head
+from torch_ref.losses.labels import shift_labels
+from torch_ref.losses.linear_loss import linear_loss
+from torch_ref.losses.log_probs import linear_log_probs, log_probs
+from torch_ref.losses.policy import linear_policy_loss, policy_loss
+from torch_ref.losses.preference import kto_loss, linear_preference_loss, preference_loss
+from torch_ref.losses.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
 from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
-from torch_ref.policy import linear_policy_loss, policy_loss
-from torch_ref.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.recurrent import causal_conv1d, gated_delta_rule
-from torch_ref.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
 from torch_ref.rope import rope
 
 __all__ = [

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_ref.head import Scalar
+from torch_ref.losses.head import Scalar
 from torch_ref.precision import widen
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_ref.head import Scalar
+from torch_ref.losses.head import Scalar
 
 
 class Denominator(NamedTuple):

@@ -1,6 +1,6 @@
 """The entry point of `python -m fusedjax.demo`."""
 
-from fusedjax.demo.command_line import main
+from fusedjax.demo._harness.command_line import main
 
 if __name__ == "__main__":
     main()

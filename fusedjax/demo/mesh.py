@@ -10,7 +10,7 @@ import jax
 from jax.sharding import AxisType
 
 from fusedjax import Axes
-from fusedjax.demo.errors import DemoError
+from fusedjax.demo._harness.errors import DemoError
 
 # Outermost first, since the last ones talk the most and so should be neighbours.
 NAMES = ("data", "fsdp", "sequence", "tensor")

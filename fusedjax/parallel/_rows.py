@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-from jax.typing import DTypeLike
 
 from fusedjax._base import shard, varying
 from fusedjax._base.axes import Axes, Dims, Names, among
 from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
-from fusedjax._runtime.implementation import Choice, Implementation, choose, would_gather
+from fusedjax._runtime.implementation import Implementation
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement
 
@@ -44,12 +43,6 @@ class RowSplit:
         if arrays[0].shape[token_axes] % placement.devices(heads):
             heads = among(heads, placement.mesh.manual_axes)
         return cls(placement, tuple(batch), sequence, heads)
-
-    def choose(self, implementation: Implementation, dtype: DTypeLike, *, matmul: bool) -> Choice:
-        """Returns the implementation for a call on these rows."""
-        if implementation is None and self.placement.is_blind:
-            return would_gather()
-        return choose(implementation, dtype, matmul=matmul)
 
     @property
     def tokens(self) -> Dims:

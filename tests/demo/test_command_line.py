@@ -7,8 +7,9 @@ import jax
 import pytest
 
 from fusedjax import models
-from fusedjax.demo import comparison, text, training
-from fusedjax.demo.command_line import main
+from fusedjax.demo import training
+from fusedjax.demo._harness import comparison, text
+from fusedjax.demo._harness.command_line import main
 from tests.models.helpers import tiny_model
 
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from fusedjax import models
-from fusedjax.demo import mesh, side_by_side, tokens
-from fusedjax.demo.command_line import main
+from fusedjax.demo import mesh
+from fusedjax.demo._harness import side_by_side, tokens
+from fusedjax.demo._harness.command_line import main
 from tests.demo.test_command_line import error_of
 from tests.demo.test_post_training import _small_models, text  # noqa: F401
 from tests.models.helpers import same_weights, tiny_model

@@ -8,19 +8,10 @@ import pytest
 
 from fusedjax import models
 from fusedjax._runtime import default_device as hardware
-from fusedjax.demo import (
-    distill,
-    dpo,
-    experiments,
-    grpo,
-    plan,
-    side_by_side,
-    sorting,
-    tokens,
-    training,
-)
-from fusedjax.demo.command_line import main
-from fusedjax.demo.side_by_side import Run
+from fusedjax.demo import distill, dpo, grpo, training
+from fusedjax.demo._harness import experiments, plan, side_by_side, sorting, tokens
+from fusedjax.demo._harness.command_line import main
+from fusedjax.demo._harness.side_by_side import Run
 from tests.demo.test_command_line import error_of
 from tests.donation import assert_updates_in_place
 

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from fusedjax.demo import text
-from fusedjax.demo.errors import DemoError
+from fusedjax.demo._harness import text
+from fusedjax.demo._harness.errors import DemoError
 
 SAMPLE = "Grüße aus Köln,\n世界 🙂 and more.\n"
 

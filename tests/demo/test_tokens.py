@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from fusedjax.demo import tokens
-from fusedjax.demo.errors import DemoError
+from fusedjax.demo._harness import tokens
+from fusedjax.demo._harness.errors import DemoError
 
 
 def test_words_past_the_vocabulary_are_spelled_in_bytes():

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ref.distillation import DistillationObjective
-from torch_ref.head import Scalar
+from torch_ref.losses.distillation import DistillationObjective
+from torch_ref.losses.head import Scalar
 from torch_ref.objectives._weights import unless_zero
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torch_ref.exponential import finite_exp
-from torch_ref.head import Scalar
+from torch_ref.losses.head import Scalar
+from torch_ref.losses.policy import PolicyObjective, Step
+from torch_ref.losses.rollout import Rollout
 from torch_ref.objectives._weights import unless_zero
-from torch_ref.policy import PolicyObjective, Step
-from torch_ref.rollout import Rollout
 
 
 def _objective(

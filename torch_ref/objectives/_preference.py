@@ -5,9 +5,9 @@ from torch import Tensor, sigmoid
 from torch.nn.functional import logsigmoid
 
 from torch_ref.exponential import finite_exp
-from torch_ref.head import Scalar
+from torch_ref.losses.head import Scalar
+from torch_ref.losses.preference import PreferenceObjective, Rows
 from torch_ref.objectives._weights import unless_zero
-from torch_ref.preference import PreferenceObjective, Rows
 
 
 def _logistic(margin: Tensor, smoothing: Scalar | None = None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_ref.head import Scalar
+from torch_ref.losses.head import Scalar
 
 
 def unless_zero(weight: Scalar | None) -> Scalar | None:

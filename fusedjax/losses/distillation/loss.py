@@ -276,8 +276,8 @@ def _of_hidden(
     operands, counted = one_pass.alike(operands, counted)
 
     if isinstance(divergence, Divergence):
-        options = one_pass.LoopOptions(chunk.DivergenceLoss(divergence, chunk_size), choice)
-        total, terms = one_pass.total_loss(options, operands, counted, counted.astype(wide))
+        loop = one_pass.LoopOptions(chunk.DivergenceLoss(divergence, chunk_size), choice)
+        total, terms = one_pass.total_loss(loop, operands, counted, counted.astype(wide))
     else:
 
         def of_logits(logits: jax.Array, labels: jax.Array, teacher: Any) -> Outcome:

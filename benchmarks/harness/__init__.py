@@ -1,0 +1,1 @@
+"""Timing, memory and the checks that every benchmark shares."""

@@ -1,0 +1,96 @@
+"""Which steps are timed, and the check that the libraries agree.
+
+JAX and PyTorch each get a process, and so the whole card. Neither gives memory back to the other.
+"""
+
+import concurrent.futures
+import importlib
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from benchmarks.jobs.problems import LLAMA, QWEN3_5, Outcome, Problem
+from benchmarks.results.markdown import Results
+
+_TASKS = ("SFT", "GRPO", "distillation")
+_LENGTH = 2048
+_MODELS = {
+    "Llama": (LLAMA, (8, _LENGTH), (*_TASKS, "packed SFT")),
+    "Qwen3.5": (QWEN3_5, (4, 4096), _TASKS),
+}
+_TOKENS = (1024, 4096, 16_384, 65_536, 163_840)
+_VOCABULARIES = (32_000, 128_256, 262_144)
+# Two bfloat16 networks round differently at every layer.
+_MOST_LOSS_GAP, _MOST_GRADIENT_GAP = 0.02, 0.3
+
+
+def steps() -> Results:
+    """Returns each model's figures for each task."""
+    problems = {
+        f"{name}, {task}": Problem(settings, task, shape)
+        for name, (settings, shape, tasks) in _MODELS.items()
+        for task in tasks
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        return {"timed": dict(zip(problems, _measure([*problems.values()], folder), strict=True))}
+
+
+def scaling() -> Results:
+    """Returns Llama's SFT step against its tokens and vocabulary, with rematerialised layers."""
+    base = Problem(LLAMA, "SFT", (8, _LENGTH), remat=True, is_tuned=False)
+    problems = [base._replace(shape=(-(-each // _LENGTH), min(each, _LENGTH))) for each in _TOKENS]
+    problems += [base._replace(settings=LLAMA | {"vocab_size": each}) for each in _VOCABULARIES]
+    with tempfile.TemporaryDirectory() as folder:
+        timed = _measure(problems, folder)
+        with _process("with_flax") as call:
+            most = call("most_tokens", base._replace(shape=(16, _LENGTH)), folder)
+    points = [[size, each] for size, each in zip(_TOKENS + _VOCABULARIES, timed, strict=True)]
+    return {"tokens": points[: len(_TOKENS)], "vocab": points[len(_TOKENS) :], "most_tokens": most}
+
+
+def compared(problem: Problem, outcomes: dict[str, Outcome | None]) -> Results:
+    """Returns each library's figures, and stops the run if a first step differs from ours."""
+    ours, timed = outcomes["fusedjax"], {}
+    for name, each in outcomes.items():
+        timed[name] = each and dict(each.figures)
+        if ours and each and each is not ours:
+            loss_gap = abs(each.loss / ours.loss - 1)
+            gap = np.linalg.norm(each.gradient - ours.gradient) / np.linalg.norm(ours.gradient)
+            if not (loss_gap <= _MOST_LOSS_GAP and gap <= _MOST_GRADIENT_GAP):
+                raise SystemExit(
+                    f"The results disagree: for {problem}, the loss of {name} is {loss_gap:.1e} "
+                    f"from ours, and its gradient {gap:.1e}."
+                )
+            timed[name] = each.figures | {"gradient_gap": float(gap)}
+    return timed
+
+
+def _measure(problems: list[Problem], folder: str) -> list[Results]:
+    with _process("with_flax") as call:
+        in_flax = [call("measure", problem, folder) for problem in problems]
+    with _process("with_torch") as call:
+        peers = [{"transformers": call("measure", problem, folder)} for problem in problems]
+    return [compared(each, a | b) for each, a, b in zip(problems, in_flax, peers, strict=True)]
+
+
+@contextmanager
+def _process(module: str) -> Iterator[Callable[..., Any]]:
+    """Gives a way to call a module's functions in a new process."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        yield lambda *arguments: pool.submit(_call, module, *arguments).result()
+
+
+def _call(module: str, function: str, problem: Problem, *arguments: Any) -> Any:
+    # One pool, taken at the start, has no gaps between its regions.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
+    print(f"{module}.{function}:", problem.settings["model_type"], *problem[1:], flush=True)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)(
+        problem, *arguments
+    )

@@ -1,0 +1,103 @@
+"""Steps in transformers, with Liger's layers and losses, and FLA's delta rule."""
+
+import gc
+import importlib
+import math
+from typing import Any
+
+import torch
+import transformers
+from liger_kernel import chunked_loss as liger
+
+from benchmarks.harness.measure import GIB
+from benchmarks.harness.pytorch import scratch_bytes
+from benchmarks.jobs.problems import KL_WEIGHT, LEARNING_RATE, Batch, Outcome, Problem, milliseconds
+
+
+def _sft(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
+    return model(input_ids=batch.tokens, labels=batch.tokens, use_cache=False).loss
+
+
+def _packed_sft(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
+    """transformers masks each document off from the last, where the positions restart."""
+    labels = batch.tokens.where(batch.positions > 0, -100)
+    inputs = {"input_ids": batch.tokens, "position_ids": batch.positions}
+    return model(**inputs, labels=labels, use_cache=False).loss
+
+
+def _grpo(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
+    hidden, labels = _hidden(model, batch), batch.tokens[:, 1:]
+    loss = liger.LigerFusedLinearGRPOLoss(KL_WEIGHT, loss_type="grpo", compiled=hidden.is_cuda)
+    return loss(
+        hidden,
+        model.lm_head.weight,
+        labels,
+        torch.ones_like(labels),
+        batch.advantages,
+        ref_per_token_logps=batch.ref_log_probs[:, :-1],
+    )[0]
+
+
+def _distillation(model: Any, teacher: Any, batch: Batch) -> torch.Tensor:
+    student, target = (_hidden(each, batch).flatten(0, 1) for each in (model, teacher))
+    loss = liger.LigerFusedLinearJSDLoss(0.0, 1.0, compiled=student.is_cuda)
+    labels = batch.tokens[:, 1:].flatten()
+    return loss(student, model.lm_head.weight, target, teacher.lm_head.weight, labels)
+
+
+def _hidden(model: Any, batch: Batch) -> torch.Tensor:
+    return model.model(input_ids=batch.tokens, use_cache=False).last_hidden_state[:, :-1]
+
+
+_LOSSES: dict[str, Any] = {
+    "SFT": _sft,
+    "packed SFT": _packed_sft,
+    "GRPO": _grpo,
+    "distillation": _distillation,
+}
+
+
+def measure(problem: Problem, folder: str, device: str = "cuda") -> Outcome | None:
+    """Times a step from the checkpoints in `folder`. `None` did not fit."""
+    if device == "cuda":
+        # Without FLA, transformers would quietly run a slow delta rule.
+        importlib.import_module("fla.ops.gated_delta_rule")
+        patches = importlib.import_module("liger_kernel.transformers")
+        patches.apply_liger_kernel_to_llama()
+        patches.apply_liger_kernel_to_qwen3_5()
+    try:
+        return _measure(problem, folder, device)
+    except torch.OutOfMemoryError:
+        return None
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _measure(problem: Problem, folder: str, device: str) -> Outcome:
+    def load(seed: int) -> Any:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            problem.checkpoint(folder, seed), dtype=torch.bfloat16
+        )
+        return model.to(device)
+
+    model = load(0).train()
+    teacher = load(1).requires_grad_(False) if problem.task == "distillation" else None
+    if problem.remat:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    batch = Batch(*(torch.as_tensor(each, device=device) for each in problem.batch()))
+    batch = batch._replace(tokens=batch.tokens.long())
+
+    def step() -> Any:
+        loss = _LOSSES[problem.task](model, teacher, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [loss.item()]
+
+    (loss,) = step()
+    mean = optimizer.state[model.model.layers[0].mlp.down_proj.weight]["exp_avg"]
+    gradient = mean.T.float().numpy(force=True)
+    gib = scratch_bytes(step) / GIB if device == "cuda" else math.nan
+    return Outcome({"gib": gib, "ms": milliseconds(step)}, loss, gradient)

@@ -1,0 +1,1 @@
+"""One op or loss at a time, beside its peers."""

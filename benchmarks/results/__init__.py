@@ -1,0 +1,1 @@
+"""The measured figures, and what writes them into the docs."""

@@ -1,0 +1,110 @@
+"""What to train and for how long, sized for the device."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from fusedjax import Axes, models
+from fusedjax.demo import mesh
+from fusedjax.demo._harness import tokens
+from fusedjax.demo._harness.errors import DemoError
+from fusedjax.models._common.decoder import Decoder
+
+# The values of --architecture, and what the report calls each.
+ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The size and number of the steps."""
+
+    steps: int
+    batch_size: int
+    length: int
+    learning_rate: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One training run. `make_model` gives the same weights on every call."""
+
+    model_name: str
+    make_model: Callable[[], Decoder]
+    encode: Callable[[Decoder, str], np.ndarray]
+    schedule: Schedule
+
+
+def model_config(
+    architecture: str, vocab_size: int, hidden_size: int, layers: int, heads: int
+) -> dict[str, Any]:
+    """Returns the config of a small model. In a Qwen3.5, the two kinds of layer take turns."""
+    config = {
+        "model_type": "llama",
+        "vocab_size": vocab_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": 3 * hidden_size,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "tie_word_embeddings": True,
+        # From smaller weights training is chaotic, and rounding alone drives two runs apart.
+        "initializer_range": hidden_size**-0.5,
+    }
+    if architecture == "llama":
+        return config
+    return config | {
+        "model_type": "qwen3_5_text",
+        "full_attention_interval": 2,
+        **dict.fromkeys(
+            ("num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads"), heads
+        ),
+        **dict.fromkeys(
+            ("head_dim", "linear_key_head_dim", "linear_value_head_dim"), hidden_size // heads
+        ),
+    }
+
+
+def from_scratch(architecture: str, axes: Axes | None = None) -> Plan:
+    """Returns the plan for a small model with random weights."""
+    if _on_cpu():
+        config = model_config(architecture, vocab_size=8192, hidden_size=64, layers=2, heads=2)
+        schedule = Schedule(steps=50, batch_size=64, length=64, learning_rate=1e-2)
+    else:
+        config = model_config(architecture, vocab_size=49_152, hidden_size=512, layers=4, heads=8)
+        schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
+    mesh.check_model(config)
+    return Plan(
+        f"a new {ARCHITECTURES[architecture]}",
+        lambda: models.from_config(config, rngs=nnx.Rngs(0), axes=axes),
+        lambda model, text: tokens.encode_words(text, model.config.vocab_size),
+        schedule,
+    )
+
+
+def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
+    """Returns the plan for a pretrained model."""
+    if _on_cpu():
+        schedule = Schedule(steps=10, batch_size=2, length=128, learning_rate=1e-4)
+    else:
+        schedule = Schedule(steps=30, batch_size=16, length=512, learning_rate=1e-4)
+
+    def load() -> Decoder:
+        try:
+            return models.from_pretrained(checkpoint, remat=not _on_cpu(), axes=axes)
+        except (ImportError, OSError, ValueError) as error:
+            raise DemoError(str(error)) from error
+
+    def encode(model: Decoder, text: str) -> np.ndarray:
+        tokenizer_json = dict(model.origin.companions).get("tokenizer.json")
+        if tokenizer_json is None:
+            raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")
+        return tokens.encode_pretrained(text, tokenizer_json, model.config.vocab_size)
+
+    return Plan(checkpoint, load, encode, schedule)
+
+
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
