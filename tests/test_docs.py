@@ -21,7 +21,7 @@ from tests.smollm2 import SMOLLM2, why_unavailable
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(p.relative_to(ROOT).as_posix() for p in ROOT.glob("docs/**/*.md"))]
 NEW_OP = "docs/new_op.md"
-# The first has a test of its own below, and tests/integrations/tunix/test_docs.py runs the second.
+# The first has a test of its own below. tests/models and tests/integrations run the others.
 RUN_ELSEWHERE = (NEW_OP, "docs/new_family.md", "docs/tunix.md")
 FENCE = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 

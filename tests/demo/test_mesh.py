@@ -26,7 +26,7 @@ import pathlib, sys
 import jax
 from fusedjax import models
 from fusedjax.demo import mesh, plan
-from fusedjax.demo.command_line import main
+from fusedjax.demo._harness.command_line import main
 
 config = plan.model_config
 plan.model_config = lambda *args, **sizes: config(*args, **sizes | {"layers": 1})
