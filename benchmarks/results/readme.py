@@ -89,7 +89,7 @@ def _delta_row(results: Results) -> tuple[str, str, str]:
         )
     else:
         text += ". That includes the host's time, which is longer for FLA."
-    return "The gated delta rule", text, results["device"]
+    return "The gated delta rule", f"{text} {results.get('note', '')}".strip(), results["device"]
 
 
 def _steps(results: Results) -> str:
