@@ -35,7 +35,7 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
     pages = tmp_path / "README.md", tmp_path / "docs/benchmarks.md"
     for page in pages:
         page.write_text(f"Before\n{report.START}\nStale\n{report.END}\nAfter")
-    results["delta"]["device"] = "other card"
+    results["delta"] |= {"device": "other card", "note": "A note."}
     timed = results["delta"]["rule"]["Whole rows"]
     timed["triton"] |= {"ms": 2, "kernel_ms": 1, "gib": 1}
     timed["FLA"] |= {"ms": 6, "kernel_ms": 2, "gib": 4}
@@ -48,7 +48,7 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
         assert "Stale" not in text
         assert text.count("other card") == 1
     assert "it is 3.0 times as fast, in 75% less memory" in front
-    assert "it is 2.0 times as fast. | other card |" in front
+    assert "it is 2.0 times as fast. A note. | other card |" in front
     assert "## The gated delta rule\n\nMeasured on one other card" in full
 
 

@@ -12,7 +12,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 _STAGING_PREFIX = ".fusedjax-saving-"
 _COMMITTED = ".fusedjax-saved"
@@ -73,8 +72,7 @@ def _read_plan(folder: Path) -> tuple[list[str], list[str]]:
     committed = folder / _COMMITTED
     if not (file := committed / _PLAN).is_file():
         return [], []
-    plan: list[Any] = [*json.loads(file.read_bytes()), {}]  # Older plans have no states.
-    new, stale, states = plan[:3]
+    new, stale, states = json.loads(file.read_bytes())
     # A folder may come from anywhere, and must not get files outside it read or deleted.
     names = (_SUBFOLDERS.sub("", name) for name in (*new, *stale))
     if any(Path(name).name != name for name in names):
