@@ -29,8 +29,8 @@ class Axes:
         batch: Splits the first token axis.
         sequence: Splits the last token axis.
         vocab: Splits a head's vocabulary, or that of logits. An axis that also splits the tokens
-            is FSDP: the kernel is gathered along it.
-        features: Splits a head's features, for FSDP. The kernel is gathered along it.
+            is FSDP: the weights are gathered along it.
+        features: Splits a head's features, for FSDP. The weights are gathered along it.
         heads: Splits attention's heads, and the wide axis of an MLP.
         mesh: By default the arrays' own, and then that of `jax.set_mesh`.
 

@@ -95,13 +95,13 @@ def linear_cross_entropy(
     """Returns the cross-entropy of a head's logits, without ever holding them all.
 
     A mean or a sum forms its gradients in the forward pass, in three matmuls, and keeps the
-    kernel's in float32 until the backward pass. So put `jax.grad` inside a scan over
+    weights' in float32 until the backward pass. So put `jax.grad` inside a scan over
     micro-batches, and this loss outside `jax.checkpoint`. `"none"` takes four matmuls.
-    Pass a batch as leading axes: under `jax.vmap`, each example gets a kernel gradient of its own.
+    Pass a batch as leading axes. Under `jax.vmap`, the weights get one gradient for each example.
 
     Args:
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
-        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: The output projection: a `Head`, or its `[features, vocab]` weights.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
             not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no

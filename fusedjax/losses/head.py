@@ -28,7 +28,7 @@ class Head:
         bias: `[vocab]`. Entries of `-inf` ban tokens, unless a softcap then lifts them.
         scale: Multiplies the logits before the cap.
         softcap: If given, `cap(x) = softcap * tanh(x / softcap)`.
-        vocab_size: The number of real tokens, if the kernel has padding columns after them.
+        vocab_size: The number of real tokens, if `kernel` has padding columns after them.
             No loss sees the padding, and it gets gradient 0. Inside `shard_map`, it counts those
             of all the vocabulary's shards.
         axes: What a loss takes for its `axes`, if it is given none.

@@ -64,11 +64,11 @@ def linear_log_probs(
     """Returns each label's log-probability without keeping the full logits.
 
     The backward pass computes the logits again, so any function of the result can be trained.
-    Pass a batch as leading axes: under `jax.vmap`, each example gets a kernel gradient of its own.
+    Pass a batch as leading axes. Under `jax.vmap`, the weights get one gradient for each example.
 
     Args:
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
-        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: The output projection: a `Head`, or its `[features, vocab]` weights.
         labels: Token ids, `[...]`, already shifted to line up with `hidden`. A negative id does
             not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no

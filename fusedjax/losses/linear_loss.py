@@ -44,7 +44,7 @@ def linear_loss(
             any grouping, and some twice. Arrays that it closes over get their gradients, and
             are not cut into chunks, so pass anything with a token axis in `per_token`.
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
-        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: The output projection: a `Head`, or its `[features, vocab]` weights.
         *per_token: Arrays, or pytrees of them, whose leading axes are those of `hidden`. They get
             gradients too.
         where: Booleans or 0/1, `[...]`. This alone says which tokens count, so pass

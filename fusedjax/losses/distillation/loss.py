@@ -45,7 +45,7 @@ class Teacher:
 
     Attributes:
         hidden: Its final hidden states, `[..., features]`. Its matmul runs in their dtype.
-        head: Its output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: Its output projection: a `Head`, or its `[features, vocab]` weights.
     """
 
     hidden: Any
@@ -129,13 +129,13 @@ def linear_distillation_loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns `distillation_loss` without ever holding all of either model's logits.
 
-    It takes cross-entropy's three matmuls and one of the teacher's, and keeps the kernel's gradient
+    It takes cross-entropy's three matmuls and one of the teacher's, and keeps the weights' gradient
     in float32. Cosine, your own divergence and a `TopKTeacher` are differentiated by JAX, as in
     `linear_loss`, which is slower. Call those under `jax.jit`.
 
     Args:
         hidden: The student's final hidden states, `[..., features]`.
-        head: Its output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: Its output projection: a `Head`, or its `[features, vocab]` weights.
         teacher: A `Teacher`, whose features and vocabulary may differ, or a `TopKTeacher`.
         labels: Token ids, `[...]`, already shifted, or `None` if there is no hard term. A token
             with a negative id counts in neither term, and an id past the vocabulary is an error, or

@@ -89,7 +89,7 @@ def linear_top_k(
 
     Args:
         hidden: The teacher's final hidden states, `[..., features]`.
-        head: Its output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: Its output projection: a `Head`, or its `[features, vocab]` weights.
         k: How many tokens to keep.
         temperature: Divides the logits. Give the one that you will distil at.
         where: Booleans or 0/1, `[...]`. Other positions are skipped, and their ids are -1.

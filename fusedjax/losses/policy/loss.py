@@ -99,14 +99,14 @@ def linear_policy_loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns `policy_loss` of a head's logits, without ever holding them all.
 
-    It takes cross-entropy's three matmuls, and like it keeps the kernel's gradient in float32. It
+    It takes cross-entropy's three matmuls, and like it keeps the weights' gradient in float32. It
     takes four for an entropy mask, for your own `term_fn`, and for a sequence-level objective
     whose rows are longer than a chunk or are split over devices. A default chunk grows to hold up
     to 4,096 tokens.
 
     Args:
         hidden: Final hidden states, `[B, T, features]`. The matmuls run in their dtype.
-        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: The output projection: a `Head`, or its `[features, vocab]` weights.
         labels: The sampled tokens, `[B, T]`, already shifted to line up with `hidden`.
         rollout: Lined up with `labels`. Its mask alone says which tokens count, and the others
             are skipped. A label that it counts must be in the vocabulary: a negative one means

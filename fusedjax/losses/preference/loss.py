@@ -91,13 +91,13 @@ def linear_preference_loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns `preference_loss` of a head's logits, without ever holding them all.
 
-    While a pair fits a chunk it takes cross-entropy's three matmuls, and like it keeps the kernel's
+    While a pair fits a chunk it takes cross-entropy's three matmuls, and like it keeps the weights'
     gradient in float32. Otherwise, and if rows are split over devices, it takes four. A default
     chunk grows to hold up to 4,096 tokens.
 
     Args:
         hidden: Final hidden states, `[pairs, 2, T, features]`, the chosen row first.
-        head: The output projection: a `Head`, or its `[features, vocab]` kernel.
+        head: The output projection: a `Head`, or its `[features, vocab]` weights.
         labels: Token ids, `[pairs, 2, T]`, already shifted to line up with `hidden`. A negative id
             does not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         objective: Such as `objectives.dpo()`.

@@ -196,7 +196,7 @@ def _generate(
 
 
 def _for_decoding(model: Decoder) -> Decoder:
-    """Returns a copy without dropout, whose kernels are cast once and not at every step."""
+    """Returns a copy without dropout, whose weights are cast once and not at every step."""
     model = nnx.clone(model)
     model.eval()
     for _, layer in nnx.iter_graph(model):
