@@ -59,8 +59,7 @@ def interpret(
     }
 
     def run(given: dict[str, jax.Array]) -> dict[str, np.ndarray]:
-        # NaN shows up any element that the kernel fails to write.
-        poison = {name: np.full(out.shape, np.nan, out.dtype) for name, out in fresh.items()}
+        poison = {name: _poison(out) for name, out in fresh.items()}
         arrays = {name: np.array(array, order="C") for name, array in {**given, **poison}.items()}
         arguments = {name: _argument(arrays[name], descriptors.get(name)) for name in arrays}
         with np.errstate(all="ignore"), _LOCK, _true_bfloat16():
@@ -68,6 +67,12 @@ def interpret(
         return {name: arrays[name] for name in results}
 
     return jax.pure_callback(run, results, read | updated)
+
+
+def _poison(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Returns values that show up any element that the kernel fails to write."""
+    is_integer = jnp.issubdtype(like.dtype, jnp.integer)
+    return np.full(like.shape, np.iinfo(like.dtype).max if is_integer else np.nan, like.dtype)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,8 @@ PROCESS = """
 import pathlib, sys
 import jax
 from fusedjax import models
-from fusedjax.demo import mesh, plan
+from fusedjax.demo import mesh
+from fusedjax.demo._harness import plan
 from fusedjax.demo._harness.command_line import main
 
 config = plan.model_config
