@@ -18,13 +18,15 @@ BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test lint docs lower installs wheel tunix benchmark
+.PHONY: demo test test-all lint docs lower lower-all installs wheel tunix benchmark
 
 demo: $(VENV)/with-models
 	$(BIN)/python -m fusedjax.demo $(ARGS)
 
-test: $(VENV)/with-test
-	$(BIN)/python -m pytest $(WORKERS) $(ARGS)
+test lower: SAMPLE := --quick
+
+test test-all: $(VENV)/with-test
+	$(BIN)/python -m pytest $(WORKERS) $(SAMPLE) $(ARGS)
 
 lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -35,11 +37,11 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 docs: $(VENV)/with-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-lower_in = TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(1)/bin/python -m pytest $(WORKERS) \
+lower_in = TRITON_INTERPRET=0 JAX_PLATFORMS=cpu $(1)/bin/python -m pytest $(WORKERS) $(SAMPLE) \
 	--confcutdir tests/lowering tests/lowering/test_lowering.py
 
 # The self-check's cases launch every kernel, so they are enough to try a second assembler.
-lower: .venv-lower/ready .venv-lower-cuda12/ready .venv-lower-oldest/ready
+lower lower-all: .venv-lower/ready .venv-lower-cuda12/ready .venv-lower-oldest/ready
 	$(call lower_in,.venv-lower) -k 'not self_check'
 	$(call lower_in,.venv-lower-cuda12) -k self_check
 	$(call lower_in,.venv-lower-oldest) -k 'compiles and 90'

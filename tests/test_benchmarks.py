@@ -52,6 +52,7 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
     assert "## The gated delta rule\n\nMeasured on one other card" in full
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilation):
     post_training = importlib.import_module("benchmarks.ops.post_training")
@@ -70,6 +71,7 @@ def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilati
     assert "| GSPO | 115.0 ms | 1.15 |" in table
 
 
+@pytest.mark.wide
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 @pytest.mark.parametrize(
     ("name", "shape"), [("rope", (1, 4, 4, 16)), ("group_norm, channels first", (1, 64, 16))]
@@ -93,6 +95,7 @@ def test_a_call_on_a_mesh_is_compared_with_the_plain_one(monkeypatch, quick_cpu_
     assert "| Explicit, vocabulary | 11.0 ms | 1.10 |" in table
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_the_delta_rule_is_checked_and_compared_with_fla(monkeypatch, quick_cpu_compilation):
     delta = importlib.import_module("benchmarks.ops.delta")

@@ -43,6 +43,7 @@ def run(page, source, names):
     exec(compile(source, str(ROOT / page), "exec"), names)
 
 
+@pytest.mark.wide(2)
 @pytest.mark.usefixtures("quick_cpu_compilation")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(examples(page)) and page not in RUN_ELSEWHERE]

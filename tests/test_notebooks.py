@@ -140,6 +140,7 @@ def run(monkeypatch, quick_cpu_compilation):
     return run
 
 
+@pytest.mark.slow
 def test_two_lines_save_memory_and_keep_the_loss(run, monkeypatch):
     if jax.default_backend() == "gpu":
         # There the small batch would be one chunk, which saves nothing.
@@ -153,6 +154,7 @@ def test_two_lines_save_memory_and_keep_the_loss(run, monkeypatch):
     assert_updates_in_place(n.train_step.lower(n.fused_loss, *state, n.batch), state)
 
 
+@pytest.mark.slow
 def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
     if reason := why_unavailable():
         pytest.skip(reason)
@@ -166,6 +168,7 @@ def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
     assert n.batch[-1].old_log_probs is None
 
 
+@pytest.mark.slow
 def test_the_student_nears_its_teacher_and_learns_the_preference(run):
     n = run(DPO)
     assert n.taught["loss"][-1] < n.taught["loss"][0] - 2
@@ -178,6 +181,7 @@ def test_the_student_nears_its_teacher_and_learns_the_preference(run):
     assert_updates_in_place(n.train_step.lower(n.dpo_loss, *state, (n.reference, pairs)), state)
 
 
+@pytest.mark.slow
 def test_qwen3_5_learns_and_neither_packing_nor_ulysses_changes_it(run):
     n = run(QWEN)
     assert n.losses[-1] < n.losses[0] - 1.5
@@ -189,6 +193,7 @@ def test_qwen3_5_learns_and_neither_packing_nor_ulysses_changes_it(run):
     assert_updates_in_place(n.train_step.lower(*state, n.pack()), state)
 
 
+@pytest.mark.slow
 def test_your_own_losses_learn_and_match_pytorch(run):
     n = run(OWN_LOSS)
     assert n.losses[-1] < n.losses[0] - 1.5

@@ -19,6 +19,7 @@ from fusedjax._self_check.worker import Worker
 from fusedjax.ops._case import Case
 
 
+@pytest.mark.slow
 def test_every_kernel_is_launched_and_agrees(monkeypatch, capsys, quick_cpu_compilation):
     launched, launch = set(), Launch.__call__
 
@@ -65,6 +66,7 @@ def distance_with_fault(name, dtype):
     return comparison.distance(Case(name, {"x": (3, 4)}, call), dtype)
 
 
+@pytest.mark.slow
 def test_each_fault_is_named_and_the_rest_are_judged_on_their_own(monkeypatch, capsys):
     monkeypatch.setattr(report, "CASES", FAULTS)
     monkeypatch.setattr(report, "_distance", distance_with_fault)
@@ -113,6 +115,7 @@ def test_the_default_is_the_call_s_own(monkeypatch, capability, name, expected, 
     assert reason in choice.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "status", "message"),
     [

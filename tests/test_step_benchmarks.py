@@ -26,6 +26,7 @@ def _briefly_on_the_cpu(monkeypatch, quick_cpu_compilation):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 @pytest.mark.parametrize(
     "problem",

@@ -30,6 +30,7 @@ def assert_learns_as_optax_does(output, drop):
     assert min(row(output, "Step time")) > 0
 
 
+@pytest.mark.slow
 def test_the_default_run_needs_no_extras():
     script = (
         "import runpy, sys;"
@@ -56,6 +57,7 @@ def checkpoint(tmp_path):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_fine_tuning_a_checkpoint_on_a_users_file(checkpoint, tmp_path, capsys):
     file = tmp_path / "notes.txt"
     file.write_text("one two\n" * 200, encoding="utf-16", newline="\r\n")

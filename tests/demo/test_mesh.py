@@ -82,6 +82,7 @@ def in_two_processes(folder, arguments):
     return outputs, errors
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does_and_save_once(text, tmp_path, capsys):  # noqa: F811
     model = tiny_model(vocab_size=136, intermediate_size=40)
     models.save_pretrained(model, tmp_path / "first")
@@ -107,6 +108,7 @@ def test_two_processes_train_as_one_does_and_save_once(text, tmp_path, capsys): 
     assert "Refused: Process 0 could not write" in second_saving
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("demo", "sizes"),
     [("grpo", "data=2,tensor=2"), ("dpo", "fsdp=2,sequence=2"), ("distill", "data=2,tensor=2")],

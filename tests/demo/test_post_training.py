@@ -48,6 +48,7 @@ def run(capsys, *arguments):
     return figures
 
 
+@pytest.mark.slow
 def test_grpo_raises_the_reward(capsys, monkeypatch):
     # In bfloat16 the two runs soon sample different tokens, and 3 seeds in 10 then part by chance.
     monkeypatch.setattr(hardware, "default_dtype", lambda: np.dtype("float32"))
@@ -55,6 +56,7 @@ def test_grpo_raises_the_reward(capsys, monkeypatch):
     assert (figures["Reward, steps 37 to 40"] > figures["Reward, steps 1 to 4"] + 0.1).all()
 
 
+@pytest.mark.slow
 def test_grpo_s_first_step_is_on_policy_however_the_sampler_rounds(monkeypatch):
     generate = models.generate
 
@@ -72,6 +74,7 @@ def test_grpo_s_first_step_is_on_policy_however_the_sampler_rounds(monkeypatch):
     np.testing.assert_allclose(rollout.sampler_ratio[rollout.mask], np.exp(0.3), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_step_updates_its_model_and_optimizer_in_place():
     model, _ = state = experiments.sorting_with_grpo("llama").start()
     batch, _ = grpo.collect(model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0))
@@ -86,6 +89,7 @@ def test_every_step_updates_its_model_and_optimizer_in_place():
         assert_updates_in_place(demo.train_step.lower(*state, *arguments, demo.fused_loss), state)
 
 
+@pytest.mark.slow
 def test_dpo_widens_the_margin(text, capsys):
     figures = run(capsys, "dpo", "--text", text, "--steps", "10", "--batch-size", "4")
     assert not figures["Held-out margin, before"].any()
@@ -93,6 +97,7 @@ def test_dpo_widens_the_margin(text, capsys):
     assert (figures["Held-out accuracy, after"] == 1).all()
 
 
+@pytest.mark.slow
 def test_the_student_nears_its_teacher(text, capsys):
     figures = run(capsys, "distill", "--text", text, "--steps", "15", "--batch-size", "4")
     for name in ("Held-out KL from the teacher", "Held-out cross-entropy"):
@@ -145,6 +150,7 @@ def test_mistakes_give_one_line(text, tmp_path, monkeypatch):
     assert "smaller --batch-size" in error_of("distill", "--text", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("demo", ["cross-entropy", "grpo"])
 def test_a_small_qwen3_5_learns(demo):
     """Only fusedjax's half, since each takes seconds to compile."""

@@ -25,6 +25,7 @@ def make(framework, name, *sizes, **options):
     return getattr(OURS["nnx"], name)(*sizes, **options, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.wide
 @needs_eight_devices
 @pytest.mark.parametrize(
     ("framework", "kind", "axes", "chunk_size"),

@@ -6,6 +6,7 @@ import sys
 import flax.linen as nn
 import jax
 import orbax.checkpoint as ocp
+import pytest
 from flax import nnx, serialization
 
 from tests.flax_layers.helpers import (
@@ -90,6 +91,7 @@ def trained_stock_model():
     return model
 
 
+@pytest.mark.wide
 def test_nnx_through_orbax(implementation, tmp_path):
     def load(source, implementation, folder):
         graph, abstract = nnx.split(nnx.eval_shape(lambda: NnxBlock(implementation)))

@@ -106,6 +106,7 @@ def losses(kind, implementation, steps=STEPS):
     return np.asarray(train(start))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Llama, ConvNet])
 def test_the_loss_curve_matches_flax(kind, implementation):
     is_interpreted = implementation == "triton" and hardware.interpreter_requested()

@@ -33,6 +33,7 @@ def head_of(layer, parameters, hidden):
     return nnx.merge(nnx.graphdef(layer), parameters).head
 
 
+@pytest.mark.wide
 @both_frameworks
 @pytest.mark.parametrize(
     ("name", "options"),

@@ -49,6 +49,7 @@ def reference(parameters, x, **options):
         return output_and_gradients(functools.partial(formula, **options), *wide)
 
 
+@pytest.mark.wide
 @both_frameworks
 @pytest.mark.parametrize(
     ("shape", "options"),
@@ -79,6 +80,7 @@ def test_no_tokens(framework):
     assert_identical(gradients, jax.tree.map(np.zeros_like, parameters))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("framework", "param_dtype"), [("nnx", "bfloat16"), ("linen", "bfloat16"), ("nnx", "float32")]
 )

@@ -50,6 +50,7 @@ SERVED = [
 ]
 
 
+@pytest.mark.wide(3)
 @both_frameworks
 @pytest.mark.parametrize(("name", "shape", "options"), SERVED)
 def test_the_kernels_serve_an_option(framework, name_implementation, name, shape, options):
@@ -135,6 +136,7 @@ FALLBACKS = [
 ]
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("framework", "name", "named", "options", "call"),
     [

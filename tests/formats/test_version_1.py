@@ -19,6 +19,7 @@ RESULTS = json.loads((SAVED / "results.json").read_text())
 SHAPES = json.loads((SAVED / "shapes.json").read_text())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
 def test_a_checkpoint_gives_the_same_model_and_takes_a_new_save(name, tmp_path):
     load_file = pytest.importorskip("safetensors.numpy").load_file

@@ -70,7 +70,11 @@ def assert_sound(kernels, capability, assemble):
 @pytest.mark.parametrize(
     ("folder", "size", "capability"),
     [
-        pytest.param(folder, size, card, id=f"{folder}-{number}-{size.dtype}-{card}")
+        pytest.param(
+            *(folder, size, card),
+            id=f"{folder}-{number}-{size.dtype}-{card}",
+            marks=() if (number, card) == (0, 90) else pytest.mark.slow,
+        )
         for folder, sizes in HARD_SIZES.items()
         for number, size in enumerate(sizes)
         for card in size.cards
@@ -110,6 +114,7 @@ def test_attention_s_default(capability, head_dim, dtype, takes_kernels):
     assert ("triton_kernel_call" in lowered.as_text()) == takes_kernels
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("capability", CARDS)
 @pytest.mark.parametrize("make", [objectives.forward_kl, objectives.reverse_kl, objectives.tvd])
 def test_every_other_divergence_compiles(capability, make, compiled, assemble):
@@ -122,7 +127,12 @@ def test_every_other_divergence_compiles(capability, make, compiled, assemble):
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(75, "float32"), (90, "bfloat16"), (100, "bfloat16")]
+    ("capability", "dtype"),
+    [
+        pytest.param(75, "float32", marks=pytest.mark.slow),
+        (90, "bfloat16"),
+        pytest.param(100, "bfloat16", marks=pytest.mark.slow),
+    ],
 )
 def test_the_self_check_fits_in_a_card_s_default_dtype(capability, dtype, compiled, assemble):
     for case in CASES.values():
@@ -132,6 +142,7 @@ def test_the_self_check_fits_in_a_card_s_default_dtype(capability, dtype, compil
     assert_sound(compiled, capability, assemble)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["grpo", "gspo", "dpo", "jsd"])
 def test_post_training_takes_the_kernels_by_default(name, compiled, assemble):
     differentiate = jax.grad(lambda *arrays: LOSSES[name](fusedjax, *arrays)[0], (0, 1))
@@ -140,6 +151,7 @@ def test_post_training_takes_the_kernels_by_default(name, compiled, assemble):
     assert_sound(compiled, 90, assemble)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("rows", "features", "vocab"), [(3, 1, 200), (111, 45, 531), (48, 16, 50)])
 def test_loads_for_the_tile_after_the_last_are_defined(dtype, rows, features, vocab, compiled):
@@ -155,6 +167,7 @@ class AbsentDevices(Layout):
         return jax.sharding.AbstractMesh(sizes, names, super().mesh(way).axis_types)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("capability", "way", "vocab_size"),
     [(90, "explicit", 151_665), (90, "auto", None), (80, "manual", 151_665)],
@@ -204,6 +217,7 @@ def delta_net(axes, x, gate, segment_ids):
     return fusedjax.gated_delta_rule(y, y, y, gate, gate, **options)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("way", "length"), [("explicit", 256), ("auto", 384)])
 def test_the_delta_rule_lowers_for_eight_gpus(way, length, compiled):
     where = AbsentDevices(**vars(LAYOUTS["all"]))
@@ -246,6 +260,7 @@ def test_the_convolution_s_default(width):
     assert ("triton_kernel_call" in lowered.as_text()) == (width <= 8)
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 @pytest.mark.parametrize("implementation", [None, "triton"])
 def test_the_real_launch_lowers_under_transformations(transform, implementation):

@@ -35,6 +35,7 @@ def run(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_steps_update_the_model_and_optimizer_in_place(run):
     for name in ("train_step", "lora_step"):
         page = run(f"def {name}")
@@ -43,6 +44,7 @@ def test_the_steps_update_the_model_and_optimizer_in_place(run):
         assert_updates_in_place(step.lower(*state, page.tokens), state)
 
 
+@pytest.mark.slow
 @needs_eight_devices
 def test_the_step_updates_in_place_on_a_mesh(run):
     page = run("def train_step", "jax.make_mesh")
@@ -62,6 +64,7 @@ def test_ampere_and_later_default_to_bfloat16(monkeypatch):
     assert {default_dtype_on(each, monkeypatch).name for each in (80, 90, 120)} == {"bfloat16"}
 
 
+@pytest.mark.slow
 def test_before_ampere_the_step_needs_no_loss_scaling(run, monkeypatch):
     page, tokens = run("def train_step"), random_tokens(2, 16)
 

@@ -68,6 +68,7 @@ def assert_same_step(got, want):
     assert_all_close(by_name(got[1]), by_name(want[1]))
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 @pytest.mark.parametrize(
     ("name", "sizes"),
@@ -137,6 +138,7 @@ def test_lora_with_remat_and_tiled_mlps(load):
     assert max(map(math.prod, gathered)) <= 24 * 136  # Weights alone.
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("kind", "rows"), [("Auto", 1), ("Explicit", 4)])
 def test_generate_samples_what_one_device_does(load, kind, rows):
     prompts, mask = TOKENS[:rows, :5], np.arange(5) >= np.arange(rows)[:, None]

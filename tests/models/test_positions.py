@@ -24,6 +24,7 @@ def call(model, tokens=TOKENS, **inputs):
     return model(tokens, **inputs)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_loss_and_gradients_are_those_of_packed_rows(family):
     @jax.jit
@@ -59,6 +60,7 @@ def test_positions_that_skip_ahead_are_one_sequence():
     assert_close(call(model, positions=positions), want)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("has_text_row", [False, True])
 def test_three_kinds_restart_together_and_not_within_an_image(has_text_row):
     model = small_qwen()
@@ -81,6 +83,7 @@ def test_only_the_text_row_of_four_marks_documents():
     assert_close(cached, one_sequence)
 
 
+@pytest.mark.wide
 @needs_eight_devices
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_on_a_mesh(kind, tmp_path):

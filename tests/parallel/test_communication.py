@@ -62,6 +62,7 @@ def sent(*args, **options):
     return collectives(lowered(*args, **options).compile())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("loss", "name", "way", "expected"),
     [
@@ -99,6 +100,7 @@ def test_float32_weights_are_gathered_in_the_matmul_s_dtype_and_their_gradient_i
     assert f"f32[{FEATURES // 8},{VOCAB}]{{1,0}} reduce-scatter(" in text
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("loss", "way"), [(cross_entropy, "explicit"), (log_probs, "auto"), (jsd, "manual")]
 )
@@ -109,6 +111,7 @@ def test_a_split_vocabulary_sends_statistics_and_the_hidden_states_gradient(api,
     assert [each.size for each in found if each.shape != (CHUNK,)] == [BATCH * LENGTH * FEATURES]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("loss", [cross_entropy, log_probs])
 def test_each_device_s_memory_falls_with_the_shards_of_the_vocabulary(loss):
     def memory(shards):

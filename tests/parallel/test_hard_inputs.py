@@ -24,6 +24,7 @@ def on_vocab_shards(shards):
     return Axes(vocab="x", mesh=where.mesh("auto"))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("devices", [1, 2, 8])
 def test_no_gradient_is_scaled_by_the_number_of_devices(api, devices):
     """The reference is float64's, and the first shard is all padding."""
@@ -54,6 +55,7 @@ def test_no_token_is_lost_at_a_seam(way):
     jax.tree.map(np.testing.assert_array_equal, actual, shift(None, **arrays))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("route", OUR_ROUTES)
 def test_logits_that_lie_far_apart_on_different_shards(api, route):
     """The label is 200 below another shard's logit, one shard is banned, and one is padding."""
@@ -87,6 +89,7 @@ def test_a_label_in_the_padding_or_past_it_gives_nan(api, label):
     np.testing.assert_allclose(values, [np.nan, -np.log(6)], rtol=1e-6)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_narrow_activations_and_a_vocabulary_that_does_not_divide(api, dtype):
     inputs, constants = make_problem(shape=(4, 6), features=16, vocab=53)
@@ -103,6 +106,7 @@ def test_narrow_activations_and_a_vocabulary_that_does_not_divide(api, dtype):
     assert_parity(api, call, inputs, constants, tolerance=8e-3 if dtype == jnp.bfloat16 else 1e-3)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("way", "columns", "shards"), [("explicit", 64, 4), ("auto", 112, 4), ("auto", 64, 1)]
 )
@@ -137,6 +141,7 @@ def test_a_closed_over_array_gets_its_gradient_on_an_auto_mesh():
     assert_close(run(*problem, "auto", LAYOUTS["all"]), run(*problem))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("transform", TRANSFORMS[:4])
 def test_transformations(transform):
     inputs, constants = make_problem(shape=(4, 12), features=16, vocab=50)
@@ -150,6 +155,7 @@ def test_transformations(transform):
     assert_close(result(axes), result(None))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("way", "has_context"), [("explicit", True), ("explicit", False)])
 def test_eager_calls_with_some_arrays_on_no_mesh(way, has_context):
     arrays, where = all_arrays(), LAYOUTS["fsdp_and_vocab"]

@@ -36,6 +36,7 @@ def problem(api, op, letters):
     return call, inputs, constants, by_name, letters
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("op", "way"), list(zip(OPS, itertools.cycle(WAYS))))
 def test_nothing_but_a_parameter_s_gradient_crosses_devices(name_implementation, op, way):
     where, letters = LAYOUTS["all"], "bsh."

@@ -65,6 +65,7 @@ def split_attention(spec=SPEC):
     return per_shard(split, spec)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("sizes", "heads", "key_heads"),
     [

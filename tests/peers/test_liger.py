@@ -39,6 +39,7 @@ def liger_grpo(batch, options, **inputs):
     return loss, {"clip_ratio": clip_ratio} | ({"kl": kl[0]} if kl else {})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "arguments", "options"),
     [
@@ -93,6 +94,7 @@ def liger_preference(batch, name, options, **inputs):
     return loss, metrics | ({"nll_loss": nll} if nll else {})
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     "options",
     [
@@ -166,6 +168,7 @@ def test_kto(lib):
     )
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("name", "beta"), [("JSD", 0.0), ("JSD", 0.3), ("JSD", 1.0), ("CosineSimilarity", 0.3)]
 )

@@ -8,6 +8,7 @@ from tests.peers import ours
 from tests.peers.batch import assert_agree, make_batch
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("beta", "denominator"), [(0.0, None), (0.3, 100), (1.0, None)])
 def test_from_logits(lib, beta, denominator):
     from trl.experimental.gkd import GKDTrainer

@@ -156,6 +156,7 @@ def test_importing_needs_jax_alone_and_starts_no_backend():
     assert result.stdout.strip() == "[] False", result.stderr
 
 
+@pytest.mark.slow
 def test_asking_for_the_interpreter_too_late_is_explained():
     result = python(
         "import os, triton.language, jax.numpy as jnp, fusedjax;"

@@ -18,6 +18,7 @@ def problem_with_bans(model, bias):
     return inputs, constants | {"labels": np.minimum(constants["labels"], 2)}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("bias", [-1e5, -1e9, -1e30])
 @pytest.mark.parametrize(
     ("name", "model", "terms"),
@@ -31,6 +32,7 @@ def test_a_kl_to_tokens_that_one_model_bans(api, name, model, terms, bias):
     assert_parity(api, linear_call(name, **terms), *problem_with_bans(model, bias))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "model"),
     [("forward_kl", "teacher"), ("reverse_kl", "student"), ("jsd", "student"), ("tvd", "teacher")],

@@ -63,18 +63,21 @@ def test_ignored_tokens_count_in_neither_term(api):
         assert float(loss) == near(LN_2 / 2)
 
 
+@pytest.mark.wide
 def test_the_larger_vocabulary_is_cut(run):
     assert run(objectives.jsd(), [-5, -5], [-5, -5, 3]) == (near(0), near({"soft_loss": 0}), [0, 0])
     _, metrics, _ = run(objectives.jsd(hard_weight=1.0), [0, 0, LN_2], [-5, -5], label=2)
     assert metrics == near({"hard_loss": LN_2, "soft_loss": 0})
 
 
+@pytest.mark.wide
 def test_a_token_that_the_teacher_bans(run):
     loss, _, gradient = run(objectives.forward_kl(), [0, 0], [0, -np.inf])
     assert (loss, gradient) == (near(LN_2), near([-0.5, 0.5]))
     assert np.isfinite(run(objectives.jsd(), [0, 0], [0, -np.inf])[2]).all()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("make", [*KERNEL_DIVERGENCES, objectives.cosine])
 def test_tokens_that_both_ban_change_nothing(run, make):
     banned, objective = [-np.inf] * 200, make(hard_weight=0.5, temperature=2.0)
@@ -95,6 +98,7 @@ def test_disjoint_models_and_huge_logits(run):
     assert run(objectives.forward_kl(), student, teacher)[::2] == (near(300), near([-1, 1]))
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("make", KERNEL_DIVERGENCES)
 def test_a_nan_from_the_teacher_shows(run, make):
     loss, _, gradient = run(make(), [0, 0], [0, np.nan])
@@ -106,6 +110,7 @@ def test_a_label_past_the_vocabulary_gives_nan(run, hard_weight):
     assert np.isnan(run(objectives.jsd(hard_weight=hard_weight), [0, 0], [0, 0], label=2)[0])
 
 
+@pytest.mark.wide
 def test_cosine_moves_a_student_whose_logits_are_zero(run):
     loss, _, gradient = run(objectives.cosine(), [0, 0], [1, 0])
     assert loss == 1
@@ -116,6 +121,7 @@ def biased_exp2(x):
     return (np.exp2(x.astype(np.float64)) * np.where(x == 0, 1, 1 - 8e-8)).astype(x.dtype)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["jsd", "forward_kl", "reverse_kl"])
 def test_a_student_near_its_teacher_keeps_its_digits(api, name, monkeypatch):
     """The divergence is about 1e-3, and a normaliser's rounding alone is 1e-7 of each row."""
@@ -132,6 +138,7 @@ def test_a_student_near_its_teacher_keeps_its_digits(api, name, monkeypatch):
     assert_parity(api, logits_call(name), {"logits": logits}, constants, tolerance=2e-5)
 
 
+@pytest.mark.wide
 def test_small_float16_gradients_do_not_flush(api):
     def call(lib, **arrays):
         return linear_call("jsd", chunk_size=None, soft_weight=2.0**-20)(lib, **arrays)[0] * 2.0**20
@@ -143,6 +150,7 @@ def test_small_float16_gradients_do_not_flush(api):
     assert_close(actual["gradient"], expected["gradient"], 2e-3)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("shape", [(2, 3), (0, 3)])
 @pytest.mark.parametrize("make", [objectives.jsd, objectives.cosine])
 def test_no_counted_token_gives_zero(api, shape, make):
@@ -178,6 +186,7 @@ def test_logits_stored_in_place_of_log_probabilities_raise_or_give_nan():
     assert jnp.isnan(jax.jit(fusedjax.distillation_loss)(*arguments)[0])
 
 
+@pytest.mark.wide(3)
 @pytest.mark.parametrize("mask", [-1e30, float(np.finfo(np.float32).min)])
 def test_the_cosine_of_huge_logits(run, mask):
     loss, _, gradient = run(objectives.cosine(), [mask, mask / 2, 1], [mask, 0, 2])

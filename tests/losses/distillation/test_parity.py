@@ -49,18 +49,21 @@ def linear_call(name, head=(), teacher_head=(), chunk_size=32, **terms):
     return call
 
 
+@pytest.mark.wide
 @TERMS
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_distillation_loss(api, name, terms):
     assert_parity(api, logits_call(name, **terms), *as_logits(make_distillation_problem()))
 
 
+@pytest.mark.wide(6)
 @TERMS
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_linear_distillation_loss(api, name, terms):
     assert_parity(api, linear_call(name, **terms), *make_distillation_problem())
 
 
+@pytest.mark.wide
 @TERMS
 @pytest.mark.parametrize(("api", "vocab", "teacher_vocab"), VOCABULARIES, indirect=["api"])
 def test_unequal_vocabularies(api, vocab, teacher_vocab, terms):
@@ -69,6 +72,7 @@ def test_unequal_vocabularies(api, vocab, teacher_vocab, terms):
     assert_parity(api, logits_call("jsd", **terms), *as_logits(problem))
 
 
+@pytest.mark.wide
 @TERMS
 @pytest.mark.parametrize("name", ["reverse_kl", "cosine"])
 def test_every_option_of_both_heads(api, name, terms):
@@ -78,6 +82,7 @@ def test_every_option_of_both_heads(api, name, terms):
     assert_parity(api, call, *make_distillation_problem(padding=10))
 
 
+@pytest.mark.wide
 @TERMS
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_sixteen_bits(api, dtype, terms):
@@ -93,6 +98,7 @@ def test_float64_stays_float64():
     assert results["output"][0].dtype == np.float64
 
 
+@pytest.mark.wide
 def test_the_hard_term_alone(api):
     problem, terms = make_distillation_problem(), {"hard_weight": 0.5, "soft_weight": 0}
     results = assert_parity(api, linear_call("jsd", **terms), *problem)
@@ -100,6 +106,7 @@ def test_the_hard_term_alone(api):
     assert_parity(api, logits_call("jsd", **terms), *as_logits(problem))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["jsd", "own"])
 def test_weights_and_closed_over_arrays_get_their_gradients(api, name):
     def call(lib, numbers, **arrays):
@@ -122,6 +129,7 @@ def test_the_teacher_gets_no_gradient(api):
     assert not assert_parity(api, call, inputs, constants)["gradient"]["teacher_kernel"].any()
 
 
+@pytest.mark.slow
 @hypothesis.given(
     tokens=st.integers(1, 40),
     vocab=st.integers(2, 400),
@@ -141,6 +149,7 @@ def stored_teacher(constants, k, temperature):
     return stored.log_probs.numpy().astype(np.float32), stored.indices.numpy().astype(np.int32)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("k", [1, 7, 300])
 def test_linear_top_k(api, k):
     _, constants = make_distillation_problem()
@@ -153,6 +162,7 @@ def test_linear_top_k(api, k):
     assert stored.temperature == 1.7
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("name", "k", "vocab"),
     [(name, 7, 300) for name in OBJECTIVES if name != "cosine"]

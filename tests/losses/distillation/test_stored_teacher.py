@@ -41,6 +41,7 @@ def loss_and_gradient(api, student, stored, route="linear", **options):
     return jax.jit(jax.value_and_grad(loss))(jnp.array(student, jnp.float32), stored)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("route", ["logits", "linear"])
 @pytest.mark.parametrize(
     ("student", "teacher"),
@@ -55,6 +56,7 @@ def test_reverse_kl_to_a_peaked_teacher(api, route, student, teacher):
     assert_close(loss_and_gradient(api, student, stored, route), reverse_kl(student, teacher, 2))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("top", [30.0, 200.0])
 def test_forward_kl_from_a_peaked_student(api, top):
     teacher, student = np.array([2.0, 1, 0, 0]), np.array([top, 1, 0, 0])
@@ -78,6 +80,7 @@ def test_on_a_split_vocabulary():
     assert_close(actual, (loss, np.pad(gradient, (0, 2))))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("route", ["logits", "linear"])
 def test_a_larger_student_is_cut_to_the_teacher_s_vocabulary(route):
     stored = fusedjax.linear_top_k(HIDDEN, head_of(PEAKED), 2)
@@ -92,6 +95,7 @@ def test_one_dominant_token_s_tail_survives_in_the_two_arrays_alone():
     assert_close(loss_and_gradient(fusedjax, FLAT, rebuilt), reverse_kl(FLAT, PEAKED, 2))
 
 
+@pytest.mark.slow
 def test_entries_that_are_dropped_afterwards_join_the_tail():
     teacher = [3.0, 2, 1, 0]
     stored = fusedjax.linear_top_k(HIDDEN, head_of(teacher), 3)
@@ -100,6 +104,7 @@ def test_entries_that_are_dropped_afterwards_join_the_tail():
         assert_close(loss_and_gradient(fusedjax, FLAT, shorter), reverse_kl(FLAT, teacher, 2))
 
 
+@pytest.mark.slow
 def test_the_tail_outlives_log_probabilities_in_bfloat16():
     teacher = [30.0, 29.3, 0, 0]
     stored = fusedjax.linear_top_k(HIDDEN, head_of(teacher), 2)
@@ -109,6 +114,7 @@ def test_the_tail_outlives_log_probabilities_in_bfloat16():
         assert_close(loss_and_gradient(fusedjax, FLAT, rounded), reverse_kl(FLAT, teacher, 2), 6e-3)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["forward_kl", "reverse_kl", "jsd", "tvd"])
 def test_the_reference_agrees(name):
     def call(lib, logits, hidden, kernel, where):
@@ -124,6 +130,7 @@ def test_the_reference_agrees(name):
     assert_parity(fusedjax, call, {"logits": logits}, constants)
 
 
+@pytest.mark.wide
 def test_a_teacher_stored_without_its_tail_still_opens(api):
     """These arrays and this loss are from before `linear_top_k` gave a tail."""
     arrays = {"log_probs": np.array([[0, -29]], np.float32), "indices": np.array([[0, 1]])}

@@ -26,12 +26,14 @@ def test_block_padding_stays_out_of_the_softmax(api):
     near(api.linear_log_probs(jnp.ones((1, 1)), logits, ids(0)), [-1.099])
 
 
+@pytest.mark.wide(2)
 def test_logits_are_not_rounded_to_bfloat16(mean_loss):
     hidden = jnp.ones((1, 2), jnp.bfloat16)
     kernel = jnp.array([[20, 20], [0.0625, 0]], jnp.bfloat16)
     near(jax.value_and_grad(mean_loss)(hidden, kernel, ids(0))[0], 0.662)
 
 
+@pytest.mark.wide
 def test_the_gradient_is_not_summed_in_bfloat16(mean_loss):
     # The first chunk gives 16. In bfloat16, adding 1/32 for each other one would change nothing.
     hidden = jnp.array([256] * 2 + [0.5] * 14, jnp.bfloat16)[:, None]
@@ -79,6 +81,7 @@ def test_the_scale_comes_before_the_cap(mean_loss):
     near(mean_loss(jnp.ones((1, 1)), head, ids(1)), 22.848)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_uncounted_tokens_poison_nothing(mean_loss, dtype):
     hidden = jnp.array([[jnp.inf], [1], [jnp.nan]], dtype)
@@ -102,6 +105,7 @@ def test_uncounted_logits_poison_nothing(api):
     near(pull_back(weights)[0], [[-0.25, 0.25], [0, 0], [0, 0]])
 
 
+@pytest.mark.wide(3)
 def test_a_label_far_below_the_maximum(mean_loss):
     loss, gradient = jax.value_and_grad(mean_loss, 1)(
         jnp.ones((1, 1)), jnp.array([[0.0, 200]]), ids(0)
@@ -110,6 +114,7 @@ def test_a_label_far_below_the_maximum(mean_loss):
     near(gradient, [[-1, 1]])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("z_loss", [None, 1e-4])
 def test_a_weight_near_underflow_poisons_nothing(api, z_loss):
     """VESPO and a saturated sigmoid give such weights. The maximum is past the sampled columns."""
@@ -132,6 +137,7 @@ def test_a_z_loss_that_cancels_the_other_columns(api):
     near(jax.grad(loss)(jnp.array([[-1.0, -200.0]])), [[-1, 0]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_small_float16_gradients_do_not_flush(api, reduction):
     rng = np.random.default_rng(0)
@@ -196,6 +202,7 @@ def test_a_64_bit_label_does_not_wrap_round_to_a_valid_one():
     near(masked(jnp.ones(2)), [np.nan, 0])
 
 
+@pytest.mark.wide
 def test_a_short_last_chunk(mean_loss):
     inputs, constants = make_problem(shape=(5,), vocab=20)
 
@@ -231,6 +238,7 @@ def test_unsigned_tokens_can_be_ignored():
     assert shift_labels(np.array([1, 65535], np.uint16)).tolist() == [65535, -100]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("label", [3, 16, 2**31 - 1])
 def test_a_traced_label_past_the_vocabulary_gives_nan(api, label):
     head = Head(jnp.zeros((2, 5)), vocab_size=3)
@@ -240,6 +248,7 @@ def test_a_traced_label_past_the_vocabulary_gives_nan(api, label):
     assert np.isnan(jax.jit(jax.value_and_grad(api.linear_cross_entropy))(hidden, head, labels)[0])
 
 
+@pytest.mark.wide(2)
 def test_a_banned_label_costs_infinity_with_a_finite_gradient(mean_loss):
     head = Head(jnp.zeros((1, 3)), jnp.array([-jnp.inf, 0, 0]))
     loss, gradient = jax.value_and_grad(mean_loss, 1)(jnp.ones((1, 1)), head, ids(0))
@@ -247,6 +256,7 @@ def test_a_banned_label_costs_infinity_with_a_finite_gradient(mean_loss):
     near(gradient.kernel, [[-1, 0.5, 0.5]])
 
 
+@pytest.mark.wide
 def test_nan_in_a_counted_token_is_not_hidden(mean_loss):
     hidden = jnp.array([[1.0], [jnp.nan]])
     loss, gradient = jax.value_and_grad(mean_loss, 1)(hidden, jnp.ones((1, 3)), ids(0, 1))
@@ -254,6 +264,7 @@ def test_nan_in_a_counted_token_is_not_hidden(mean_loss):
     assert np.isnan(gradient).all()
 
 
+@pytest.mark.wide
 def test_padding_columns_are_never_seen(mean_loss):
     head = Head(jnp.array([[0, 0, jnp.nan]]), jnp.array([0, 0, jnp.inf]), vocab_size=2)
     loss, (d_hidden, d_head) = jax.value_and_grad(mean_loss, (0, 1))(jnp.ones((1, 1)), head, ids(0))
@@ -262,6 +273,7 @@ def test_padding_columns_are_never_seen(mean_loss):
     near([d_head.kernel[0], d_head.bias], [[-0.5, 0.5, 0]] * 2)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("shape", [(2, 0), (2, 3)], ids=["empty", "all_ignored"])
 def test_a_mean_over_no_tokens_is_zero(mean_loss, shape):
     hidden, labels = jnp.full((*shape, 4), jnp.nan), jnp.full(shape, -100)
@@ -276,6 +288,7 @@ def test_empty_logits_and_features(api):
     near(api.linear_cross_entropy(jnp.zeros((2, 0)), jnp.zeros((0, 2)), ids(0, 1)), math.log(2))
 
 
+@pytest.mark.wide(2)
 def test_one_class(mean_loss):
     loss, gradient = jax.value_and_grad(mean_loss)(jnp.ones((2, 3)), jnp.ones((3, 1)), ids(0, 0))
     assert loss == 0

@@ -23,6 +23,7 @@ def problem_for(head, dtype, features):
 
 
 # A multiple of 8 features loads tiles through descriptors, and any other through pointers.
+@pytest.mark.wide(6)
 @pytest.mark.parametrize(
     ("dtype", "features", "head", "options"),
     [
@@ -50,6 +51,7 @@ def test_linear_cross_entropy(api, dtype, features, head, options):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("dtype", "features", "head", "options"),
     [
@@ -72,6 +74,7 @@ def test_linear_log_probs(api, dtype, features, head, options, monkeypatch):
     assert_parity(api, call, *problem_for(head, dtype, features), output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("dtype", "features", "head", "options"),
     [
@@ -101,6 +104,7 @@ def test_linear_loss_differentiates_per_token_and_closed_over_arrays(
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("dtype", "vocab", "options"),
     [
@@ -120,6 +124,7 @@ def test_cross_entropy(api, dtype, vocab, options):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 def test_log_probs(api, dtype):
     def call(lib, **arrays):
@@ -128,6 +133,7 @@ def test_log_probs(api, dtype):
     assert_parity(api, call, *make_logits(dtype), output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
 def test_float32_parameters_with_narrow_activations(api, dtype):
     inputs, constants = make_problem(dtype)
@@ -142,6 +148,7 @@ def test_float32_parameters_with_narrow_activations(api, dtype):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 def test_scheduled_numbers_get_gradients(api):
     inputs, constants = make_problem()
     numbers = {"scale": 0.8, "temperature": 1.2, "label_smoothing": 0.1, "z_loss": 0.02}
@@ -170,6 +177,7 @@ def test_temperature_of_logits_gets_a_gradient(api):
     assert_parity(api, call, inputs, constants)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("dtype", "ban"),
     [(np.float32, -np.inf), (np.float32, -3e38), (jnp.bfloat16, -3e38), (jnp.bfloat16, -1e9)],
@@ -192,6 +200,7 @@ def test_banned_tokens_leave_entropy_and_gradients_finite(api, dtype, ban):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_bare_bfloat16_head(api, tied):
     """With no bias and no scale, the kernels leave out their guards against huge logits."""
@@ -209,6 +218,7 @@ def test_a_bare_bfloat16_head(api, tied):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("first_columns", [-150.0, -np.inf])
 def test_a_maximum_far_from_the_first_columns(api, dtype, first_columns):
@@ -223,6 +233,7 @@ def test_a_maximum_far_from_the_first_columns(api, dtype, first_columns):
     assert_parity(api, call, inputs, constants, output_tolerance=EXACT)
 
 
+@pytest.mark.wide
 def test_confident_tokens_keep_their_small_loss_and_gradient(api):
     rng = np.random.default_rng(0)
     labels = rng.integers(40, size=24).astype(np.int32)
@@ -255,6 +266,7 @@ def test_float64_stays_float64():
     assert {leaf.dtype for leaf in jax.tree.leaves(actual)} == {np.dtype(np.float64)}
 
 
+@pytest.mark.wide
 def test_float32_stays_float32_when_float64_is_enabled(api):
     inputs, constants = make_problem()
     constants["labels"] = constants["labels"].astype(np.int64)

@@ -1,6 +1,7 @@
 """Seeded searches over shapes, masks and chunk sizes."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ def ragged(constants, density, seed):
     return constants | {"where": np.asarray(np.random.default_rng(seed).random(shape) < density)}
 
 
+@pytest.mark.wide
 @given(shapes, st.integers(1, 70), vocabs, densities, chunk_sizes, st.booleans(), seeds)
 def test_linear_cross_entropy(api, shape, features, vocab, density, chunk_size, tied, seed):
     inputs, constants = make_problem(shape=shape, features=features, vocab=vocab, seed=seed)
@@ -33,6 +35,7 @@ def test_linear_cross_entropy(api, shape, features, vocab, density, chunk_size, 
     assert_parity(api, call, inputs, ragged(constants, density, seed))
 
 
+@pytest.mark.wide
 @given(shapes, st.integers(1, 70), vocabs, densities, chunk_sizes, st.booleans(), seeds)
 def test_linear_log_probs(api, shape, features, vocab, density, chunk_size, tied, seed):
     inputs, constants = make_problem(shape=shape, features=features, vocab=vocab, seed=seed)
@@ -46,6 +49,7 @@ def test_linear_log_probs(api, shape, features, vocab, density, chunk_size, tied
     assert_parity(api, call, inputs, ragged(constants, density, seed))
 
 
+@pytest.mark.wide
 @given(shapes, vocabs, densities, st.sampled_from(["mean", "sum", "none"]), seeds)
 def test_cross_entropy(api, shape, vocab, density, reduction, seed):
     inputs, constants = make_logits(shape=shape, vocab=vocab, seed=seed)

@@ -31,6 +31,7 @@ def loss(lib, hidden, kernel, bias, head=(), **options):
     return lib.linear_cross_entropy(hidden, make_head(lib, kernel, bias, **dict(head)), **options)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("dtype", "shape", "options"),
     [
@@ -66,6 +67,7 @@ def summed_log_probs(lib, **arguments):
     return log_probs(lib, **arguments).sum()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("frozen", "shape", "head", "options"),
     [
@@ -122,6 +124,7 @@ def test_only_longer_batches_have_a_float32_sum(triton, tokens, chunk_size, is_s
     assert (f"float32[{FEATURES},512]" not in types) == is_short
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("loss", [loss, log_probs])
 def test_each_example_of_a_vmap(triton, loss):
     inputs, constants = short_problem()
@@ -137,6 +140,7 @@ def test_each_example_of_a_vmap(triton, loss):
     assert_parity(triton, call, inputs, constants)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("way", ["explicit", "manual"])
 @pytest.mark.parametrize(("loss", "result"), [(loss, ""), (log_probs, "bs")])
 def test_on_a_mesh(triton, way, loss, result):

@@ -50,12 +50,14 @@ def plain_result(transform):
     return run(transform, plain_mean, make_batch())
 
 
+@pytest.mark.wide(6)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_linear_losses(mean_loss, transform, batch):
     actual = run(transform, functools.partial(mean_loss, chunk_size=4), batch)
     assert_close(actual, plain_result(transform))
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_cross_entropy(api, transform, batch):
     def loss(hidden, kernel, labels):
@@ -64,6 +66,7 @@ def test_cross_entropy(api, transform, batch):
     assert_close(run(transform, loss, batch), plain_result(transform))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_log_probs_of_a_short_bfloat16_batch(name_implementation, transform, batch):
     hidden, kernel, labels = batch
@@ -72,6 +75,7 @@ def test_log_probs_of_a_short_bfloat16_batch(name_implementation, transform, bat
     assert_close(actual, plain_result(transform), 2e-2)  # The inputs are rounded too.
 
 
+@pytest.mark.wide
 def test_float16_inside_shard_map(mean_loss, batch):
     hidden, kernel, labels = batch
     narrow = (hidden.astype(np.float16), kernel, labels)
@@ -79,6 +83,7 @@ def test_float16_inside_shard_map(mean_loss, batch):
     assert_close(actual, plain_result(grad_of_shard_map), 3e-3)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("transform", [grad_of_shard_map, shard_map_of_grad])
 def test_a_replicated_closed_over_array_inside_shard_map(api, transform, batch):
     def ours(hidden, kernel, labels):
@@ -95,6 +100,7 @@ def test_a_replicated_closed_over_array_inside_shard_map(api, transform, batch):
     assert_close(run(transform, ours, batch), run(transform, plain, batch))
 
 
+@pytest.mark.wide
 def test_a_frozen_head_or_frozen_hidden_states(mean_loss, batch):
     for argument in (0, 1):
         actual = jax.grad(functools.partial(mean_loss, chunk_size=16), argument)(*batch)
@@ -110,6 +116,7 @@ def trained_and_frozen(frozen, loss, *arrays):
     return jax.grad(functools.partial(total, loss), (0, 1))(*arrays)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     "transform",
     [functools.partial(trained_and_frozen, frozen) for frozen in (0, 1)],
@@ -135,6 +142,7 @@ def sum_of_shards(loss, *arrays):
     return summed_over_shards(loss)(*arrays)
 
 
+@pytest.mark.wide
 def test_eager_shard_map(mean_loss, batch):
     assert_close(sum_of_shards(mean_loss, *batch), plain_result(sum_of_shards))
 
@@ -147,6 +155,7 @@ def test_strict_promotion_of_ranks(mean_loss, batch):
     assert shapes.bias.shape == (50,)
 
 
+@pytest.mark.wide
 def test_forward_mode_and_second_derivatives_are_right_or_raise(mean_loss, batch):
     hidden, kernel, labels = batch
 
@@ -168,6 +177,7 @@ def test_forward_mode_and_second_derivatives_are_right_or_raise(mean_loss, batch
         assert_close(actual, expected, 1e-4)
 
 
+@pytest.mark.wide
 def test_a_repeated_call_gives_the_same_bits(mean_loss):
     inputs, constants = make_problem(jnp.bfloat16, features=72)
     head = Head(inputs["kernel"], inputs["bias"])

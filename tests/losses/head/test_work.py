@@ -61,6 +61,7 @@ def test_a_frozen_head_has_no_accumulator(mean_loss):
     assert not accumulators(0)
 
 
+@pytest.mark.wide
 def test_memory_grows_only_with_the_hidden_states(mean_loss):
     features, vocab = 16, 8192
 

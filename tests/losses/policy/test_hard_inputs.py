@@ -63,6 +63,7 @@ def test_one_axis_is_one_value_a_row_even_in_a_square_batch():
     assert losses.tolist() == [[-1, 0], [-10, 0]]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("objective", [objectives.gspo(beta=0.1), objectives.vespo(beta=0.1)])
 def test_padding_that_overflows_is_ignored(run, objective):
     padding = [0, 100, np.inf, np.nan]
@@ -71,6 +72,7 @@ def test_padding_that_overflows_is_ignored(run, objective):
     assert gradient == near([-1, 0, 0, 0])
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("objective", "advantage", "expected"),
     [(objectives.dapo(), 1.0, -1.2), (objectives.dapo(), 0.0, 0), (objectives.sapo(), 1.0, -4)],
@@ -85,6 +87,7 @@ def test_a_dropped_token_s_ratio_may_overflow(run):
     assert (loss, gradient) == (near(0.5), near([0, 0.5]))
 
 
+@pytest.mark.wide
 def test_the_kl_follows_its_tangent_above_20(run):
     loss, metrics, gradient = run(objectives.grpo(beta=0.04), [0] * 3, 0.0, x=[0.0, 95.0, 0.0])
     slope = np.expm1(20.0)
@@ -93,6 +96,7 @@ def test_the_kl_follows_its_tangent_above_20(run):
     assert_close(np.array(gradient), np.array([0, -0.04 * slope / 3, 0]))
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("objective", "advantage", "x", "factor"),
     [
@@ -134,6 +138,7 @@ def test_a_penalty_scheduled_to_zero_may_be_infinite(run):
     assert (loss, gradient) == (near(-1), near([-1]))
 
 
+@pytest.mark.wide
 def test_which_tokens_are_clipped(run):
     d, advantages = np.log([1.5, 0.5, 0.5, 1.5]), [1.0, 1.0, -1.0, -1.0]
     _, metrics, gradient = run(objectives.dapo(), d, advantages)
@@ -157,6 +162,7 @@ def test_luspo_leaves_padding_out(run):
     assert loss == near(-2)
 
 
+@pytest.mark.wide
 def test_vespo_leaves_padding_and_dropped_tokens_out(run):
     padded = run(objectives.vespo(), [0] * 3, 1.0, sampler_ratio=[1, 1, 0.5], mask=[1, 1, 0])
     assert padded[2] == near([-0.5, -0.5, 0])
@@ -168,11 +174,13 @@ def test_cispo_is_not_capped_at_an_epsilon(run):
     assert run(objectives.cispo(), [0], 1.0)[2] == near([-1])
 
 
+@pytest.mark.wide
 def test_the_kl_is_corrected_by_the_token_s_own_ratio(run):
     objective = objectives.gspo(beta=0.1, bias_corrected_kl=True)
     assert float(run(objective, [1, -1], 1.0, x=[1.0, 0.0])[1]["kl"]) == near(0.976)
 
 
+@pytest.mark.wide
 def test_packed_sequences_are_averaged_apart(run):
     loss, _, _ = run(objectives.grpo(), [0] * 4, [-4.0, 0.0, 0.0, 0.0], segment_ids=[1, 2, 2, 2])
     assert loss == near(2)
@@ -186,6 +194,7 @@ def test_the_kl_s_gradient_keeps_its_digits_near_the_reference():
     assert float(jax.grad(loss)(jnp.array([[-1e-6]]))[0, 0]) == pytest.approx(-1e-6, rel=1e-5)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("chunk_size", [None, 1])
 def test_a_traced_negative_label_under_the_mask_gives_nan(api, chunk_size):
     """Even if the token has no advantage, and the sampler's ratio drops it."""
@@ -195,6 +204,7 @@ def test_a_traced_negative_label_under_the_mask_gives_nan(api, chunk_size):
     assert jnp.isnan(loss(*arguments, objectives.gspo(), chunk_size=chunk_size)[0])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("shape", [(2, 3), (0, 3), (2, 0)])
 @pytest.mark.parametrize("quantile", [None, 0.5])
 def test_no_counted_token_gives_zero(shape, quantile):

@@ -52,6 +52,7 @@ def loss_and_gradient(api, rollout, **options):
     return jax.value_and_grad(loss)(jnp.zeros(rollout.mask.shape))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("mode", [None, "sequence_truncate", "token_truncate"])
 def test_vespo_counts_a_sequence_s_gap_once(api, mode):
     """The token mode's ratio is constant over each sequence too."""
@@ -60,6 +61,7 @@ def test_vespo_counts_a_sequence_s_gap_once(api, mode):
     assert_close(step(rollout.shift()), expected())
 
 
+@pytest.mark.slow
 def test_micro_batches_add_up():
     @jax.jit
     def step(mask, segments, sampled):
@@ -73,6 +75,7 @@ def test_micro_batches_add_up():
     assert_close(step(MASK, SEGMENTS, SAMPLED), expected())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("way", WAYS)
 def test_on_a_mesh_that_splits_the_rows(way):
     def call(axes, log_probs, sampled, mask, advantages, segments):
@@ -88,6 +91,7 @@ def test_on_a_mesh_that_splits_the_rows(way):
     assert_close((loss, gradients["log_probs"] / np.cos(1)), expected())
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", ["vespo", "grpo"])
 def test_the_reference_agrees(name):
     def call(lib, log_probs, old, sampled, mask, advantages, segments):
@@ -99,6 +103,7 @@ def test_the_reference_agrees(name):
     assert_parity(fusedjax, call, {"log_probs": OLD}, constants | {"segments": SEGMENTS})
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     "use",
     [

@@ -40,6 +40,7 @@ def given_log_probs(is_packed):
     return inputs, {"fields": constants["fields"]}
 
 
+@pytest.mark.wide
 @PACKING
 def test_the_rollouts_are_clipped_on_both_sides(is_packed):
     inputs, constants = given_log_probs(is_packed)
@@ -54,6 +55,7 @@ def test_the_rollouts_are_clipped_on_both_sides(is_packed):
         assert is_clipped.sum() < 0.8 * rollout.mask.sum()
 
 
+@pytest.mark.wide(3)
 @PACKING
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_policy_loss_under_each_reduction(name, is_packed):
@@ -65,6 +67,7 @@ def test_policy_loss_under_each_reduction(name, is_packed):
     assert_parity(Api(None), call, *given_log_probs(is_packed))
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_linear_policy_loss(api, name):
     """A chunk of 40 holds two rows, or more where few of their tokens count."""
@@ -79,6 +82,7 @@ def test_linear_policy_loss(api, name):
     assert_parity(api, call, inputs, constants, tolerance=tolerance, output_tolerance=of_loss)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("chunk_size", [None, 19, 7], ids=["default", "one_row", "part_of_a_row"])
 def test_sequence_level_with_any_chunk(api, chunk_size):
     inputs, constants, _ = make_policy_problem(is_packed=True)
@@ -98,6 +102,7 @@ def test_long_packed_rows_sum_their_sequences_by_a_scan(monkeypatch):
     assert_parity(Api(None), linear_call("gspo", chunk_size=41), inputs, constants)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_sixteen_bits(api, dtype):
     inputs, constants, _ = make_policy_problem(dtype)
@@ -118,6 +123,7 @@ def test_on_policy_with_no_optional_field(api):
     assert_parity(api, linear_call("gspo_token"), inputs, constants)
 
 
+@pytest.mark.wide
 def test_the_objective_s_numbers_get_their_gradients(api):
     def call(lib, hidden, kernel, bias, numbers, labels, fields):
         low, high, beta, coefficient, divisor = numbers
@@ -130,6 +136,7 @@ def test_the_objective_s_numbers_get_their_gradients(api):
     assert np.all(assert_parity(api, call, inputs, constants)["gradient"]["numbers"] != 0)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     rows=st.integers(1, 6), length=st.integers(1, 12), chunk=st.integers(1, 30), seed=st.integers(0)
 )

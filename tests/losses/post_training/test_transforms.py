@@ -33,6 +33,7 @@ def run(transform, name, api, batch, **options):
     )
 
 
+@pytest.mark.wide
 @EACH_LOSS
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_fused_losses_match_whole_logits(name, transform, batch, name_implementation):
@@ -47,6 +48,7 @@ def test_fused_losses_match_whole_logits(name, transform, batch, name_implementa
         assert_close(run(transform, name, api, batch, chunk_size=12), expected)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("transform", [grad_of_vmap, grad_of_shard_map])
 def test_the_divergence_kernels_on_whole_logits(transform, batch, name_implementation):
     expected = run(transform, "jsd", Api("xla"), batch)
@@ -55,6 +57,7 @@ def test_the_divergence_kernels_on_whole_logits(transform, batch, name_implement
     )
 
 
+@pytest.mark.wide
 @EACH_LOSS
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_micro_batches_add_up(name, is_fused, batch):
@@ -84,6 +87,7 @@ def test_packed_micro_batches_add_up(name):
     assert_close(jax.jit(each_row)(log_probs, rollout).sum(), jax.jit(loss)(log_probs, rollout))
 
 
+@pytest.mark.wide
 @EACH_LOSS
 def test_changing_an_objective_s_numbers_does_not_recompile(name, batch):
     traces, objective = [], LOSSES[name].objective
@@ -99,6 +103,7 @@ def test_changing_an_objective_s_numbers_does_not_recompile(name, batch):
     assert_close(loss(halved), jax.jit(lambda: LOSSES[name](Api(None), *batch, halved)[0])())
 
 
+@pytest.mark.wide
 @EACH_LOSS
 def test_second_derivatives_are_right_or_raise(name, batch):
     hidden, kernel, labels = batch

@@ -26,6 +26,7 @@ def trace(api, name, length, argnums=(0, 1), **options):
     return list(equations(jax.make_jaxpr(differentiate)(*shapes(1, length, 16, 400, "bfloat16"))))
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("name", "length", "options", "matmuls"),
     [
@@ -73,6 +74,7 @@ def test_a_reported_entropy_adds_no_pass_over_the_logits(name_implementation):
     assert kernels(objective=objectives.gspo(entropy_coef=0.1)) != kernels()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", LOSSES)
 def test_memory_grows_only_with_the_hidden_states(api, name):
     features, vocab, length = 64, 8192, 32

@@ -39,6 +39,7 @@ TRANSFORMS = {"eager": lambda f: f, "grad": jax.grad, "jit": jax.jit}
 EACH_TRANSFORM = pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 
 
+@pytest.mark.wide(3)
 @EACH_LOSS
 @EACH_TRANSFORM
 def test_a_label_past_the_vocabulary(loss, transform):
@@ -81,6 +82,7 @@ def test_inside_shard_map_labels_count_all_the_shards(is_linear):
         trace(LABELS)
 
 
+@pytest.mark.wide
 @EACH_TRANSFORM
 @pytest.mark.parametrize("segments", [None, np.array([[1, 1, 2, 2]])])
 def test_a_rollout_that_was_not_shifted(transform, segments):

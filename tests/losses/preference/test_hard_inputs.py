@@ -15,6 +15,7 @@ def is_finite(tree):
     return all(np.isfinite(each).all() for each in jax.tree.leaves(tree))
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_huge_margins_certainty_and_empty_rows_stay_finite(name):
     log_probs = jnp.array([[-2000.0, -1.0], [-1.0, -2000.0], [0.0, 0.0], [-1.0, jnp.nan]])[
@@ -28,6 +29,7 @@ def test_huge_margins_certainty_and_empty_rows_stay_finite(name):
     assert is_finite(jax.jit(jax.value_and_grad(loss, has_aux=True))(log_probs))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("shape", [(2, 2, 3), (0, 2, 3), (2, 2, 0)])
 def test_no_counted_token_gives_zero(api, shape):
     def loss(hidden, kernel):

@@ -25,6 +25,7 @@ def linear_call(name, **options):
     return call
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_preference_loss_under_each_reduction(name):
     def call(lib, log_probs, labels, mask, reference):
@@ -37,6 +38,7 @@ def test_preference_loss_under_each_reduction(name):
 
 
 # DPO's loss types differ only in a function of the two rewards, which the implementations share.
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("api", "name"),
     [
@@ -52,6 +54,7 @@ def test_linear_preference_loss(api, name):
     assert_parity(api, linear_call(name, chunk_size=32), *make_preference_problem()[:2])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("chunk_size", [None, 22, 9], ids=["default", "one_pair", "part_of_a_row"])
 def test_any_chunk_with_a_summed_reference_and_an_empty_row(api, chunk_size):
     inputs, constants, _ = make_preference_problem()
@@ -60,6 +63,7 @@ def test_any_chunk_with_a_summed_reference_and_an_empty_row(api, chunk_size):
     assert_parity(api, linear_call("conservative", chunk_size=chunk_size), inputs, constants)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_sixteen_bits(api, dtype):
     inputs, constants, _ = make_preference_problem(dtype)
@@ -75,6 +79,7 @@ def test_float64_stays_float64():
         )
 
 
+@pytest.mark.wide
 def test_the_objective_s_numbers_get_their_gradients(api):
     def call(lib, hidden, kernel, bias, numbers, labels, mask, reference):
         beta, gamma, smoothing, weight = numbers
@@ -89,6 +94,7 @@ def test_the_objective_s_numbers_get_their_gradients(api):
     assert np.all(assert_parity(api, call, inputs, constants)["gradient"]["numbers"] != 0)
 
 
+@pytest.mark.slow
 @hypothesis.given(
     pairs=st.lists(st.integers(1, 4), min_size=1, max_size=2),
     length=st.integers(1, 8),

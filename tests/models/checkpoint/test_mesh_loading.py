@@ -41,6 +41,7 @@ def parts(model):
     return {".".join(path[-2:]): part_shape(value[...]) for path, value in flat}
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_loading_reads_each_part_once_and_saving_joins_them(kind, tmp_path, monkeypatch):
     models.save_pretrained(tiny_model(param_dtype=jnp.bfloat16, **SIZES), tmp_path / "first")

@@ -39,6 +39,7 @@ def assert_same_meaning(folder):
     assert_close(their_logits(folder), want)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("base", "changes"),
     [

@@ -244,6 +244,7 @@ def test_a_dtype_is_stored_and_named_unless_it_would_overflow(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new_layout", SHARD_BYTES)
 @pytest.mark.parametrize("old_layout", SHARD_BYTES)
 def test_an_overwritten_checkpoint_is_whole_at_every_moment(
@@ -322,6 +323,7 @@ def linear(in_features, out_features, use_bias=False):
     return nnx.Linear(in_features, out_features, use_bias=use_bias, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -27,6 +27,7 @@ def in_pieces(model, cache, sizes, **arrays):
     return np.concatenate(outputs, axis=1), cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
@@ -43,6 +44,7 @@ def test_pieces_of_any_size_equal_one_pass(options, tolerance):
     assert cache.lengths.tolist() == cache.positions.tolist() == [13] * 3
 
 
+@pytest.mark.slow
 def test_padding_anywhere_is_skipped_and_takes_no_room():
     model, documents = tiny_model(model_type="mistral", sliding_window=4), random_tokens(3, 6)
     rows = ["000000111111", "111111000000", "101000011101"]
@@ -54,6 +56,7 @@ def test_padding_anywhere_is_skipped_and_takes_no_room():
     assert not got[~mask].any()
 
 
+@pytest.mark.slow
 def test_a_row_goes_on_from_the_positions_and_embeddings_that_it_was_given():
     model, tokens = tiny_model(), random_tokens(2, 7)
     positions = np.array([[0, 3, 4, 9, 10, 11, 12], [5, 9, 2, 1, 2, 3, 4]])
@@ -66,6 +69,7 @@ def test_a_row_goes_on_from_the_positions_and_embeddings_that_it_was_given():
     assert_close(got, whole[:, 4:])
 
 
+@pytest.mark.slow
 def test_a_cache_can_be_donated_and_its_rows_repeated():
     model, tokens = tiny_model(), random_tokens(3, 6)
     tokens[:, :5] = tokens[0, :5]
@@ -74,6 +78,7 @@ def test_a_cache_can_be_donated_and_its_rows_repeated():
     assert_close(call(model, tokens[:, 5:], cache=cache)[0], call(model, tokens)[:, 5:])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("window", [None, 5])
 def test_attention_over_many_blocks(window):
     rng = np.random.default_rng(0)

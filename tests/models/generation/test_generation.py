@@ -87,6 +87,7 @@ def test_the_loop_ends_with_its_last_row_and_each_step_has_its_own_key():
     assert len(np.unique(tokens[mask])) > mask.sum() / 2
 
 
+@pytest.mark.slow
 def test_the_checkpoints_end_and_pad_ids_are_the_defaults():
     def lengths_and_pad(model, **options):
         tokens, mask, _ = generate(model, **options)
@@ -133,6 +134,7 @@ def test_without_a_mask_the_pad_id_marks_the_padding():
     assert_close(log_probs, want[2])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
@@ -150,6 +152,7 @@ def test_an_end_id_or_a_made_up_pad_id_is_text(settings, options):
     assert_same(generate(model, KEY, prompts, None, **options), want)
 
 
+@pytest.mark.slow
 def test_a_pad_token_that_only_the_tokenizer_names_is_text():
     model, prompts = tiny_model(eos_token_id=2), np.array([[1, 5, 6, 7]])
     tokenizer = b'{"pad_token": "<s>", "added_tokens_decoder": {"1": {"content": "<s>"}}}'
@@ -195,6 +198,7 @@ class CappedLlama(Llama):
         return Head.tied(super().head.kernel, bias, scale=1.7, softcap=3.0, vocab_size=100)
 
 
+@pytest.mark.slow
 def test_the_whole_head_is_honoured():
     origin = tiny_model(tie_word_embeddings=True).origin
     options = {"dtype": jnp.float32, "param_dtype": jnp.float32, "remat": False}
@@ -204,6 +208,7 @@ def test_the_whole_head_is_honoured():
     assert_close(log_probs, rerun(model, tokens, mask, 1.3))
 
 
+@pytest.mark.slow
 def test_adapters_count_and_dropout_is_off_in_half_precision():
     model, rngs = tiny_model(dtype=jnp.bfloat16), nnx.Rngs(0)
     layer = model.layers[0]
@@ -221,6 +226,7 @@ def test_adapters_count_and_dropout_is_off_in_half_precision():
     assert_close(log_probs, rerun(model, tokens, mask), 2e-2)
 
 
+@pytest.mark.slow
 def test_under_jit_and_grad_bad_rows_give_nan_and_the_rest_are_unchanged():
     @jax.jit
     @functools.partial(nnx.grad, has_aux=True)
@@ -240,12 +246,14 @@ def test_under_jit_and_grad_bad_rows_give_nan_and_the_rest_are_unchanged():
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.slow
 def test_vmap_over_keys():
     model, keys = tiny_model(), jax.random.split(KEY, 2)
     tokens, _, _ = jax.vmap(lambda key: generate(model, key))(keys)
     np.testing.assert_array_equal(tokens, [generate(model, key)[0] for key in keys])
 
 
+@pytest.mark.slow
 def test_rows_split_over_devices():
     devices = jax.devices("cpu")[:2]
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=devices)
@@ -264,6 +272,7 @@ def test_rows_split_over_devices():
             assert_close(got[2], want[2])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("shape", [(1,), (2, 3, 2), (0, 4)])
 def test_any_leading_axes(shape):
     results = models.generate(tiny_model(), np.ones(shape, np.uint8), KEY, max_new_tokens=1)
@@ -277,6 +286,7 @@ def test_a_long_prompt_makes_no_logits_and_no_square_array():
     assert max(map(np.prod, shapes_in(jaxpr.jaxpr))) == 4 * 512 * 512
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -60,6 +60,7 @@ def reference_gradients(model):
     return gradients
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_and_every_gradient(family, tmp_path):
     reference = reference_model(FAMILIES[family])
@@ -145,6 +146,7 @@ def test_transformers_loads_a_save_with_merged_adapters(family, tmp_path, monkey
     assert_close(jitted_logits(model, tokens), want)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("family", ["llama-tied", "mistral", "qwen2"])
 def test_greedy_generation(family, tmp_path):
     reference = reference_model(FAMILIES[family])

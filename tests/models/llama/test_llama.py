@@ -156,6 +156,7 @@ def test_remat_advances_the_state_of_a_users_dropout():
     assert step(model)[0] != step(model)[0]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("dtype", "tolerance", "options"),
     [
@@ -204,6 +205,7 @@ def test_a_new_model_is_initialised_as_its_config_says():
             assert values.std() == pytest.approx(0.1, rel=0.2), name
 
 
+@pytest.mark.slow
 def test_building_needs_no_extras_and_loading_names_them(tmp_path):
     script = f"""
 import sys

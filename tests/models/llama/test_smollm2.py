@@ -29,6 +29,7 @@ def tokens(model):
     return np.array([tokenizer(topics["specialnames"][:6000]).input_ids])
 
 
+@pytest.mark.slow
 def test_log_probs_match_transformers(model, tokens):
     tokens = tokens[:, :600]  # More than one block of attention.
     reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
@@ -45,6 +46,7 @@ def test_log_probs_match_transformers(model, tokens):
     assert gap < 1e-3
 
 
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_loss(model, tokens):
     tokens = tokens[:, :64]
 

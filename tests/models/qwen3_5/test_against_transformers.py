@@ -109,6 +109,7 @@ def test_text_images_and_videos_through_one_program(pair):
         )
 
 
+@pytest.mark.slow
 def test_a_tied_text_model_with_scaled_multimodal_positions_and_triton(
     tmp_path, name_implementation
 ):
@@ -129,6 +130,7 @@ def test_a_tied_text_model_with_scaled_multimodal_positions_and_triton(
     )
 
 
+@pytest.mark.slow
 def test_greedy_generation_from_padded_prompts_with_images(pair):
     reference, model = pair
     output = processed(ROWS["mixed"], side="left")
@@ -189,6 +191,7 @@ def assert_same_text_model(model, folder, auto_class=transformers.AutoModelForCa
     assert_close(jitted_logits(model, tokens), loaded(torch.tensor(tokens)).logits.detach(), 1e-4)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("where", ["inside", "outside"])
 def test_both_of_transformers_classes_read_a_tied_save_of_a_brief_config(where, tmp_path):
     settings = copy.deepcopy(MULTIMODAL)

@@ -39,6 +39,7 @@ def test_a_packed_row_equals_its_documents_run_apart(model):
     assert_all_close(by_name(step(model, packed)[1]), by_name(step(model, apart)[1]), 2e-5)
 
 
+@pytest.mark.slow
 def test_decoding_in_steps_of_any_size_equals_one_pass(model):
     """The first piece ends with an image, and the second has padding in its middle."""
     output = processed([[2, (4, 6), 10], [14]], side="left")
@@ -59,6 +60,7 @@ def test_decoding_in_steps_of_any_size_equals_one_pass(model):
     assert_close(np.concatenate(got, 1), want)
 
 
+@pytest.mark.slow
 def test_an_image_may_come_in_a_later_piece(model):
     output = processed([[9, (4, 6), 3]])
     pieces = [arguments(model, output | {"input_ids": output["input_ids"][:, 9:]})]
@@ -69,6 +71,7 @@ def test_an_image_may_come_in_a_later_piece(model):
     assert_close(hidden, call(model, arguments(model, output))[:, 9:])
 
 
+@pytest.mark.slow
 @needs_eight_devices
 @pytest.mark.parametrize(
     ("kind", "sizes"),

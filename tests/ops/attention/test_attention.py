@@ -68,6 +68,7 @@ def assert_matches_float64(function, mask, dtype, tolerance, head_dim=8, query_s
         assert_close(got, want, tolerance, name)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "tolerance"),
     [(jnp.float32, 8, 1e-5), (jnp.bfloat16, 16, 1e-2), (jnp.float16, 136, 2e-3)],
@@ -77,6 +78,7 @@ def test_packed_rows_match_float64(named, dtype, head_dim, tolerance):
     assert_matches_float64(function, visible(SEGMENTS), dtype, tolerance, head_dim)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("length", [2, 33])
 def test_one_block_or_just_over(api, length):
     segments = SEGMENTS[:, :length]
@@ -84,12 +86,14 @@ def test_one_block_or_just_over(api, length):
     assert_matches_float64(partial(attend, None, **options), visible(segments), jnp.float32, 1e-5)
 
 
+@pytest.mark.wide
 def test_a_sequence_that_ends_beside_a_blocks_edge(api):
     segments = 1 + (np.arange(96) >= np.array([[47], [48], [49]]))
     options = {"starts": sequence_starts(segments), "implementation": api.implementation}
     assert_matches_float64(partial(attend, None, **options), visible(segments), jnp.float32, 1e-5)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("window", [None, 2, 7])
 def test_both_ways_within_each_frame(named, window):
     bounds = {"starts": sequence_starts(SEGMENTS), "ends": sequence_ends(SEGMENTS)}
@@ -97,11 +101,13 @@ def test_both_ways_within_each_frame(named, window):
     assert_matches_float64(partial(named, **bounds, window=window), mask, jnp.float32, 1e-5)
 
 
+@pytest.mark.wide
 def test_scores_too_large_to_exponentiate(named):
     function = partial(named, starts=STARTS)
     assert_matches_float64(function, visible(SEGMENTS), jnp.float32, 1e-4, query_scale=60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 600])
 def test_window_and_packing_across_default_blocks(api, window):
     mask = visible(LONG_SEGMENTS) & ~np.tri(1091, k=-(window or 1091), dtype=bool)
@@ -110,6 +116,7 @@ def test_window_and_packing_across_default_blocks(api, window):
     assert_matches_float64(function, mask, jnp.float32, 1e-5)
 
 
+@pytest.mark.wide
 def test_vmap_over_rows_with_different_packings(named):
     def attend_row(query, key, value, starts):
         return named(query[None], key[None], value[None], starts=starts[None])[0]
@@ -120,6 +127,7 @@ def test_vmap_over_rows_with_different_packings(named):
     assert_matches_float64(function, visible(SEGMENTS), jnp.float32, 1e-5)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_the_default_kernels_have_second_derivatives(monkeypatch, mode):
     """They go through XLA. So does everything on a CPU, unless the choice is kept from it."""

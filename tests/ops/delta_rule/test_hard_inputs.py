@@ -21,6 +21,7 @@ from tests.parallel.meshes import with_gradients
 from tests.parity import Api, assert_close, assert_parity
 
 
+@pytest.mark.wide(3)
 @pytest.mark.parametrize("filling", [0, 70], ids=["recurrent", "chunked"])
 @pytest.mark.parametrize(
     ("values", "ids", "log_decay", "outputs", "state"),
@@ -48,6 +49,7 @@ def test_neighbouring_value_heads_share_a_key_head(api):
     np.testing.assert_allclose(output[0, :, 0], [1, 1, 0, 0], atol=1e-5)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("kind", ["strong", "mixed", "infinite", "repeated keys"])
 def test_decays_and_keys_that_break_a_chunk(api, kind):
     inputs = delta_problem((1, 128))
@@ -61,6 +63,7 @@ def test_decays_and_keys_that_break_a_chunk(api, kind):
     assert_parity(api, delta_rule, inputs, {})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_padding_may_hold_anything(api, op):
     call, problem = OPS[op]
@@ -71,6 +74,7 @@ def test_padding_may_hold_anything(api, op):
     assert not any(gradients[name][ids == 0].any() for name in inputs.keys() & PER_TOKEN)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_a_call_cut_into_pieces_is_the_same(api, op):
     """The second piece is shorter than the convolution's state, and a row starts within it."""
@@ -102,6 +106,7 @@ def test_no_tokens_leave_the_state_alone(api, op, tokens):
     np.testing.assert_array_equal(state, inputs["state"])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_under_vmap_scan_and_checkpoint(api, op):
     call, problem = OPS[op]
@@ -116,6 +121,7 @@ def test_under_vmap_scan_and_checkpoint(api, op):
     assert_close(with_gradients(nested)(inputs, {}), plain(inputs, {}))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_second_derivatives_are_right_or_raise(op):
     call, problem = OPS[op]

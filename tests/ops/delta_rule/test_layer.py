@@ -28,6 +28,7 @@ def step(layer, x, segment_ids=None):
     return jnp.sin(layer(x, segment_ids=segment_ids)).sum()
 
 
+@pytest.mark.slow
 def test_padding_may_hold_anything():
     padded = np.pad(X, ((0, 0), (2, 1), (0, 0)), constant_values=np.nan)
     assert_close(step(make(), padded, np.isfinite(padded[..., 0])), step(make(), X))

@@ -40,6 +40,7 @@ def compare(api, call, inputs, state_letters, way, where, is_packed=True):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("implementation", "way", "where", "heads"),
     [
@@ -59,6 +60,7 @@ def test_the_delta_rule(name_implementation, implementation, way, where, heads, 
     )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("implementation", "way", "where", "is_packed"),
     [

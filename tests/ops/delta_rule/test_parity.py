@@ -23,21 +23,25 @@ def tolerance(api, op, dtype):
     return TOLERANCES[jnp.dtype(dtype).name] * (2 if is_chained else 1)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_packed_rows_with_a_state(api, op):
     call, problem = OPS[op]
     assert_parity(api, call, problem((3, 150)), {"segment_ids": ragged(150)})
 
 
+@pytest.mark.wide
 def test_whole_rows_with_more_key_heads_and_several_blocks_of_values(api):
     inputs = delta_problem((1, 131), heads=(2, 4), dims=(5, 70), has_state=False)
     assert_parity(api, functools.partial(delta_rule, normalize_qk=False, scale=0.7), inputs, {})
 
 
+@pytest.mark.wide
 def test_a_few_tokens_as_in_decoding(api):
     assert_parity(api, delta_rule, delta_problem((3, 8)), {"segment_ids": ragged(8)})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_one_token_with_no_batch_axis(api, op):
     call, problem = OPS[op]
@@ -50,6 +54,7 @@ def test_xla_across_its_outer_steps_with_a_chunk_of_filling(monkeypatch):
     assert_parity(Api("xla"), delta_rule, delta_problem((3, 25)), {"segment_ids": ragged(25)})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("width", [1, 2, 7])
 def test_other_widths_with_no_bias_or_activation(api, width):
     inputs = conv_problem((3, 1, 9), width=width, has_state=width > 1)
@@ -58,6 +63,7 @@ def test_other_widths_with_no_bias_or_activation(api, width):
     assert_parity(api, call, inputs, {"segment_ids": ragged(9)[:, None]})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("op", OPS)
 def test_narrow_dtypes(api, op, dtype):
@@ -69,6 +75,7 @@ def test_narrow_dtypes(api, op, dtype):
     ]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_float64_stays_float64(op):
     call, problem = OPS[op]
@@ -77,6 +84,7 @@ def test_float64_stays_float64(op):
         assert_parity(Api("xla"), call, inputs, {"segment_ids": ragged(70)})
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", OPS)
 def test_any_packing(api, op):
     call, problem = OPS[op]

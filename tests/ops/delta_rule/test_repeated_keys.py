@@ -33,6 +33,7 @@ def output_alone(lib, **inputs):
     return delta_rule(lib, **inputs)[0]
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("names", "beta", "log_decay", "period"),
     [
@@ -47,6 +48,7 @@ def test_the_small_gradient_of_the_decays(api, names, beta, log_decay, period):
     assert_parity(api, output_alone, inputs, {}, TOLERANCES[api.implementation])
 
 
+@pytest.mark.wide
 def test_unnormalised_keys_in_packed_rows(api):
     inputs = repeating(["key"], 0.99, -0.01, has_state=False)
     ids = segments([(0, 3), (1, 100), (0, 2), (2, 140), (0, 11)])
@@ -54,6 +56,7 @@ def test_unnormalised_keys_in_packed_rows(api):
     assert_parity(api, call, inputs, {"segment_ids": ids}, TOLERANCES[api.implementation])
 
 
+@pytest.mark.wide
 def test_queries_that_equal_their_keys_under_a_strong_decay(api):
     inputs = repeating([], 0.99, -5.0, has_state=False)
     inputs["query"] = inputs["key"]
@@ -61,6 +64,7 @@ def test_queries_that_equal_their_keys_under_a_strong_decay(api):
     assert_parity(api, output_alone, inputs, constants, TOLERANCES[api.implementation])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("normalize", [True, False])
 def test_a_beta_near_two(api, normalize):
     """A chunk's inverse rounded to bfloat16 would make the state diverge."""
@@ -80,6 +84,7 @@ def test_one_cotangent_for_all_tokens():
     assert_close(gradients("triton"), gradients("xla"), TOLERANCES["triton"])
 
 
+@pytest.mark.slow
 def test_a_layer_on_one_token_repeated():
     sizes = {"num_key_heads": 1, "key_dim": 32, "value_dim": 32, "dtype": jnp.bfloat16}
     rng = np.random.default_rng(0)

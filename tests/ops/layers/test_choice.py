@@ -102,6 +102,7 @@ def test_that_fallback_sums_a_replicated_gradient_over_shards(unnamed_kernels):
     assert_parity(unnamed_kernels, call, *make_problem("layer_norm", shape=(8, 18)))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", ["geglu", "add_rms_norm", "group_norm", "rope"])
 def test_the_default_gives_second_derivatives(gpu_default, op):
     inputs, constants = make_problem(op)

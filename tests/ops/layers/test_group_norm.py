@@ -12,6 +12,7 @@ from tests.ops.layers.problems import caller, compiled, make_problem
 from tests.parity import assert_parity
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("shape", "channel_axis", "num_groups"),
     [
@@ -37,6 +38,7 @@ def test_layouts_and_group_sizes(api, shape, channel_axis, num_groups):
     assert_parity(api, call, inputs, constants)
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("shape", "channel_axis"),
     [((2, 131, 50), -1), ((2, 20, 523), 1), ((2, 15, 20, 37), 2)],

@@ -77,6 +77,7 @@ def test_an_input_that_also_feeds_a_residual(api, op):
     assert_parity(api, call, inputs, constants)
 
 
+@pytest.mark.wide(3)
 @pytest.mark.parametrize(
     ("op", "reach"),
     [

@@ -23,6 +23,7 @@ from tests.ops.layers.problems import (
 from tests.parity import TOLERANCES, Api, assert_close, assert_parity
 
 
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("op", OPS)
 def test_values_and_gradients(api, op, dtype):
@@ -96,6 +97,7 @@ def test_few_axes_and_full_blocks(api, op, shape):
     assert_parity(api, caller(op), *make_problem(op, shape=shape))
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("op", ROW_NORMS)
 def test_a_row_wider_than_a_block(api, op):
     inputs, constants = make_problem(op, shape=(2, 131_073))

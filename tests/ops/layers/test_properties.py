@@ -1,5 +1,6 @@
 """Seeded searches over shapes."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +20,7 @@ def test_gates_and_row_norms(api, op, leading, features):
     assert_parity(api, caller(op), *make_problem(op, shape=(*leading, features)))
 
 
+@pytest.mark.wide
 @few
 @given(sizes, axes, sizes, widths, st.integers(0, 3))
 def test_group_norm(api, samples, spatial, groups, group_size, place):

@@ -59,6 +59,7 @@ def run(transform, lib, batch):
     return jax.jit(functools.partial(transform, functools.partial(block, lib)))(*batch)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_nestings(name_implementation, transform, batch):
     expected = run(transform, Plain, batch)
@@ -102,6 +103,7 @@ def reverse_over_reverse(loss, x):
     return jax.grad(lambda x: jnp.square(jax.grad(loss)(x)).sum())(x)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("derivative", [forward, forward_over_reverse, reverse_over_reverse])
 def test_xla_gives_forward_mode_and_second_derivatives(derivative, batch):
     def transform(loss, x, *rest):
