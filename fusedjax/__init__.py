@@ -15,22 +15,26 @@ from fusedjax.losses.policy.rollout import Rollout
 from fusedjax.losses.policy.sequence_ratio import SequenceRatio
 from fusedjax.losses.preference.kto import kto_loss
 from fusedjax.losses.preference.loss import linear_preference_loss, preference_loss
+from fusedjax.ops.attention.api import attention
 from fusedjax.ops.causal_conv.api import causal_conv1d
 from fusedjax.ops.delta_rule.api import gated_delta_rule
 from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.ops.group_norm.api import group_norm
 from fusedjax.ops.log_probs.api import log_probs
+from fusedjax.ops.packing.api import Packing, pack
 from fusedjax.ops.rope.api import rope
 from fusedjax.ops.row_norm.api import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 __all__ = [
     "Axes",
     "Head",
+    "Packing",
     "Rollout",
     "SequenceRatio",
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",
+    "attention",
     "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
@@ -50,6 +54,7 @@ __all__ = [
     "linear_top_k",
     "log_probs",
     "objectives",
+    "pack",
     "parallel",
     "policy_loss",
     "preference_loss",

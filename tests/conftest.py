@@ -12,6 +12,7 @@ from fusedjax.ops.attention import api as attention
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import backends
 from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
+from fusedjax.ops.packing import copies
 from tests.parity import Api
 
 # Where FLA is installed, transformers hands it even tensors on the CPU, which it cannot read.
@@ -80,10 +81,12 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(Coefficients, "gradient", fail)
             monkeypatch.setattr(Divergence, "_terms", fail)
             monkeypatch.setattr(attention, "blockwise_attention", fail)
+            monkeypatch.setattr(copies, "_add_by_doubling", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
             _layer.apply.clear_cache()
+            attention._run_rows.clear_cache()
         return Api(implementation)
 
     return name

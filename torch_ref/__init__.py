@@ -5,6 +5,7 @@ They hold whole logits and leave the gradients to autograd.
 """
 
 from torch_ref import objectives
+from torch_ref.attention import attention
 from torch_ref.gated import geglu, swiglu
 from torch_ref.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from torch_ref.losses.distillation import (
@@ -22,16 +23,19 @@ from torch_ref.losses.policy import linear_policy_loss, policy_loss
 from torch_ref.losses.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.losses.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
 from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
+from torch_ref.packing import Packing, unpack
 from torch_ref.recurrent import causal_conv1d, gated_delta_rule
 from torch_ref.rope import rope
 
 __all__ = [
     "Head",
+    "Packing",
     "Rollout",
     "SequenceRatio",
     "Teacher",
     "TopKTeacher",
     "add_rms_norm",
+    "attention",
     "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
@@ -58,4 +62,5 @@ __all__ = [
     "sampler_ratio",
     "shift_labels",
     "swiglu",
+    "unpack",
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torch_ref.packing import Packing
 from torch_ref.precision import widen
 
 # From a row's index, a token's and the state before it, to its output and the state after it.
@@ -22,7 +23,8 @@ def causal_conv1d(
     activation: str | None = None,
     segment_ids: Tensor | None = None,
     state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    packing: Packing | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """Returns the depthwise convolution of each sequence, and its last `width - 1` inputs."""
     wide = widen(x, kernel, bias, state)
 
@@ -33,6 +35,10 @@ def causal_conv1d(
 
     if state is None:
         state = x.new_zeros((*x.shape[:-2], len(kernel) - 1, x.shape[-1]))
+    if packing is not None:
+        return _walk_trees(step, torch.zeros_like(wide), state.to(wide.dtype), packing).to(
+            x.dtype
+        ), None
     y, last = _walk(step, torch.zeros_like(wide), state.to(wide.dtype), x.shape[:-1], segment_ids)
     return y.to(x.dtype), last.to(torch.promote_types(x.dtype, state.dtype))
 
@@ -48,7 +54,8 @@ def gated_delta_rule(
     normalize_qk: bool = True,
     segment_ids: Tensor | None = None,
     state: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    packing: Packing | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """Returns each token's output, and the state after each row's last sequence."""
     wide = widen(value, query, key, log_decay, beta, state)
     heads, key_dim = value.shape[-2], key.shape[-1]
@@ -67,10 +74,24 @@ def gated_delta_rule(
 
     if state is None:
         state = wide.new_zeros((*value.shape[:-3], heads, key_dim, value.shape[-1]))
+    dtype = torch.promote_types(torch.result_type(query, key), value.dtype)
+    if packing is not None:
+        return _walk_trees(step, torch.zeros_like(wide), state.to(wide.dtype), packing).to(
+            dtype
+        ), None
     output, last = _walk(
         step, torch.zeros_like(wide), state.to(wide.dtype), value.shape[:-2], segment_ids
     )
-    return output.to(torch.promote_types(torch.result_type(query, key), value.dtype)), last
+    return output.to(dtype), last
+
+
+def _walk_trees(step: _Step, outputs: Tensor, zeros: Tensor, packing: Packing) -> Tensor:
+    """Fills `outputs`. Each token goes on from the state that its parent left."""
+    for row, parents in enumerate(packing.parents.tolist()):
+        states = {-1: zeros[row]}
+        for t in (t for t, end in enumerate(packing.ends[row].tolist()) if end >= 0):
+            outputs[row, t], states[t] = step((row,), t, states[parents[t]])
+    return outputs
 
 
 def _walk(

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -41,9 +41,19 @@ def zero_tile(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 def silu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Returns `silu(x)` and its derivative."""
     # `tl.sigmoid` takes twice the instructions, to keep digits below 1e-38.
-    root = tl.rsqrt(1.0 + tl.exp2(x * -_LOG2_E))
+    root = tl.rsqrt(1.0 + tl.exp2(x * -LOG2_E))
     sigmoid = root * root
     return x * sigmoid, sigmoid * (1.0 + x * (1.0 - sigmoid))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """The hardware's own is good to 11 bits, which a cap of 30 turns into 0.015 of a logit."""
+    # Near 0 the exponential form cancels, so the Taylor series takes over.
+    square = x * x
+    series = -17.0 / 315.0 + square * (62.0 / 2835.0)
+    series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
+    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
 
 
 def like(array: jax.Array | None) -> jax.ShapeDtypeStruct | None:

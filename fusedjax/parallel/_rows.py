@@ -1,6 +1,7 @@
-"""Runs an op that carries a state along each row on each device's part of its arrays."""
+"""Runs an op that mixes the tokens of each row on each device's part of its arrays."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,7 +9,6 @@ import jax
 
 from fusedjax._base import shard, varying
 from fusedjax._base.axes import Axes, Dims, Names, among
-from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.parallel._activations import ActivationSplit, Roles
@@ -49,28 +49,41 @@ class RowSplit:
         """The split of `[..., length]`."""
         return (*self.batch, self.sequence)
 
+    def whole_length(self, length: int) -> int:
+        """Returns the length of a row, of which a `shard_map` around the call has `length`."""
+        mesh = self.placement.mesh
+        return length * math.prod(
+            mesh.shape[name] for name in among(self.sequence, mesh.manual_axes)
+        )
+
     def run(
         self, function: Callable[..., Any], arguments: list[tuple[Any, Dims]], results: list[Dims]
     ) -> Any:
-        """Returns `function(sequence, *arrays)`, given each array, or `None`, and its split.
+        """Returns `function(sequence, *arrays)`, given each pytree of arrays and its split.
 
         `sequence` names the mesh axes of a `shard_map` that splits the rows, if there are any.
         """
-        given = [(array, dims) for array, dims in arguments if array is not None]
+        arrays, structure = jax.tree.flatten([array for array, _ in arguments])
+        dims = [each for array, each in arguments for _ in jax.tree.leaves(array)]
 
         def local(*parts: jax.Array) -> Any:
-            sequence, remaining = among(self.sequence, varying.axes_of(parts)), iter(parts)
-            arrays = (None if array is None else next(remaining) for array, _ in arguments)
-            return function(sequence, *arrays)
+            sequence = among(self.sequence, varying.axes_of(parts))
+            return function(sequence, *structure.unflatten(parts))
 
-        arrays, dims = map(list, zip(*given, strict=True))
         is_typed = bool(self.placement.mesh.explicit_axes) and not self.placement.mesh.manual_axes
         if not (is_typed or self.placement.opens(*dims)):
             return local(*arrays)
         return self.placement.map(local, arrays, dims, tuple(map(self.placement.spec, results)))
 
 
-def whole_spans(segment_ids: jax.Array, sequence: Names) -> Spans:
-    """Returns the spans of the whole rows of which `segment_ids` is this device's part."""
-    rows = shard.gather(as_rows(segment_ids, segment_ids.ndim - 1), sequence, axis=1)
-    return Spans.of(rows, (rows.shape[0], rows.shape[1]))
+def whole_rows(layout: Any, sequence: Names, length: int) -> Any:
+    """Returns segment ids or trees as `[batch, whole length]`, where a device has `length` tokens.
+
+    A `shard_map` of ours gives them whole, so that no layer has to gather them.
+    """
+
+    def whole(array: jax.Array) -> jax.Array:
+        rows = as_rows(array, array.ndim - 1)
+        return shard.gather(rows, sequence, axis=1) if rows.shape[1] == length else rows
+
+    return jax.tree.map(whole, layout)

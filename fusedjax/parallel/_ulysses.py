@@ -61,10 +61,26 @@ def with_dividing_heads(arrays: Sequence[jax.Array], devices: int) -> Sequence[j
 
     def padded(array: jax.Array) -> jax.Array:
         # The new heads belong to no group, so the groups are undone.
-        array = jnp.repeat(array, heads // array.shape[_HEADS], axis=_HEADS)
+        array = repeat_heads(array, heads, _HEADS)
         return jnp.pad(array, [(0, -heads % devices * (at == _HEADS)) for at in range(array.ndim)])
 
     return [*map(padded, arrays)]
+
+
+def repeat_heads(array: jax.Array, heads: int, axis: int) -> jax.Array:
+    """Repeats each head next to itself, until there are that many."""
+    copies, axis = heads // array.shape[axis], axis % array.ndim
+    if copies == 1:
+        return array
+    return jax.lax.collapse(jnp.stack(copies * [array], axis + 1), axis, axis + 2)
+
+
+def own_heads(array: jax.Array, names: tuple[str, ...], axis: int) -> jax.Array:
+    """Returns this device's share of an array that has heads and no length, padded with zeros."""
+    devices, heads = jax.lax.axis_size(names), array.shape[axis]
+    array = jnp.pad(array, [(0, -heads % devices * (at == axis)) for at in range(array.ndim)])
+    share = array.shape[axis] // devices
+    return jax.lax.dynamic_slice_in_dim(array, jax.lax.axis_index(names) * share, share, axis)
 
 
 def _has_axes(value: Any) -> bool:
@@ -109,10 +125,7 @@ def _join_tokens(array: jax.Array, names: tuple[str, ...], devices: int) -> jax.
     if array.ndim == _HEADS:
         return jax.lax.all_gather(array, names, axis=_TOKENS, tiled=True)
     # Each device must get the key heads of its own queries, so neighbours may need the same one.
-    copies = devices // math.gcd(devices, array.shape[_HEADS])
-    if copies > 1:
-        repeated = jnp.stack(copies * [array], _HEADS + 1)
-        array = jax.lax.collapse(repeated, _HEADS, _HEADS + 2)
+    array = repeat_heads(array, math.lcm(devices, array.shape[_HEADS]), _HEADS)
     return jax.lax.all_to_all(array, names, _HEADS, _TOKENS, tiled=True)
 
 

@@ -1,4 +1,4 @@
-"""cuDNN's flash attention, for rows that are each one causal sequence."""
+"""cuDNN's flash attention, for rows that are each one sequence."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,17 @@ import jax.numpy as jnp
 
 from fusedjax._runtime import default_device
 from fusedjax._runtime.implementation import Objection
+from fusedjax.ops.attention.ranges import Options
 
 
-def objections(query: jax.Array, is_masked: bool) -> Iterator[Objection]:
-    """Yields the reasons not to give cuDNN this call."""
-    _, length, _, head_dim = query.shape
-    if is_masked:
-        # JAX's public call could express these only as a [length, length] mask.
-        yield Objection("cuDNN takes no packing, padding, window or image", ValueError)
+def objections(query: jax.Array, options: Options, has_extras: bool) -> Iterator[Objection]:
+    """Yields the reasons not to give cuDNN this call. The extras are a layout or sinks."""
+    length, _, head_dim = query.shape[-3:]
+    if has_extras or options.softcap:
+        # JAX's public call could express a layout only as a [length, length] mask.
+        yield Objection("cuDNN takes no `segment_ids`, `packing`, `softcap` or `sinks`", ValueError)
+    if not options.causal and (options.window or length % 2):
+        yield Objection("unless it is causal, cuDNN needs an even length and no window", ValueError)
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         yield Objection("cuDNN takes only bfloat16 and float16", TypeError, query.dtype)
     if not default_device.is_ampere_or_newer():
@@ -25,13 +28,22 @@ def objections(query: jax.Array, is_masked: bool) -> Iterator[Objection]:
         yield Objection(reason, ValueError, head_dim)
     if length < 64:
         yield Objection("rows this short gain nothing from cuDNN")
+    if options.window:
+        yield Objection("the kernels are faster with a window")
 
 
-def causal_attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """Attends from each token to itself and all the earlier tokens of its row."""
-    # Its backward pass needs an even length, and no token attends to a later one.
-    length = query.shape[1]
-    widths = ((0, 0), (0, length % 2), (0, 0), (0, 0))
-    query, key, value = (jnp.pad(each, widths) for each in (query, key, value))
-    output = jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
+def attention(*arrays: jax.Array, options: Options) -> jax.Array:
+    """Takes queries, keys and values of `[batch, length, heads, head_dim]`."""
+    # Its backward pass needs an even length, and no causal token attends to a later one.
+    length = arrays[0].shape[1]
+    query, key, value = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in arrays)
+    output = jax.nn.dot_product_attention(
+        query,
+        key,
+        value,
+        scale=options.scale,
+        is_causal=options.causal,
+        local_window_size=None if options.window is None else (options.window - 1, 0),
+        implementation="cudnn",
+    )
     return output[:, :length]

@@ -1,87 +1,73 @@
-"""Flash attention in which each query sees one range of keys.
+"""Flash attention in which each query sees ranges of keys.
 
 The backward pass is a kernel for the queries and then one for the keys and values. Each works the
 scores out again, where a single kernel would have to add with atomics.
 """
 
-import math
-
-import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from fusedjax._runtime.hardware import Gpu
+from fusedjax.ops._kernel_tile import zero_tile
+from fusedjax.ops.attention import kernel_route as route
 from fusedjax.ops.attention import kernel_tile as tile
-from fusedjax.ops.attention.kernel_tile import Sizes
 
-Range = tuple[jax.Array, jax.Array]
-
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # Finite, so that a block in which a query sees nothing gives no NaN, and later decays to 0.
 _FLOOR = tl.constexpr(-1e38)
 
 
-def forward(
-    gpu: Gpu, arrays: tuple[jax.Array, ...], keys_seen: Range
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the output, and each query's logsumexp in base 2, `[batch, heads, length]`."""
-    sizes, inputs = Sizes.of(gpu, "forward", *arrays[:2]), _flat(arrays)
-    statistics = jax.ShapeDtypeStruct((sizes.batch, sizes.heads, sizes.length), jnp.float32)
-    results = sizes.launch(_attention_kernel, gpu, sizes.heads, ["query"], ["key", "value"])(
-        inputs | _bounds(keys_seen),
-        {"output_ptr": _like(inputs["query"]), "logsumexp_ptr": statistics},
-    )
-    return results["output_ptr"].reshape(arrays[0].shape), results["logsumexp_ptr"]
-
-
-def backward(
-    gpu: Gpu,
-    arrays: tuple[jax.Array, ...],
-    ranges: tuple[Range, Range],
-    output: jax.Array,
-    logsumexp: jax.Array,
-    d_output: jax.Array,
-) -> tuple[jax.Array, ...]:
-    """Returns the gradients of the queries, keys and values.
-
-    `ranges` has the keys that each query sees, then the queries that see each key.
-    """
-    inputs = _flat((*arrays, d_output)) | {"logsumexp_ptr": logsumexp}
-    per_query, per_key = ["query", "d_output"], ["key", "value"]
-    sizes = Sizes.of(gpu, "queries", *arrays[:2])
-    owned = [*per_query, "output"]
-    first = sizes.launch(_attention_query_kernel, gpu, sizes.heads, owned, per_key)(
-        inputs | _bounds(ranges[0]) | {"output": jax.lax.collapse(output, 2)},
-        {"d_query_ptr": _like(inputs["query"]), "mean_ptr": _like(logsumexp)},
-    )
-    inputs |= _bounds(ranges[1]) | {"mean_ptr": first["mean_ptr"]}
-
-    def key_pass(which: tile.Pass, *names: str) -> dict[str, jax.Array]:
-        sizes = Sizes.of(gpu, which, *arrays[:2])
-        wanted = dict.fromkeys(names, _like(inputs["key"]))
-        launch = sizes.launch(_attention_key_kernel, gpu, sizes.key_heads, per_key, per_query)
-        return launch(inputs, {"d_key_ptr": None, "d_value_ptr": None} | wanted)
-
-    if sizes.block_dim <= tile.WIDEST_FOR_ONE_KEY_PASS:
-        second = key_pass("keys", "d_key_ptr", "d_value_ptr")
+@triton.jit
+def _over_keys(
+    ADD_RANGE: tl.constexpr,
+    sums: tl.tuple,
+    given: tl.tuple,
+    ranges_ptr: tl.tensor,
+    start: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    """Folds `ADD_RANGE` over the ranges of keys that a program's queries see."""
+    first, last = route.own_range(ranges_ptr, start, SIZES)
+    if SIZES.has_runs:
+        forks, reach = route.first_forks(ranges_ptr, start, SIZES)
+        is_left = start >= 0
+        while is_left:
+            sums = ADD_RANGE(sums, given, ranges_ptr, first, last, SIZES)
+            is_left, first, last, forks = route.earlier_run(ranges_ptr, forks, reach, SIZES)
     else:
-        second = key_pass("keys", "d_key_ptr") | key_pass("values", "d_value_ptr")
-    gradients = first["d_query_ptr"], second["d_key_ptr"], second["d_value_ptr"]
-    return tuple(each.reshape(like.shape) for each, like in zip(gradients, arrays, strict=True))
+        sums = ADD_RANGE(sums, given, ranges_ptr, first, last, SIZES)
+    return sums
 
 
-def _flat(arrays: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
-    names = "query", "key", "value", "d_output"
-    return {name: jax.lax.collapse(each, 2) for name, each in zip(names, arrays, strict=False)}
-
-
-def _bounds(seen: Range) -> dict[str, jax.Array]:
-    return {"first_ptr": seen[0].astype(jnp.int32), "last_ptr": seen[1].astype(jnp.int32)}
-
-
-def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+@triton.jit
+def _add_to_outputs(
+    sums: tl.tuple,
+    given: tl.tuple,
+    ranges_ptr: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    weighted, total, peak = sums
+    queries, key, value, row, key_head = given
+    lows, counts = route.route(first, last, SIZES)
+    for phase in tl.static_range(route.PHASES):
+        for index in range(counts[phase]):
+            at = route.step_start(lows, counts, index, phase, SIZES)
+            place = row, at, key_head
+            keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
+            scores = tile.bend(tl.dot(queries, keys.T, input_precision=SIZES.precision), SIZES)
+            scores = route.hide(scores, first, last, at, phase, SIZES)
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SIZES.gain)
+            weights = tl.exp2(scores * SIZES.gain - new_peak[:, None])
+            decay, peak = tl.exp2(peak - new_peak), new_peak
+            total = total * decay + tl.sum(weights, 1)
+            values = tile.load_step(value, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
+            weighted = tl.dot(
+                weights.to(values.dtype),
+                values,
+                weighted * decay[:, None],
+                input_precision=SIZES.precision,
+            )
+    return weighted, total, peak
 
 
 @triton.jit
@@ -89,40 +75,58 @@ def _attention_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    first_ptr: tl.tensor,
-    last_ptr: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,  # In base 2
+    ranges_ptr: tl.tensor,
     output_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
-    row, start, head = tile.locate(SIZES.heads, True, SIZES)
-    key_head = head // (SIZES.heads // SIZES.key_heads)
-    queries = tile.load(query, row, start, head, SIZES.heads, SIZES.own, SIZES)
-    first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
-    lows, counts = tile.route(first, last, SIZES)
-    weighted = tile.zeros(SIZES.own, SIZES.block_dim)
-    total = tl.zeros(first.shape, tl.float32)
+    row, start, head, ranges_ptr = route.locate(ranges_ptr, SIZES.heads, True, SIZES)
+    place, key_head = (row, start, head), head // (SIZES.heads // SIZES.key_heads)
+    queries = tile.load_own(query, place, ranges_ptr, SIZES.heads, SIZES)
+    offsets, is_inside = tile.statistic_offsets(place, SIZES.own, SIZES)
+    total = tl.zeros(offsets.shape, tl.float32)
     peak = total + _FLOOR
-    for phase in tl.static_range(tile.PHASES):
-        for index in range(counts[phase]):
-            at = tile.step_start(lows, counts, index, phase, SIZES)
-            keys = tile.load(key, row, at, key_head, SIZES.key_heads, SIZES.step, SIZES)
-            scores = tl.dot(queries, keys.T, input_precision=SIZES.precision)
-            scores = tile.hide(scores, first, last, at, phase, SIZES)
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * (SIZES.scale * _LOG2_E))
-            weights = tl.exp2(scores * (SIZES.scale * _LOG2_E) - new_peak[:, None])
-            decay, peak = tl.exp2(peak - new_peak), new_peak
-            total = total * decay + tl.sum(weights, 1)
-            values = tile.load(value, row, at, key_head, SIZES.key_heads, SIZES.step, SIZES)
-            weighted = tl.dot(
-                weights.to(values.dtype),
-                values,
-                weighted * decay[:, None],
-                input_precision=SIZES.precision,
-            )
-    tile.store(output_ptr, weighted * (1 / total)[:, None], row, start, head, SIZES.heads, SIZES)
-    offsets, is_inside = tile.statistic_offsets(row, start, head, SIZES.own, SIZES)
+    if sinks_ptr is not None:
+        peak = tl.maximum(peak, tl.load(sinks_ptr + head))
+        total = tl.exp2(tl.load(sinks_ptr + head) - peak)
+    sums = zero_tile(SIZES.own, SIZES.block_dim), total, peak
+    given = queries, (key, key_ptr), (value, value_ptr), row, key_head
+    weighted, total, peak = _over_keys(_add_to_outputs, sums, given, ranges_ptr, start, SIZES)
+    if SIZES.has_padding:
+        total = tl.where(total == 0, 1.0, total)
+    tile.store(output_ptr, weighted * (1 / total)[:, None], place, SIZES.heads, SIZES)
     tl.store(logsumexp_ptr + offsets, peak + tl.log2(total), mask=is_inside)
+
+
+@triton.jit
+def _add_to_d_queries(
+    d_queries: tl.tensor,
+    given: tl.tuple,
+    ranges_ptr: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tl.tensor:
+    queries, d_outputs, logsumexp, mean, key, value, row, key_head = given
+    lows, counts = route.route(first, last, SIZES)
+    for phase in tl.static_range(route.PHASES):
+        for index in range(counts[phase]):
+            at = route.step_start(lows, counts, index, phase, SIZES)
+            place = row, at, key_head
+            keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
+            values = tile.load_step(value, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
+            products = tl.dot(queries, keys.T, input_precision=SIZES.precision)
+            d_weights = tl.dot(d_outputs, values.T, input_precision=SIZES.precision)
+            bent = tile.bend(products, SIZES)
+            scores = route.hide(bent, first, last, at, phase, SIZES)
+            weights = tl.exp2(scores * SIZES.gain - logsumexp[:, None])
+            d_scores = tile.before_bending(weights * (d_weights - mean[:, None]), bent, SIZES)
+            d_scores = d_scores.to(keys.dtype)
+            d_queries = tl.dot(d_scores, keys, d_queries, input_precision=SIZES.precision)
+    return d_queries
 
 
 @triton.jit
@@ -132,37 +136,68 @@ def _attention_query_kernel(
     value: tl.tensor,
     output: tl.tensor,
     d_output: tl.tensor,
+    key_ptr: tl.tensor,
+    value_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
-    first_ptr: tl.tensor,
-    last_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
     d_query_ptr: tl.tensor,
     mean_ptr: tl.tensor,  # Each query's sum(weights * d_weights), which the softmax subtracts
     SIZES: tl.constexpr,
 ) -> None:
-    row, start, head = tile.locate(SIZES.heads, True, SIZES)
-    key_head = head // (SIZES.heads // SIZES.key_heads)
-    queries = tile.load(query, row, start, head, SIZES.heads, SIZES.own, SIZES)
-    d_outputs = tile.load(d_output, row, start, head, SIZES.heads, SIZES.own, SIZES)
-    outputs = tile.load(output, row, start, head, SIZES.heads, SIZES.own, SIZES)
+    row, start, head, ranges_ptr = route.locate(ranges_ptr, SIZES.heads, True, SIZES)
+    place, key_head = (row, start, head), head // (SIZES.heads // SIZES.key_heads)
+    queries = tile.load_own(query, place, ranges_ptr, SIZES.heads, SIZES)
+    d_outputs = tile.load_own(d_output, place, ranges_ptr, SIZES.heads, SIZES)
+    outputs = tile.load_own(output, place, ranges_ptr, SIZES.heads, SIZES)
     mean = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
-    offsets, is_inside = tile.statistic_offsets(row, start, head, SIZES.own, SIZES)
+    offsets, is_inside = tile.statistic_offsets(place, SIZES.own, SIZES)
     tl.store(mean_ptr + offsets, mean, mask=is_inside)
     logsumexp = tl.load(logsumexp_ptr + offsets, mask=is_inside, other=0.0)
-    first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
-    lows, counts = tile.route(first, last, SIZES)
-    d_queries = tile.zeros(SIZES.own, SIZES.block_dim)
-    for phase in tl.static_range(tile.PHASES):
-        for index in range(counts[phase]):
-            at = tile.step_start(lows, counts, index, phase, SIZES)
-            keys = tile.load(key, row, at, key_head, SIZES.key_heads, SIZES.step, SIZES)
-            values = tile.load(value, row, at, key_head, SIZES.key_heads, SIZES.step, SIZES)
-            scores = tl.dot(queries, keys.T, input_precision=SIZES.precision)
-            d_weights = tl.dot(d_outputs, values.T, input_precision=SIZES.precision)
-            scores = tile.hide(scores, first, last, at, phase, SIZES)
-            weights = tl.exp2(scores * (SIZES.scale * _LOG2_E) - logsumexp[:, None])
-            d_scores = (weights * (d_weights - mean[:, None])).to(keys.dtype)
-            d_queries = tl.dot(d_scores, keys, d_queries, input_precision=SIZES.precision)
-    tile.store(d_query_ptr, d_queries * SIZES.scale, row, start, head, SIZES.heads, SIZES)
+    given = queries, d_outputs, logsumexp, mean, (key, key_ptr), (value, value_ptr), row, key_head
+    d_queries = zero_tile(SIZES.own, SIZES.block_dim)
+    d_queries = _over_keys(_add_to_d_queries, d_queries, given, ranges_ptr, start, SIZES)
+    tile.store(d_query_ptr, d_queries * SIZES.scale, place, SIZES.heads, SIZES)
+
+
+@triton.jit
+def _add_to_d_keys(
+    sums: tl.tuple,
+    given: tl.tuple,
+    ranges_ptr: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    WANTS_KEYS: tl.constexpr,
+    WANTS_VALUES: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    """Its scores are `[keys, queries]`, and it sums over the heads that share a key head."""
+    GROUP: tl.constexpr = SIZES.heads // SIZES.key_heads
+    d_keys, d_values = sums
+    keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head = given
+    lows, counts = route.route(first, last, SIZES)
+    for phase in tl.static_range(route.PHASES):
+        for index in range(GROUP * counts[phase]):
+            at = route.step_start(lows, counts, index // GROUP, phase, SIZES)
+            place = row, at, key_head * GROUP + index % GROUP
+            queries = tile.load_step(query, place, ranges_ptr, SIZES.heads, phase, SIZES)
+            d_outputs = tile.load_step(d_output, place, ranges_ptr, SIZES.heads, phase, SIZES)
+            offsets, is_inside = tile.statistic_offsets(place, SIZES.step, SIZES)
+            logsumexp = tl.load(logsumexp_ptr + offsets, mask=is_inside, other=0.0)
+            products = tl.dot(keys, queries.T, input_precision=SIZES.precision)
+            if WANTS_KEYS:
+                mean = tl.load(mean_ptr + offsets, mask=is_inside, other=0.0)
+                d_weights = tl.dot(values, d_outputs.T, input_precision=SIZES.precision)
+            bent = tile.bend(products, SIZES)
+            scores = route.hide(bent, first, last, at, phase, SIZES)
+            weights = tl.exp2(scores * SIZES.gain - logsumexp[None, :])
+            if WANTS_VALUES:
+                rounded = weights.to(keys.dtype)
+                d_values = tl.dot(rounded, d_outputs, d_values, input_precision=SIZES.precision)
+            if WANTS_KEYS:
+                d_scores = tile.before_bending(weights * (d_weights - mean[None, :]), bent, SIZES)
+                d_scores = d_scores.to(keys.dtype)
+                d_keys = tl.dot(d_scores, queries, d_keys, input_precision=SIZES.precision)
+    return d_keys, d_values
 
 
 @triton.jit
@@ -171,45 +206,36 @@ def _attention_key_kernel(
     key: tl.tensor,
     value: tl.tensor,
     d_output: tl.tensor,
+    query_ptr: tl.tensor,
+    d_output_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
     mean_ptr: tl.tensor,
-    first_ptr: tl.tensor,
-    last_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
     d_key_ptr: tl.tensor,
     d_value_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
-    """Its scores are `[keys, queries]`, and it sums over the heads that share a key head."""
-    GROUP: tl.constexpr = SIZES.heads // SIZES.key_heads
-    row, start, key_head = tile.locate(SIZES.key_heads, False, SIZES)
-    keys = tile.load(key, row, start, key_head, SIZES.key_heads, SIZES.own, SIZES)
-    if d_key_ptr is not None:
-        values = tile.load(value, row, start, key_head, SIZES.key_heads, SIZES.own, SIZES)
-    first, last = tile.load_range(first_ptr, last_ptr, row, start, SIZES)
-    lows, counts = tile.route(first, last, SIZES)
-    d_keys = tile.zeros(SIZES.own, SIZES.block_dim)
-    d_values = tile.zeros(SIZES.own, SIZES.block_dim)
-    for phase in tl.static_range(tile.PHASES):
-        for index in range(GROUP * counts[phase]):
-            at = tile.step_start(lows, counts, index // GROUP, phase, SIZES)
-            head = key_head * GROUP + index % GROUP
-            queries = tile.load(query, row, at, head, SIZES.heads, SIZES.step, SIZES)
-            d_outputs = tile.load(d_output, row, at, head, SIZES.heads, SIZES.step, SIZES)
-            offsets, is_inside = tile.statistic_offsets(row, at, head, SIZES.step, SIZES)
-            logsumexp = tl.load(logsumexp_ptr + offsets, mask=is_inside, other=0.0)
-            scores = tl.dot(keys, queries.T, input_precision=SIZES.precision)
-            if d_key_ptr is not None:
-                mean = tl.load(mean_ptr + offsets, mask=is_inside, other=0.0)
-                d_weights = tl.dot(values, d_outputs.T, input_precision=SIZES.precision)
-            scores = tile.hide(scores, first, last, at, phase, SIZES)
-            weights = tl.exp2(scores * (SIZES.scale * _LOG2_E) - logsumexp[None, :])
-            if d_value_ptr is not None:
-                rounded = weights.to(keys.dtype)
-                d_values = tl.dot(rounded, d_outputs, d_values, input_precision=SIZES.precision)
-            if d_key_ptr is not None:
-                d_scores = (weights * (d_weights - mean[None, :])).to(keys.dtype)
-                d_keys = tl.dot(d_scores, queries, d_keys, input_precision=SIZES.precision)
-    if d_key_ptr is not None:
-        tile.store(d_key_ptr, d_keys * SIZES.scale, row, start, key_head, SIZES.key_heads, SIZES)
-    if d_value_ptr is not None:
-        tile.store(d_value_ptr, d_values, row, start, key_head, SIZES.key_heads, SIZES)
+    KEYS: tl.constexpr = d_key_ptr is not None
+    VALUES: tl.constexpr = d_value_ptr is not None
+    row, start, key_head, ranges_ptr = route.locate(ranges_ptr, SIZES.key_heads, False, SIZES)
+    place = row, start, key_head
+    keys = tile.load_own(key, place, ranges_ptr, SIZES.key_heads, SIZES)
+    values = tile.load_own(value, place, ranges_ptr, SIZES.key_heads, SIZES) if KEYS else keys
+    query, d_output = (query, query_ptr), (d_output, d_output_ptr)
+    given = keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head
+    sums = zero_tile(SIZES.own, SIZES.block_dim), zero_tile(SIZES.own, SIZES.block_dim)
+    first, last = route.own_range(ranges_ptr, start, SIZES)
+    if SIZES.has_runs:
+        branches, ends, reach = route.first_branches(ranges_ptr, start, SIZES)
+        is_left = start >= 0
+        while is_left:
+            sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, SIZES)
+            is_left, first, last, branches = route.later_run(
+                ranges_ptr, branches, ends, reach, SIZES
+            )
+    else:
+        sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, SIZES)
+    if KEYS:
+        tile.store(d_key_ptr, sums[0] * SIZES.scale, place, SIZES.key_heads, SIZES)
+    if VALUES:
+        tile.store(d_value_ptr, sums[1], place, SIZES.key_heads, SIZES)

@@ -1,7 +1,7 @@
 """Attention in plain JAX that holds one block of scores at a time, in both passes.
 
-Each query sees one range of keys, its `bounds`, with itself among them. That expresses causality,
-packed sequences, sliding windows and images, and tells the loops which blocks to skip.
+Each key is seen by one range of queries. That expresses causality, sequences, trees and windows,
+and tells the loops which blocks to skip. Only a window in a tree also needs the positions.
 
 In einsums, `b` is the batch, `n` the key head, `g` the query head within its group, `q` and `k`
 the query and key within their blocks, and `d` the feature.
@@ -9,33 +9,31 @@ the query and key within their blocks, and `d` the feature.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-_Residuals = tuple[jax.Array, ...]
+from fusedjax._base import tokens, varying
+from fusedjax.ops.attention.ranges import Layout, Options, seen_by
+
+_Residuals = tuple[Any, ...]
 
 
-@functools.partial(jax.jit, static_argnames="max_block")  # So that all layers share one trace.
+class _Blocks(NamedTuple):
+    """Each starts with the block. Arrays of the tokens go on `[batch, block]`."""
+
+    first: jax.Array
+    last: jax.Array
+    positions: jax.Array | None
+
+
+@functools.partial(jax.jit, static_argnames=("options", "max_block"))  # One trace for all layers.
 def blockwise_attention(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    first_key: jax.Array,
-    last_key: jax.Array,
-    max_block: int = 512,
+    arrays: tuple[Any, ...], layout: Layout, options: Options, max_block: int = 512
 ) -> jax.Array:
-    """Returns the attention output, shaped like `query`.
-
-    Args:
-        query: `[batch, length, heads, head_dim]`.
-        key: `[batch, length, key_heads, head_dim]`.
-        value: Like `key`.
-        first_key: `[batch, length]`, from 0 to the token's own index.
-        last_key: Likewise, from the token's own index to the end of the row.
-        max_block: The most queries, and keys, in a block.
-    """
+    """Takes queries, keys and values of `[batch, length, heads, head_dim]`, and any sinks."""
+    query, key, value, sinks = arrays
     batch, length, heads, head_dim = query.shape
     key_heads = key.shape[2]
     blocks = -(-length // max_block)
@@ -44,33 +42,47 @@ def blockwise_attention(
         block = min(-(-block // 8) * 8, max_block)  # Tensor cores want multiples of 8.
     padded = blocks * block
 
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, 0), (0, padded - length)] + [(0, 0)] * (x.ndim - 2), mode="edge")
-        return x.reshape(batch, blocks, block, *x.shape[2:])
+    def split(x: jax.Array, fill: int = 0) -> jax.Array:
+        widths = [(0, 0), (0, padded - length)] + [(0, 0)] * (x.ndim - 2)
+        x = jnp.pad(x, widths, constant_values=fill)
+        return x.reshape(batch, blocks, block, *x.shape[2:]).swapaxes(0, 1)
 
-    grouped = query.reshape(batch, length, key_heads, heads // key_heads, head_dim)
-    output = _attend(
-        jnp.einsum("biqngd->ibngqd", split(grouped)),
-        jnp.einsum("biknd->ibnkd", split(key)),
-        jnp.einsum("biknd->ibnkd", split(value)),
-        jnp.einsum("biqe->iebq", split(jnp.stack([first_key, last_key], axis=-1))),
+    first, last, _, descendants, positions = seen_by(layout, (batch, length), options)
+    if layout is not None:
+        query, key, value = (tokens.keep(last >= 0, each) for each in (query, key, value))
+    ranges = _Blocks(
+        split(first, length),
+        split(last if descendants is None else descendants, -1),
+        None if positions is None else split(positions),
     )
-    output = jnp.einsum("ibngqd->biqngd", output)
-    return output.reshape(batch, padded, heads, head_dim)[:, :length]
+    grouped = query.reshape(batch, length, key_heads, heads // key_heads, head_dim)
+    operands = (
+        jnp.einsum("ibqngd->ibngqd", split(grouped)),
+        *(jnp.einsum("ibknd->ibnkd", split(each)) for each in (key, value)),
+        None if sinks is None else sinks.reshape(1, key_heads, -1, 1, 1),
+    )
+    output = jnp.einsum("ibngqd->biqngd", _attend(options, *varying.alike((*operands, ranges))))
+    output = output.reshape(batch, padded, heads, head_dim)[:, :length]
+    return output if layout is None else tokens.keep(last >= 0, output)
 
 
-@jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, bounds: jax.Array) -> jax.Array:
-    return _forward(query, key, value, bounds)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: Options, *operands: Any) -> jax.Array:
+    return _forward(options, *operands)[0]
 
 
 def _forward(
-    query: jax.Array, key: jax.Array, value: jax.Array, bounds: jax.Array
+    options: Options,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    sinks: Any,
+    ranges: _Blocks,
 ) -> tuple[jax.Array, _Residuals]:
     def attend_block(row: jax.Array) -> tuple[jax.Array, jax.Array]:
         def add_keys(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             peak, total, weighted = carry
-            scores = _scores(query, key, bounds, row, column)
+            scores, _ = _scores(options, query, key, ranges, row, column)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             values = wide_dot("bngqk,bnkd->bngqd", weights.astype(value.dtype), value[column])
@@ -78,16 +90,23 @@ def _forward(
             return new_peak, total, weighted * decay + values
 
         zeros = _accumulator(query[row])
-        empty = zeros[..., :1] - jnp.inf, zeros[..., :1], zeros
-        peak, total, weighted = _over_visible_blocks(add_keys, empty, bounds, row)
+        # Finite, so that a block in which a query sees nothing gives no NaN, and later decays to 0.
+        total = zeros[..., :1]
+        peak = total + jnp.finfo(zeros.dtype).min / 2
+        if sinks is not None:
+            peak = jnp.maximum(peak, sinks)
+            total = jnp.exp(sinks - peak)
+        empty = peak, total, zeros
+        peak, total, weighted = _over_visible_blocks(add_keys, empty, options, ranges, row)
+        total = jnp.where(total == 0, 1, total)  # Padding sees nothing.
         return (weighted / total).astype(query.dtype), peak + jnp.log(total)
 
     output, logsumexp = jax.lax.map(attend_block, jnp.arange(len(query), dtype=jnp.int32))
-    return output, (query, key, value, bounds, output, logsumexp)
+    return output, (query, key, value, sinks, ranges, output, logsumexp)
 
 
-def _backward(residuals: _Residuals, d_output: jax.Array) -> tuple[jax.Array | None, ...]:
-    query, key, value, bounds, output, logsumexp = residuals
+def _backward(options: Options, residuals: _Residuals, d_output: jax.Array) -> tuple[Any, ...]:
+    query, key, value, sinks, ranges, output, logsumexp = residuals
     wide = logsumexp.dtype
     # The softmax's gradient subtracts sum(weights * d_weights), which equals this.
     mean_d_weight = (output.astype(wide) * d_output.astype(wide)).sum(-1, keepdims=True)
@@ -95,9 +114,10 @@ def _backward(residuals: _Residuals, d_output: jax.Array) -> tuple[jax.Array | N
     def differentiate_block(d_key_value: Any, row: jax.Array) -> tuple[Any, jax.Array]:
         def add_keys(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_query, d_key, d_value = carry
-            weights = jnp.exp(_scores(query, key, bounds, row, column) - logsumexp[row])
+            scores, slope = _scores(options, query, key, ranges, row, column)
+            weights = jnp.exp(scores - logsumexp[row])
             d_weights = wide_dot("bngqd,bnkd->bngqk", d_output[row], value[column])
-            d_scores = (weights * (d_weights - mean_d_weight[row])).astype(query.dtype)
+            d_scores = (weights * (d_weights - mean_d_weight[row]) * slope).astype(query.dtype)
             weights = weights.astype(query.dtype)
             return (
                 d_query + wide_dot("bngqk,bnkd->bngqd", d_scores, key[column]),
@@ -106,52 +126,60 @@ def _backward(residuals: _Residuals, d_output: jax.Array) -> tuple[jax.Array | N
             )
 
         carry = _accumulator(query[row]), *d_key_value
-        d_query, d_key, d_value = _over_visible_blocks(add_keys, carry, bounds, row)
-        return (d_key, d_value), (d_query * _scale(query)).astype(query.dtype)
+        d_query, d_key, d_value = _over_visible_blocks(add_keys, carry, options, ranges, row)
+        return (d_key, d_value), (d_query * options.scale).astype(query.dtype)
 
     (d_key, d_value), d_query = jax.lax.scan(
         differentiate_block,
         (_accumulator(key), _accumulator(value)),
         jnp.arange(len(query), dtype=jnp.int32),
     )
-    return d_query, (d_key * _scale(query)).astype(key.dtype), d_value.astype(value.dtype), None
+    d_sinks = None
+    if sinks is not None:
+        d_sinks = -(jnp.exp(sinks[None] - logsumexp) * mean_d_weight).sum((0, 1, 4))
+        d_sinks = d_sinks.reshape(sinks.shape)
+    d_key, d_value = (d_key * options.scale).astype(key.dtype), d_value.astype(value.dtype)
+    return d_query, d_key, d_value, d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
 def _over_visible_blocks(
-    body: Callable[[jax.Array, Any], Any], carry: Any, bounds: jax.Array, row: jax.Array
+    body: Callable[..., Any], carry: Any, options: Options, ranges: _Blocks, row: jax.Array
 ) -> Any:
-    """Folds `body` over the blocks of keys that a query in block `row` can see.
-
-    The diagonal comes first: every query sees itself there, so no running maximum stays -inf.
-    """
-    blocks, block = len(bounds), bounds.shape[-1]
+    """Folds `body` over the blocks of keys that a query in block `row` may see."""
+    blocks, _, block = ranges.first.shape
     if blocks == 1:
         return body(row, carry)
-    first = bounds[row, 0].min() // block
-    count = bounds[row, 1].max() // block + 1 - first
+    is_seen = (ranges.first.min(-1) < (row + 1) * block) & (ranges.last.max(-1) >= row * block)
+    if ranges.positions is not None:
+        queries = jnp.where(ranges.last[row] >= 0, ranges.positions[row], blocks * block)
+        is_seen &= queries.min(-1)[None] - ranges.positions.max(-1) < options.window
+    so_far = jnp.cumsum(is_seen.any(1), dtype=jnp.int32)
 
-    def step(back: jax.Array, carry: Any) -> Any:
-        return body(first + (row - first - back) % count, carry)
+    def step(count: jax.Array, carry: Any) -> Any:
+        return body((so_far <= count).sum(dtype=jnp.int32), carry)
 
-    return jax.lax.fori_loop(jnp.int32(0), count, step, carry)
+    return jax.lax.fori_loop(jnp.int32(0), so_far[-1], step, carry)
 
 
 def _scores(
-    query: jax.Array, key: jax.Array, bounds: jax.Array, row: jax.Array, column: jax.Array
-) -> jax.Array:
-    block = bounds.shape[-1]
-    first, last = bounds[row][:, :, None, None, :, None]
-    key_index = column * block + jnp.arange(block)
-    visible = (first <= key_index) & (key_index <= last)
-    scores = wide_dot("bngqd,bnkd->bngqk", query[row], key[column]) * _scale(query)
-    return jnp.where(visible, scores, -jnp.inf)
-
-
-def _scale(query: jax.Array) -> float:
-    return query.shape[-1] ** -0.5
+    options: Options, query: jax.Array, key: jax.Array, ranges: _Blocks, row: Any, column: Any
+) -> tuple[jax.Array, Any]:
+    """Returns a block's scores, with -inf for those not seen, and the slope of the cap at each."""
+    block = ranges.first.shape[-1]
+    index = (row * block + jnp.arange(block))[None, :, None]
+    is_seen = (ranges.first[column][:, None] <= index) & (index <= ranges.last[column][:, None])
+    if ranges.positions is not None:
+        distances = ranges.positions[row][:, :, None] - ranges.positions[column][:, None]
+        is_seen &= distances < options.window
+    scores = wide_dot("bngqd,bnkd->bngqk", query[row], key[column]) * options.scale
+    slope: Any = 1
+    if options.softcap is not None:
+        bent = jnp.tanh(scores / options.softcap)
+        scores, slope = options.softcap * bent, 1 - bent * bent
+    return jnp.where(is_seen[:, None, None], scores, -jnp.inf), slope
 
 
 def wide_dot(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

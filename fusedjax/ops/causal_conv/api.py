@@ -13,11 +13,15 @@ from fusedjax._base.axes import Axes, Names
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
+from fusedjax._base.trees import Trees
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops._layer import Layer, apply
 from fusedjax.ops.causal_conv import xla
-from fusedjax.parallel._rows import RowSplit, whole_spans
+from fusedjax.ops.causal_conv.seams import Seams
+from fusedjax.ops.packing.api import Packing, checked_trees
+from fusedjax.ops.packing.copies import take
+from fusedjax.parallel._rows import RowSplit, whole_rows
 
 _WIDEST_BY_DEFAULT = 8
 
@@ -30,9 +34,10 @@ def causal_conv1d(
     activation: Literal["silu"] | None = None,
     segment_ids: ArrayLike | None = None,
     state: ArrayLike | None = None,
+    packing: Packing | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """Mixes each channel of a token with the same channel of the `width - 1` tokens before it.
 
     Args:
@@ -44,12 +49,15 @@ def causal_conv1d(
         segment_ids: `[..., length]`. A run of one id is a sequence, and sees zeros before its
             start. 0 is padding, which gives 0 and is never read.
         state: The inputs before each row's first sequence, `[..., width - 1, channels]`.
+        packing: From `pack`, in place of `segment_ids` and `state`. A token's sequence is then its
+            path from the root of its tree.
         axes: How the arrays are split over a mesh, if their types do not say. `heads` splits the
             channels.
         implementation: `"triton"`, `"xla"`, or `None`, which takes the kernels up to a width of 8.
 
     Returns:
-        The output, like `x`, and the state after each row's last sequence.
+        The output, like `x`, and the state after each row's last sequence, which is `None` with a
+        packing.
 
     Examples:
         >>> x, kernel = jnp.array([[1.0], [2.0], [3.0]]), jnp.ones((2, 1, 1))
@@ -59,6 +67,7 @@ def causal_conv1d(
     """
     x, kernel, bias = _check_weights(x, kernel, bias)
     checks.one_of("activation", activation, (None, "silu"))
+    trees = checked_trees(packing, x.shape[:-1], segment_ids=segment_ids, state=state)
     segment_ids = checks.segment_ids(segment_ids, x.shape[:-1])
     state_shape = (*x.shape[:-2], len(kernel) - 1, x.shape[-1])
     state = checks.state(state, "[..., width - 1, channels]", state_shape)
@@ -70,9 +79,12 @@ def causal_conv1d(
     choice = choose(implementation, dtype, *objections, matmul=False)
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, (), split.heads)
     arguments = [(x, per_token), (kernel, ((), (), split.heads)), (bias, (split.heads,))]
-    arguments += [(segment_ids, split.tokens), (state, per_row)]
-    local = functools.partial(_convolve, CausalConv(activation == "silu"), choice)
-    return split.run(local, arguments, [per_token, per_row])
+    static = CausalConv(activation == "silu"), choice
+    if trees is not None:
+        local = functools.partial(_convolve_trees, *static)
+        return split.run(local, [*arguments, (trees, split.batch)], [per_token])[0], None
+    arguments += [(segment_ids, split.batch), (state, per_row)]
+    return split.run(functools.partial(_convolve, *static), arguments, [per_token, per_row])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,22 +131,60 @@ def _convolve(
         return x, (jnp.zeros(state_shape) if state is None else state).astype(state_dtype)
     rows = as_rows(x, len(batch))
     state = None if state is None or not reach else as_rows(state, len(batch))
-    spans = Spans.of(None, (len(rows), length * jax.lax.axis_size(sequence)))
-    if segment_ids is not None:
-        spans = whole_spans(segment_ids, sequence)
+    whole = len(rows), length * jax.lax.axis_size(sequence)
+    spans = Spans.of(whole_rows(segment_ids, sequence, length), whole)
     start = jax.lax.axis_index(sequence) * length if sequence else 0
     numbers, offsets = (jax.lax.dynamic_slice_in_dim(each, start, length, 1) for each in spans)
     layout = offsets, jnp.where((numbers == 0) & (offsets < reach), offsets, -1)
     wide = wide_dtype(jnp.result_type(state_dtype, kernel))
     lead = None if state is None else _lead(state.astype(wide), kernel.astype(wide))
+    output = _after_earlier_tokens(layer, choice, sequence, (rows, kernel, bias, lead), layout)
+    last = _last_inputs(rows, state, spans, start, sequence, reach).astype(state_dtype)
+    return output.reshape(x.shape), last.reshape(state_shape)
 
-    # The earlier tokens count as padding here, but the first ones of this device can reach them.
-    earlier = _earlier_tokens(rows, sequence, reach)
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _convolve_trees(
+    layer: CausalConv,
+    choice: Choice,
+    sequence: Names,
+    x: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    trees: Trees,
+) -> tuple[jax.Array]:
+    """As `_convolve`. Every device of a row convolves all its seams, and keeps its own."""
+    batch, length, channels = x.shape
+    if x.size == 0:
+        return (x,)
+    seams = Seams.of(whole_rows(trees, sequence, length), max(len(kernel) - 1, 1))
+    start = jax.lax.axis_index(sequence) * length if sequence else 0
+    sources, first = seams.sources - start, jnp.arange(batch, dtype=jnp.int32)[:, None] * length
+    sources = jnp.where((sources >= 0) & (sources < length), first + sources, -1)
+    flat, copies = take(choice, x.reshape(-1, channels), sources.ravel())
+    copies = shard.psum(copies.reshape(batch, -1, channels), sequence)
+    weights = kernel[:, 0], bias, None
+    mended = apply(layer, choice, (copies, *weights), (seams.offsets, None))
+    offsets = jax.lax.dynamic_slice_in_dim(seams.row_offsets, start, length, 1)
+    arrays = flat.reshape(x.shape), *weights
+    output = _after_earlier_tokens(layer, choice, sequence, arrays, (offsets, None))
+    # Each copy that is dropped has a place of its own, past the end.
+    outside = len(flat) + jnp.arange(sources.size, dtype=jnp.int32)
+    targets = jnp.where(((seams.offsets >= 0) & (sources >= 0)).ravel(), sources.ravel(), outside)
+    output, mended = varying.alike((output.reshape(flat.shape), mended.reshape(-1, channels)))
+    return (output.at[targets].add(mended, mode="drop", unique_indices=True).reshape(x.shape),)
+
+
+def _after_earlier_tokens(
+    layer: CausalConv, choice: Choice, sequence: Names, arrays: Any, layout: Any
+) -> jax.Array:
+    """The tokens before a device's own count as padding here, but its first ones can reach them."""
+    rows, kernel, *rest = arrays
+    earlier = _earlier_tokens(rows, sequence, len(kernel) - 1)
     widths = (0, 0), (earlier.shape[1], 0)
     layout = jax.tree.map(lambda each: jnp.pad(each, widths, constant_values=-1), layout)
-    output = apply(layer, choice, (jnp.concatenate([earlier, rows], 1), kernel, bias, lead), layout)
-    last = _last_inputs(rows, state, spans, start, sequence, reach).astype(state_dtype)
-    return output[:, earlier.shape[1] :].reshape(x.shape), last.reshape(state_shape)
+    output = apply(layer, choice, (jnp.concatenate([earlier, rows], 1), kernel, *rest), layout)
+    return output[:, earlier.shape[1] :]
 
 
 def _lead(state: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -170,14 +220,14 @@ def _last_inputs(
     size = jnp.where(index + 1 == end, spans.offsets + 1, 0).sum(1, keepdims=True)
     back = count - jnp.arange(count)[None]
 
-    def take(array: jax.Array, places: jax.Array, is_wanted: jax.Array) -> jax.Array:
+    def pick(array: jax.Array, places: jax.Array, is_wanted: jax.Array) -> jax.Array:
         places = jnp.where(is_wanted & (places >= 0), places, array.shape[1])
         return jnp.take_along_axis(array, places[..., None], 1, mode="fill", fill_value=0)
 
-    last = shard.psum(take(rows, end - back - start, back <= size), sequence)
+    last = shard.psum(pick(rows, end - back - start, back <= size), sequence)
     if state is None:
         return last
-    return last + take(state, count + size - back, (back > size) & (spans.numbers[:, -1:] == 0))
+    return last + pick(state, count + size - back, (back > size) & (spans.numbers[:, -1:] == 0))
 
 
 def _check_weights(x: Any, kernel: Any, bias: Any) -> tuple[jax.Array, jax.Array, jax.Array | None]:

@@ -13,13 +13,15 @@ from fusedjax._base.axes import Axes, Names
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.spans import Spans
 from fusedjax._base.tokens import as_rows
+from fusedjax._base.trees import Trees
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops._layer import Layer, apply
 from fusedjax.ops.delta_rule import xla
-from fusedjax.ops.delta_rule.xla import DeltaArrays
-from fusedjax.parallel._rows import RowSplit, whole_spans
-from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
+from fusedjax.ops.delta_rule.xla import DeltaArrays, Layout
+from fusedjax.ops.packing.api import Packing, checked_trees
+from fusedjax.parallel._rows import RowSplit, whole_rows
+from fusedjax.parallel._ulysses import own_heads, ulysses, with_dividing_heads
 
 _WIDEST_KERNEL_KEY = 256
 
@@ -35,9 +37,10 @@ def gated_delta_rule(
     normalize_qk: bool = True,
     segment_ids: ArrayLike | None = None,
     state: ArrayLike | None = None,
+    packing: Packing | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Any]:
     """Runs Gated DeltaNet's recurrence. For each value head and token:
 
         state = exp(log_decay) * state
@@ -55,12 +58,15 @@ def gated_delta_rule(
         segment_ids: `[..., length]`. A run of one id is a sequence, and starts from a state of
             zeros. 0 is padding, which gives 0, is never read, and leaves the state as it is.
         state: What each row's first sequence starts from, `[..., value_heads, key_dim, value_dim]`.
+        packing: From `pack`, in place of `segment_ids` and `state`. A token's sequence is then its
+            path from the root of its tree.
         axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None`, which takes the kernels for bfloat16.
 
     Returns:
         The output, shaped like `value` and in the widest dtype of it, `query` and `key`. Then the
-        state after each row's last sequence, in float32 unless an input is float64.
+        state after each row's last sequence, in float32 unless an input is float64. With a
+        packing, that is `None`.
 
     Examples:
         >>> ones, value = jnp.ones((2, 1, 1)), jnp.array([[[8.0]], [[0.0]]])
@@ -74,7 +80,8 @@ def gated_delta_rule(
     key_dim = key.shape[-1]
     checks.flag("normalize_qk", normalize_qk)
     scale = key_dim**-0.5 if scale is None else checks.static_number("scale", scale)
-    segment_ids = checks.segment_ids(segment_ids, (*batch, length))
+    trees = checked_trees(packing, (*batch, length), segment_ids=segment_ids, state=state)
+    layout = checks.segment_ids(segment_ids, (*batch, length)) if trees is None else trees
     state_shape = (*batch, value_heads, key_dim, value_dim)
     state = checks.state(state, "[..., value_heads, key_dim, value_dim]", state_shape)
     split = RowSplit.of("`gated_delta_rule`", axes, implementation, [key, value], len(batch) + 1)
@@ -82,7 +89,8 @@ def gated_delta_rule(
     per_token, per_row = (*split.tokens, split.heads), (*split.batch, split.heads)
     arguments = [*((each, per_token) for each in arrays), (state, per_row)]
     local = functools.partial(_run_rows, DeltaRule(scale, normalize_qk), choice)
-    return split.run(local, [(segment_ids, split.tokens), *arguments], [per_token, per_row])
+    output, last = split.run(local, [(layout, split.batch), *arguments], [per_token, per_row])
+    return output, last if trees is None else None
 
 
 def _choose(split: RowSplit, implementation: Implementation, arrays: tuple[Any, ...]) -> Choice:
@@ -106,24 +114,24 @@ class DeltaRule(Layer):
     scale: float
     normalize: bool
 
-    def formula(self, operands: DeltaArrays, spans: Spans | None) -> tuple[jax.Array, jax.Array]:
-        return xla.chunked(operands, spans, self.scale, self.normalize)
+    def formula(self, operands: DeltaArrays, layout: Layout) -> tuple[jax.Array, jax.Array]:
+        return xla.chunked(operands, layout, self.scale, self.normalize)
 
-    def through_xla(self, operands: DeltaArrays, spans: Spans | None) -> Any:
+    def through_xla(self, operands: DeltaArrays, layout: Layout) -> Any:
         """The formula has a checkpoint of its own."""
-        return self.formula(operands, spans)
+        return self.formula(operands, layout)
 
-    def forward(self, gpu: Gpu, operands: DeltaArrays, spans: Spans | None) -> tuple[Any, None]:
+    def forward(self, gpu: Gpu, operands: DeltaArrays, layout: Layout) -> tuple[Any, None]:
         from fusedjax.ops.delta_rule import kernel_forward
 
-        return kernel_forward.forward(gpu, operands, spans, self.scale, self.normalize), None
+        return kernel_forward.forward(gpu, operands, layout, self.scale, self.normalize), None
 
     def backward(
-        self, gpu: Gpu, kept: DeltaArrays, spans: Spans | None, statistics: None, cotangent: Any
+        self, gpu: Gpu, kept: DeltaArrays, layout: Layout, statistics: None, cotangent: Any
     ) -> DeltaArrays:
         from fusedjax.ops.delta_rule import kernel_backward
 
-        return kernel_backward.backward(gpu, kept, spans, self.scale, self.normalize, cotangent)
+        return kernel_backward.backward(gpu, kept, layout, self.scale, self.normalize, cotangent)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -131,12 +139,12 @@ def _run_rows(
     layer: DeltaRule,
     choice: Choice,
     sequence: Names,
-    segment_ids: jax.Array | None,
+    layout: jax.Array | Trees | None,
     *arrays: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Takes a device's part of the rows, which `sequence` splits."""
     query, key, value, log_decay, beta, state = arrays
-    *batch, _, heads, value_dim = value.shape
+    *batch, length, heads, value_dim = value.shape
     dtype = jnp.result_type(query, key, value)
     wide = wide_dtype(jnp.result_type(*jax.tree.leaves(arrays)))
     state = jnp.zeros((*batch, heads, key.shape[-1], value_dim)) if state is None else state
@@ -149,29 +157,28 @@ def _run_rows(
         state.astype(wide),
     )
     operands = DeltaArrays(*(as_rows(each, len(batch)) for each in given))
-    spans = None if segment_ids is None else whole_spans(segment_ids, sequence)
+    layout = whole_rows(layout, sequence, length)
+    layout = Spans.of(layout, layout.shape) if isinstance(layout, jax.Array) else layout
     if sequence:
-        output, last = _through_ulysses(layer, choice, sequence, operands, spans)
+        output, last = _through_ulysses(layer, choice, sequence, operands, layout)
     else:
-        output, last = apply(layer, choice, operands, spans)
+        output, last = apply(layer, choice, operands, layout)
     return output.reshape(value.shape), last.reshape(state.shape)
 
 
 def _through_ulysses(
-    layer: DeltaRule, choice: Choice, sequence: Names, operands: DeltaArrays, spans: Spans | None
+    layer: DeltaRule, choice: Choice, sequence: Names, operands: DeltaArrays, layout: Layout
 ) -> tuple[jax.Array, jax.Array]:
     """Gives each device whole rows, and a share of the heads and of their states."""
     heads, devices = operands.state.shape[1], jax.lax.axis_size(sequence)
-    share = -(-heads // devices)
-    state = jnp.pad(operands.state, ((0, 0), (0, share * devices - heads), (0, 0), (0, 0)))
-    state = jax.lax.dynamic_slice_in_dim(state, jax.lax.axis_index(sequence) * share, share, 1)
+    state = own_heads(operands.state, sequence, axis=1)
 
-    def whole_rows(*per_token: jax.Array) -> jax.Array:
+    def run(*per_token: jax.Array) -> jax.Array:
         nonlocal state  # It has no length, so it cannot go through the exchange.
-        output, state = apply(layer, choice, DeltaArrays._make((*per_token, state)), spans)
+        output, state = apply(layer, choice, DeltaArrays._make((*per_token, state)), layout)
         return output
 
-    output = ulysses(whole_rows, axis_name=sequence)(*with_dividing_heads(operands[:-1], devices))
+    output = ulysses(run, axis_name=sequence)(*with_dividing_heads(operands[:-1], devices))
     return output[:, :, :heads], shard.gather(state, sequence, axis=1)[:, :heads]
 
 

@@ -4,19 +4,24 @@ import jax
 import triton
 import triton.language as tl
 
-from fusedjax._base.spans import Spans
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
 from fusedjax.ops._kernel_tile import like, load_wide, zero_tile
 from fusedjax.ops.delta_rule import kernel_forward, kernel_repair
+from fusedjax.ops.delta_rule.kernel_route import (
+    chunk_bounds,
+    count_pieces,
+    find_chunk,
+    find_piece,
+    find_tokens,
+    find_walk,
+)
 from fusedjax.ops.delta_rule.kernel_tile import (
     LEAST_LOG_DECAY,
     Sizes,
+    Tables,
     decays,
     dot,
-    find_chunk,
-    find_tokens,
-    find_walk,
     inverse_norms,
     is_tuned,
     key_tile,
@@ -25,12 +30,13 @@ from fusedjax.ops.delta_rule.kernel_tile import (
     load_keys,
     solve,
     square_places,
+    stack_entry,
     state_tile,
     token_inputs,
     value_tile,
     walk_launch,
 )
-from fusedjax.ops.delta_rule.xla import DeltaArrays
+from fusedjax.ops.delta_rule.xla import DeltaArrays, Layout
 
 
 @triton.jit
@@ -38,6 +44,7 @@ def _delta_walk_back_kernel(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
     remainder_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -47,30 +54,56 @@ def _delta_walk_back_kernel(
     d_errors_ptr: tl.tensor,
     d_states_ptr: tl.tensor,  # Of the state after each chunk
     d_state_ptr: tl.tensor,
+    stack_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
     block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
     d_state = load_wide(d_last_state_ptr + state_places, state_mask)
-    for back in tl.range(SIZES.chunks, num_stages=SIZES.stages):
-        chunk = SIZES.chunks - 1 - back
-        index = row_head * SIZES.chunks + chunk
-        tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
-        query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
-        beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)
-        places, mask = value_tile(tokens, exists, head, block, SIZES)
-        d_output = tl.load(d_output_ptr + places, mask=mask & is_real[:, None], other=0.0)
-        tl.store(d_states_ptr + state_tile(index, block, SIZES)[0], d_state, mask=state_mask)
+    pieces = count_pieces(pieces_ptr, row, SIZES)
+    for later in range(pieces):
+        piece = pieces - 1 - later
+        start, stop, first_chunk, reads, pops, writes = find_piece(pieces_ptr, row, piece, SIZES)
+        if pieces_ptr is not None and writes >= 0:
+            d_state += load_wide(stack_entry(stack_ptr, row_head, writes, block, SIZES), state_mask)
+        chunks = tl.cdiv(stop - start, SIZES.chunk)
+        for back in tl.range(chunks, num_stages=SIZES.stages):
+            chunk = chunks - 1 - back
+            index, first = (
+                row_head * SIZES.chunks + first_chunk + chunk,
+                start + chunk * SIZES.chunk,
+            )
+            tokens, exists, is_real = find_tokens(offsets_ptr, row, first, stop, SIZES)
+            query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
+            beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)
+            places, mask = value_tile(tokens, exists, head, block, SIZES)
+            d_output = tl.load(d_output_ptr + places, mask=mask & is_real[:, None], other=0.0)
+            tl.store(d_states_ptr + state_tile(index, block, SIZES)[0], d_state, mask=state_mask)
 
-        scores = tl.load(scores_ptr + square_places(index, SIZES))
-        d_updates = write * dot(key, d_state, key, SIZES)
-        d_updates += dot(tl.trans(scores), d_output, key, SIZES)
-        d_errors = solve(
-            inverse_ptr, remainder_ptr, index, d_updates, SIZES, TRANSPOSED=True, IS_CAREFUL=True
-        )
-        tl.store(d_errors_ptr + places, d_errors, mask=mask)
-        d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
-        d_state += dot(tl.trans(key), -beta * key_read * d_errors, key, SIZES)
+            scores = tl.load(scores_ptr + square_places(index, SIZES))
+            d_updates = write * dot(key, d_state, key, SIZES)
+            d_updates += dot(tl.trans(scores), d_output, key, SIZES)
+            d_errors = solve(
+                inverse_ptr,
+                remainder_ptr,
+                index,
+                d_updates,
+                SIZES,
+                TRANSPOSED=True,
+                IS_CAREFUL=True,
+            )
+            tl.store(d_errors_ptr + places, d_errors, mask=mask)
+            d_state = kept * d_state + dot(tl.trans(query), query_read * d_output, key, SIZES)
+            d_state += dot(tl.trans(key), -beta * key_read * d_errors, key, SIZES)
+        if pieces_ptr is not None and reads >= 0:
+            # A fork's branches add their gradients up in its entry, the last one first.
+            if pops == 0:
+                entry = stack_entry(stack_ptr, row_head, reads, block, SIZES)
+                d_state += load_wide(entry, state_mask)
+            tl.store(
+                stack_entry(stack_ptr, row_head, reads, block, SIZES), d_state, mask=state_mask
+            )
+            d_state = tl.zeros_like(d_state)
     tl.store(d_state_ptr + state_places, d_state, mask=state_mask)
 
 
@@ -93,6 +126,7 @@ def _delta_gradient_kernel(
     beta_ptr: tl.tensor,
     numbers_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
     updates_ptr: tl.tensor,
     states_ptr: tl.tensor,
     d_output_ptr: tl.tensor,
@@ -110,7 +144,10 @@ def _delta_gradient_kernel(
     Summing a group's shares here would leave too few registers, and take twice as long.
     """
     index, row, chunk, head, key_head = find_chunk(SIZES)
-    tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
+    start, stop = chunk_bounds(chunks_ptr, row, chunk, SIZES)
+    if chunks_ptr is not None and start == stop:
+        return
+    tokens, exists, is_real = find_tokens(offsets_ptr, row, start, stop, SIZES)
     query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
     beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
     log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
@@ -145,7 +182,7 @@ def _delta_gradient_kernel(
     # Through the states. `at_start` and `at_end` are for the log decays from and to them.
     query_norm, key_scale = inverse_norms(query, SIZES), inverse_norms(key, SIZES)
     query_scale = query_norm * SIZES.scale
-    between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
+    between, from_state, to_state = decays(log_decay, numbers_ptr, row, start, stop, SIZES)
     key_reads = -from_state * key_scale * tl.sum(d_key_read * key, 1)
     at_start = from_state * query_scale * tl.sum(d_query_read * query, 1) + beta * key_reads
     is_last = tl.arange(0, SIZES.chunk) == SIZES.chunk - 1
@@ -185,19 +222,20 @@ def _delta_gradient_kernel(
 def backward(
     gpu: Gpu,
     operands: DeltaArrays,
-    spans: Spans | None,
+    layout: Layout,
     scale: float,
     normalize: bool,
     cotangents: tuple[jax.Array, jax.Array],
 ) -> DeltaArrays:
     """Returns the gradients, given those of the output and of the last state."""
-    sizes, dtype = Sizes.of(gpu, operands, spans, scale, normalize), operands.key.dtype
+    sizes, dtype = Sizes.of(gpu, operands, layout, scale, normalize), operands.key.dtype
+    tables = Tables.of(layout, sizes)
     d_output = {"d_output_ptr": cotangents[0]}
     states = sizes.per_chunk(sizes.key_dim, sizes.value_dim, dtype=dtype)
-    prepared, is_delicate = kernel_forward.prepare(gpu, sizes, operands, spans)
-    walked = kernel_forward.walk(gpu, sizes, operands, spans, prepared, states, is_delicate)
+    prepared, is_delicate = kernel_forward.prepare(gpu, sizes, operands, tables)
+    walked = kernel_forward.walk(gpu, sizes, operands, tables, prepared, states, is_delicate)
     walked_back = walk_launch(_delta_walk_back_kernel, gpu, sizes)(
-        token_inputs(operands, spans, "query", "key")
+        token_inputs(operands, tables, "query", "key", "pieces")
         | prepared
         | d_output
         | {"d_last_state_ptr": cotangents[1]},
@@ -205,8 +243,10 @@ def backward(
             "d_errors_ptr": like(operands.value),
             "d_states_ptr": states,
             "d_state_ptr": like(operands.state),
+            "stack_ptr": tables.stack(sizes),
         },
     )
+    walked_back.pop("stack_ptr", None)
     d_state, names = walked_back.pop("d_state_ptr"), DeltaArrays._fields[:-1]
     shares = jax.ShapeDtypeStruct((*operands.value.shape[:3], sizes.key_dim), dtype)
     outputs = dict.fromkeys(("d_query_ptr", "d_key_ptr"), shares)
@@ -215,7 +255,7 @@ def backward(
     launch = Launch(
         _delta_gradient_kernel, gpu, programs, {"SIZES": sizes}, num_warps=8, num_stages=stages
     )
-    inputs = token_inputs(operands, spans, *names, "numbers") | d_output | walked_back
+    inputs = token_inputs(operands, tables, *names, "numbers", "chunks") | d_output | walked_back
     inputs |= {"updates_ptr": walked["result_ptr"], "states_ptr": walked["states_ptr"]}
     gradients = launch(
         inputs,

@@ -5,31 +5,37 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from fusedjax._base.spans import Spans
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Arrays, Launch
 from fusedjax.ops._kernel_tile import like, load_wide
+from fusedjax.ops.delta_rule.kernel_route import (
+    chunk_bounds,
+    count_pieces,
+    find_piece,
+    find_tokens,
+    find_walk,
+)
 from fusedjax.ops.delta_rule.kernel_tile import (
     FACTORS,
     Sizes,
+    Tables,
     decays,
     dot,
     factor_places,
-    find_tokens,
-    find_walk,
     inverse_norms,
     load_factors,
     load_gate,
     load_keys,
     solve,
     square_places,
+    stack_entry,
     state_tile,
     to_unit,
     token_inputs,
     value_tile,
     walk_launch,
 )
-from fusedjax.ops.delta_rule.xla import DeltaArrays
+from fusedjax.ops.delta_rule.xla import DeltaArrays, Layout
 
 Prepared = dict[str, jax.Array | None]
 
@@ -91,6 +97,7 @@ def _delta_prepare_kernel(
     beta_ptr: tl.tensor,
     numbers_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
     inverse_ptr: tl.tensor,  # Turns a chunk's errors against its first state into its updates.
     remainder_ptr: tl.tensor,  # In 16 bits, the inverse's further digits
     scores_ptr: tl.tensor,  # Turns its updates into outputs.
@@ -103,13 +110,18 @@ def _delta_prepare_kernel(
     index = tl.program_id(0)
     chunk, head = index % SIZES.chunks, index // SIZES.chunks % SIZES.heads
     row = index // (SIZES.chunks * SIZES.heads)
-    tokens, _, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
+    start, stop = chunk_bounds(chunks_ptr, row, chunk, SIZES)
+    if chunks_ptr is not None and start == stop:
+        if is_delicate_ptr is not None:
+            tl.store(is_delicate_ptr + index, 0)
+        return
+    tokens, _, is_real = find_tokens(offsets_ptr, row, start, stop, SIZES)
     key_head = head // (SIZES.heads // SIZES.key_heads)
     query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
     query_scale, key_scale = inverse_norms(query, SIZES) * SIZES.scale, inverse_norms(key, SIZES)
     beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
     log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
-    between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
+    between, from_state, to_state = decays(log_decay, numbers_ptr, row, start, stop, SIZES)
     between *= key_scale[None, :]
 
     scores, overlaps = dot(query, tl.trans(key), key, SIZES), dot(key, tl.trans(key), key, SIZES)
@@ -142,6 +154,7 @@ def _delta_walk_kernel(
     value_ptr: tl.tensor,
     state_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    pieces_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
     remainder_ptr: tl.tensor,
     scores_ptr: tl.tensor,
@@ -151,6 +164,7 @@ def _delta_walk_kernel(
     states_ptr: tl.tensor,  # For the backward pass, the state before each chunk
     state_remainders_ptr: tl.tensor,  # For a careful walk, their further digits
     last_state_ptr: tl.tensor,
+    stack_ptr: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
     block, row_head, row, head, key_head = find_walk(SIZES)
@@ -159,27 +173,38 @@ def _delta_walk_kernel(
         return
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
-    for chunk in tl.range(SIZES.chunks, num_stages=SIZES.stages):
-        index = row_head * SIZES.chunks + chunk
-        tokens, exists, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
-        query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
-        beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)
-        places, mask = value_tile(tokens, exists, head, block, SIZES)
-        value = load_wide(value_ptr + places, mask & is_real[:, None])
-        errors = beta * (value - key_read * dot(key, state, key, SIZES))
-        updates = solve(inverse_ptr, remainder_ptr, index, errors, SIZES, False, IS_CAREFUL)
-        if states_ptr is None:
-            scores = tl.load(scores_ptr + square_places(index, SIZES))
-            output = query_read * dot(query, state, key, SIZES) + dot(scores, updates, key, SIZES)
-            tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
-        else:
-            tl.store(result_ptr + places, updates, mask=mask)
-            kept_places = state_tile(index, block, SIZES)[0]
-            tl.store(states_ptr + kept_places, state, mask=state_mask)
-            if IS_CAREFUL:
-                rest = state - state.to(key.dtype)
-                tl.store(state_remainders_ptr + kept_places, rest, mask=state_mask)
-        state = kept * state + dot(tl.trans(key), write * updates, key, SIZES)
+    for piece in range(count_pieces(pieces_ptr, row, SIZES)):
+        start, stop, first_chunk, reads, _, writes = find_piece(pieces_ptr, row, piece, SIZES)
+        if pieces_ptr is not None and reads >= 0:
+            state = load_wide(stack_entry(stack_ptr, row_head, reads, block, SIZES), state_mask)
+        for chunk in tl.range(tl.cdiv(stop - start, SIZES.chunk), num_stages=SIZES.stages):
+            index, first = (
+                row_head * SIZES.chunks + first_chunk + chunk,
+                start + chunk * SIZES.chunk,
+            )
+            tokens, exists, is_real = find_tokens(offsets_ptr, row, first, stop, SIZES)
+            query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
+            beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)
+            places, mask = value_tile(tokens, exists, head, block, SIZES)
+            value = load_wide(value_ptr + places, mask & is_real[:, None])
+            errors = beta * (value - key_read * dot(key, state, key, SIZES))
+            updates = solve(inverse_ptr, remainder_ptr, index, errors, SIZES, False, IS_CAREFUL)
+            if states_ptr is None:
+                scores = tl.load(scores_ptr + square_places(index, SIZES))
+                output = query_read * dot(query, state, key, SIZES) + dot(
+                    scores, updates, key, SIZES
+                )
+                tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
+            else:
+                tl.store(result_ptr + places, updates, mask=mask)
+                kept_places = state_tile(index, block, SIZES)[0]
+                tl.store(states_ptr + kept_places, state, mask=state_mask)
+                if IS_CAREFUL:
+                    rest = state - state.to(key.dtype)
+                    tl.store(state_remainders_ptr + kept_places, rest, mask=state_mask)
+            state = kept * state + dot(tl.trans(key), write * updates, key, SIZES)
+        if pieces_ptr is not None and writes >= 0:
+            tl.store(stack_entry(stack_ptr, row_head, writes, block, SIZES), state, mask=state_mask)
     tl.store(last_state_ptr + state_places, state, mask=state_mask)
 
 
@@ -201,7 +226,7 @@ def _delta_recurrent_kernel(
     state_places, state_mask = state_tile(row_head, block, SIZES)
     state = load_wide(state_ptr + state_places, state_mask)
     for place in range(SIZES.length):
-        token, exists, is_real = find_tokens(offsets_ptr, row, place, SIZES)
+        token, exists, is_real = find_tokens(offsets_ptr, row, place, SIZES.length, SIZES)
         query, key = load_keys(query_ptr, key_ptr, token, is_real, key_head, SIZES)
         query = tl.trans(query.to(tl.float32) * inverse_norms(query, SIZES)[:, None])
         key = tl.trans(key.to(tl.float32) * inverse_norms(key, SIZES)[:, None])
@@ -219,24 +244,25 @@ def _delta_recurrent_kernel(
 
 
 def forward(
-    gpu: Gpu, operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
+    gpu: Gpu, operands: DeltaArrays, layout: Layout, scale: float, normalize: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the last state."""
-    sizes = Sizes.of(gpu, operands, spans, scale, normalize)
-    if sizes.length > _MOST_RECURRENT_TOKENS:
-        prepared, _ = prepare(gpu, sizes, operands, spans)
-        results = walk(gpu, sizes, operands, spans, prepared)
+    sizes = Sizes.of(gpu, operands, layout, scale, normalize)
+    tables = Tables.of(layout, sizes)
+    if sizes.length > _MOST_RECURRENT_TOKENS or tables.pieces is not None:
+        prepared, _ = prepare(gpu, sizes, operands, tables)
+        results = walk(gpu, sizes, operands, tables, prepared)
     else:
         sizes = sizes._replace(chunk=1, chunks=sizes.length)
         results = walk_launch(_delta_recurrent_kernel, gpu, sizes)(
-            token_inputs(operands, spans, *DeltaArrays._fields, "numbers"),
+            token_inputs(operands, tables, *DeltaArrays._fields, "numbers"),
             {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)},
         )
     return results["result_ptr"], results["last_state_ptr"]
 
 
 def prepare(
-    gpu: Gpu, sizes: Sizes, operands: DeltaArrays, spans: Spans | None
+    gpu: Gpu, sizes: Sizes, operands: DeltaArrays, tables: Tables
 ) -> tuple[Prepared, jax.Array | None]:
     """Returns all that the walks need of each chunk, and in 16 bits which chunks are delicate."""
     dtype = operands.key.dtype
@@ -252,7 +278,7 @@ def prepare(
     outputs = {"inverse_ptr": square, "scores_ptr": square, "factors_ptr": factors}
     extras = {"remainder_ptr": square, "is_delicate_ptr": sizes.per_chunk(dtype=jnp.int32)}
     prepared = Launch(_delta_prepare_kernel, gpu, square.shape[0], constants)(
-        token_inputs(operands, spans, "query", "key", "log_decay", "beta", "numbers"),
+        token_inputs(operands, tables, "query", "key", "log_decay", "beta", "numbers", "chunks"),
         outputs | (dict.fromkeys(extras) if dtype == jnp.float32 else extras),
     )
     is_delicate = prepared.pop("is_delicate_ptr", None)
@@ -263,7 +289,7 @@ def walk(
     gpu: Gpu,
     sizes: Sizes,
     operands: DeltaArrays,
-    spans: Spans | None,
+    tables: Tables,
     prepared: Prepared,
     states: jax.ShapeDtypeStruct | None = None,
     is_delicate: jax.Array | None = None,
@@ -274,9 +300,13 @@ def walk(
     takes from their states. A branch within the loop would slow every walk instead.
     """
     launch = walk_launch(_delta_walk_kernel, gpu, sizes)
-    inputs = token_inputs(operands, spans, "query", "key", "value", "state") | prepared
+    inputs = token_inputs(operands, tables, "query", "key", "value", "state", "pieces") | prepared
     outputs = {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)}
-    outputs |= {"states_ptr": states, "state_remainders_ptr": None}
+    outputs |= {
+        "states_ptr": states,
+        "state_remainders_ptr": None,
+        "stack_ptr": tables.stack(sizes),
+    }
     results = launch(inputs | {"is_careful_ptr": None}, outputs)
     if is_delicate is None:
         return results

@@ -13,13 +13,16 @@ import triton.language as tl
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Arrays, Launch
 from fusedjax.ops._kernel_tile import load_wide, zero_tile
+from fusedjax.ops.delta_rule.kernel_route import (
+    chunk_bounds,
+    find_chunk,
+    find_tokens,
+)
 from fusedjax.ops.delta_rule.kernel_tile import (
     LEAST_LOG_DECAY,
     Sizes,
     decays,
     dot,
-    find_chunk,
-    find_tokens,
     inverse_norms,
     load_gate,
     load_keys,
@@ -47,6 +50,7 @@ def _delta_repair_kernel(
     beta_ptr: tl.tensor,
     numbers_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    chunks_ptr: tl.tensor,
     inverse_ptr: tl.tensor,
     remainder_ptr: tl.tensor,
     is_delicate_ptr: tl.tensor,
@@ -64,13 +68,14 @@ def _delta_repair_kernel(
     index, row, chunk, head, key_head = find_chunk(SIZES)
     if tl.load(is_delicate_ptr + index) == 0:
         return
-    tokens, _, is_real = find_tokens(offsets_ptr, row, chunk, SIZES)
+    start, stop = chunk_bounds(chunks_ptr, row, chunk, SIZES)
+    tokens, _, is_real = find_tokens(offsets_ptr, row, start, stop, SIZES)
     query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
     query_scale, key_scale = inverse_norms(query, SIZES) * SIZES.scale, inverse_norms(key, SIZES)
     beta = load_gate(beta_ptr, tokens, is_real, head, SIZES)
     log_decay = load_gate(log_decay_ptr, tokens, is_real, head, SIZES)
     rows, columns = tl.arange(0, SIZES.chunk)[:, None], tl.arange(0, SIZES.chunk)[None, :]
-    between, from_state, to_state = decays(log_decay, numbers_ptr, row, chunk, SIZES)
+    between, from_state, to_state = decays(log_decay, numbers_ptr, row, start, stop, SIZES)
     # These three matrices are transposed: a row is for the earlier token.
     between = tl.trans(between) * key_scale[:, None]
     scores = dot(key, tl.trans(query), key, SIZES) * between * query_scale[None, :]

@@ -12,11 +12,13 @@ import triton
 import triton.language as tl
 
 from fusedjax._base.spans import Spans
+from fusedjax._base.trees import Trees, most_cuts, most_open_forks
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
-from fusedjax.ops._kernel_tile import load_wide
+from fusedjax.ops._kernel_tile import floats, load_wide
 from fusedjax.ops.delta_rule import xla
-from fusedjax.ops.delta_rule.xla import DeltaArrays
+from fusedjax.ops.delta_rule.pieces import find_chunks, find_pieces, most_chunks
+from fusedjax.ops.delta_rule.xla import DeltaArrays, Layout
 from fusedjax.ops.matmul.tiling import dot_precision
 
 _EPSILON = tl.constexpr(xla.NORM_EPSILON)
@@ -36,6 +38,8 @@ class Sizes(NamedTuple):
     value_dim: int
     chunk: int
     chunks: int
+    pieces: int
+    forks: int
     block_key: int
     block_value: int
     value_blocks: int
@@ -46,7 +50,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(
-        cls, gpu: Gpu, operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
+        cls, gpu: Gpu, operands: DeltaArrays, layout: Layout, scale: float, normalize: bool
     ) -> Self:
         """Takes the largest chunk, up to 64 tokens, whose tiles fit the card's shared memory."""
         batch, length, key_heads, key_dim = operands.key.shape
@@ -63,15 +67,18 @@ class Sizes(NamedTuple):
         block_value = max(16, min(chunk, triton.next_power_of_2(value_dim)))
         # On Hopper, Triton starts a step's loads last, so only those two steps ahead overlap work.
         ahead = 2 if is_tuned(gpu, operands.key.dtype) else int(gpu.capability >= 80)
+        has_trees = isinstance(layout, Trees)
         return cls(
             *(batch, length, key_heads, heads, key_dim, value_dim),
             chunk=chunk,
-            chunks=triton.cdiv(length, chunk),
+            chunks=most_chunks(length, chunk) if has_trees else triton.cdiv(length, chunk),
+            pieces=most_cuts(length) + 1,
+            forks=most_open_forks(length),
             block_key=block_key,
             block_value=block_value,
             value_blocks=triton.cdiv(value_dim, block_value),
             # Packed rows load the offsets first, and each level of loads has its own stages.
-            stages=1 + ahead * (1 if spans is None else 2),
+            stages=1 + ahead * (1 if layout is None else 2),
             scale=scale,
             normalize=normalize,
             precision=precision,
@@ -80,6 +87,29 @@ class Sizes(NamedTuple):
     def per_chunk(self, *shape: int, dtype: Any) -> jax.ShapeDtypeStruct:
         """Returns a fresh output with an entry for each value head and chunk."""
         return jax.ShapeDtypeStruct((self.batch * self.heads * self.chunks, *shape), dtype)
+
+
+class Tables(NamedTuple):
+    """A layout as the kernels read it: the fields of `Spans`, then `Pieces` and `Chunks`, stacked."""
+
+    numbers: jax.Array | None = None
+    offsets: jax.Array | None = None
+    pieces: jax.Array | None = None
+    chunks: jax.Array | None = None
+
+    @classmethod
+    def of(cls, layout: Layout, sizes: Sizes) -> Self:
+        """Whole rows need none."""
+        if not isinstance(layout, Trees):
+            return cls(*layout or ())
+        pieces = find_pieces(layout, sizes.chunk)
+        chunks = find_chunks(pieces, sizes.chunk, sizes.chunks)
+        return cls(*Spans.of_trees(layout), jnp.stack(pieces, -1), jnp.stack(chunks, -1))
+
+    def stack(self, sizes: Sizes) -> jax.ShapeDtypeStruct | None:
+        """Returns a walk's room for the states at open forks."""
+        entries = sizes.batch * sizes.heads * sizes.forks
+        return floats(entries, sizes.key_dim, sizes.value_dim, if_wanted=self.pieces is not None)
 
 
 def is_tuned(gpu: Gpu, dtype: Any) -> bool:
@@ -93,9 +123,9 @@ def walk_launch(kernel: Any, gpu: Gpu, sizes: Sizes) -> Launch:
     return Launch(kernel, gpu, programs, {"SIZES": sizes})
 
 
-def token_inputs(operands: DeltaArrays, spans: Spans | None, *names: str) -> dict[str, Any]:
+def token_inputs(operands: DeltaArrays, tables: Tables, *names: str) -> dict[str, Any]:
     """Returns these arrays, and the offsets, under the names of the kernels' parameters."""
-    arrays = operands._asdict() | (spans._asdict() if spans else dict.fromkeys(Spans._fields))
+    arrays = operands._asdict() | tables._asdict()
     return {f"{name}_ptr": arrays[name] for name in (*names, "offsets")}
 
 
@@ -103,28 +133,6 @@ def token_inputs(operands: DeltaArrays, spans: Spans | None, *names: str) -> dic
 def dot(left: tl.tensor, right: tl.tensor, like: tl.tensor, SIZES: tl.constexpr) -> tl.tensor:
     """Multiplies in the dtype of `like`, and sums in float32."""
     return tl.dot(left.to(like.dtype), right.to(like.dtype), input_precision=SIZES.precision)
-
-
-@triton.jit
-def find_walk(SIZES: tl.constexpr) -> Any:
-    """Returns a `walk_launch` program's block, flat state index, row, value head and key head."""
-    block, row_head = tl.program_id(0) % SIZES.value_blocks, tl.program_id(0) // SIZES.value_blocks
-    row, head = row_head // SIZES.heads, row_head % SIZES.heads
-    key_head = head // (SIZES.heads // SIZES.key_heads)
-    return block, row_head, row, head, key_head
-
-
-@triton.jit
-def find_tokens(
-    offsets_ptr: tl.tensor, row: tl.tensor, chunk: tl.tensor, SIZES: tl.constexpr
-) -> Any:
-    """Returns a chunk's indices in the flat batch, which exist, and which are not padding."""
-    places = chunk * SIZES.chunk + tl.arange(0, SIZES.chunk)
-    tokens, exists = row.to(tl.int64) * SIZES.length + places, places < SIZES.length
-    is_real = exists
-    if offsets_ptr is not None:
-        is_real = tl.load(offsets_ptr + tokens, mask=exists, other=-1) >= 0
-    return tokens, exists, is_real
 
 
 @triton.jit
@@ -154,6 +162,20 @@ def state_tile(index: tl.tensor, block: tl.tensor, SIZES: tl.constexpr) -> Any:
     columns = block * SIZES.block_value + tl.arange(0, SIZES.block_value)[None, :]
     places = (index.to(tl.int64) * SIZES.key_dim + rows) * SIZES.value_dim + columns
     return places, (rows < SIZES.key_dim) & (columns < SIZES.value_dim)
+
+
+@triton.jit
+def stack_entry(
+    stack_ptr: tl.tensor,
+    row_head: tl.tensor,
+    entry: tl.tensor,
+    block: tl.tensor,
+    SIZES: tl.constexpr,
+) -> tl.tensor:
+    """Returns the pointers to a walk's block of the state at an open fork."""
+    tl.debug_barrier()  # Other threads may have written what this one reads, or the reverse.
+    index = row_head * SIZES.forks + tl.minimum(entry, SIZES.forks - 1)
+    return stack_ptr + state_tile(index, block, SIZES)[0]
 
 
 @triton.jit
@@ -209,15 +231,6 @@ def load_factors(factors_ptr: tl.tensor, index: tl.tensor, SIZES: tl.constexpr) 
 
 
 @triton.jit
-def find_chunk(SIZES: tl.constexpr) -> Any:
-    """Returns the flat index, row, chunk, value head and key head of a program that has a chunk."""
-    head, row_chunk = tl.program_id(0) % SIZES.heads, tl.program_id(0) // SIZES.heads
-    row, chunk = row_chunk // SIZES.chunks, row_chunk % SIZES.chunks
-    index = (row * SIZES.heads + head) * SIZES.chunks + chunk
-    return index, row, chunk, head, head // (SIZES.heads // SIZES.key_heads)
-
-
-@triton.jit
 def load_keys(
     query_ptr: tl.tensor,
     key_ptr: tl.tensor,
@@ -249,7 +262,8 @@ def decays(
     log_decay: tl.tensor,
     numbers_ptr: tl.tensor,
     row: tl.tensor,
-    chunk: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
     SIZES: tl.constexpr,
 ) -> Any:
     """Returns what is left at token `i` of token `j`'s write, and of the chunk's first state.
@@ -263,9 +277,8 @@ def decays(
     is_seen = places[:, None] >= places[None, :]
     from_state = tl.exp(coarse + fine)
     if numbers_ptr is not None:
-        start = chunk * SIZES.chunk
         numbers_ptr += row.to(tl.int64) * SIZES.length
-        numbers = tl.load(numbers_ptr + tl.minimum(start + places, SIZES.length - 1))
+        numbers = tl.load(numbers_ptr + tl.minimum(start + places, stop - 1))
         previous = tl.load(numbers_ptr + start - 1, mask=start > 0, other=0)
         is_seen &= numbers[:, None] == numbers[None, :]
         from_state = tl.where(numbers == previous, from_state, 0.0)

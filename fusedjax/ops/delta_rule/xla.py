@@ -9,13 +9,18 @@ In einsums, `c` is the chunk, `b` the batch, `n` the key head, `g` the value hea
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fusedjax._base import tokens, varying
 from fusedjax._base.spans import Spans
+from fusedjax._base.trees import Trees, look_up, most_open_forks
+from fusedjax.ops.delta_rule import pieces
+
+# Rows with several sequences, a packing's trees, or whole rows
+Layout = Spans | Trees | None
 
 NORM_EPSILON = 1e-6
 # float32 rounds `exp` of this to 0. A floor keeps the sums of `log_decay` finite.
@@ -41,13 +46,43 @@ class DeltaArrays(NamedTuple):
 
 
 def chunked(
-    operands: DeltaArrays, spans: Spans | None, scale: float, normalize: bool
+    operands: DeltaArrays, layout: Layout, scale: float, normalize: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the last state. It computes in the dtype of the state."""
-    *per_token, state = operands
-    batch, length, key_heads, _ = operands.key.shape
-    numbers, offsets = spans or Spans.of(None, (batch, length))
+    batch, length = operands.key.shape[:2]
     chunk = min(_CHUNK, 2 ** (length - 1).bit_length())
+    run = functools.partial(_in_steps, scale, normalize, chunk)
+    if not isinstance(layout, Trees):
+        return run(operands, layout or Spans.of(None, (batch, length)))
+
+    # Gaps after each piece put every fork and branch on the edge of a chunk.
+    count = pieces.most_chunks(length, chunk)
+    chunks = pieces.find_chunks(pieces.find_pieces(layout, chunk), chunk, count)
+    index = jnp.arange(count * chunk, dtype=jnp.int32)[None]
+    start, stop = (jnp.repeat(each, chunk, axis=1) for each in chunks[:2])
+    sources = jnp.where(start + index % chunk < stop, start + index % chunk, length + index)
+    numbers, offsets = Spans.of_trees(layout)
+    spans = Spans(look_up(numbers, jnp.minimum(sources, stop - 1)), look_up(offsets, sources))
+    options: dict[str, Any] = {"unique_indices": True, "mode": "fill"}
+    spread = jax.vmap(lambda row, at: row.at[at].get(**options, fill_value=0))
+    spaced = DeltaArrays._make((*(spread(each, sources) for each in operands[:-1]), operands.state))
+    output, state = run(spaced, spans, (chunks.reads, chunks.writes), most_open_forks(length))
+    collect = jax.vmap(lambda row, at, values: row.at[at].add(values, **options))
+    return collect(jnp.zeros_like(output[:, :1]).repeat(length, 1), sources, output), state
+
+
+def _in_steps(
+    scale: float,
+    normalize: bool,
+    chunk: int,
+    operands: DeltaArrays,
+    spans: Spans,
+    moves: tuple[jax.Array, ...] = (),
+    height: int = 0,
+) -> tuple[jax.Array, jax.Array]:
+    """`moves` has the entries of a stack of this `height` that each chunk reads and writes."""
+    (*per_token, state), (numbers, offsets) = operands, spans
+    batch, length, key_heads, _ = operands.key.shape
     steps = -(-length // (chunk * _CHUNKS_A_STEP))
     chunks = -(-length // (chunk * steps))
     padded = steps * chunks * chunk
@@ -63,16 +98,32 @@ def chunked(
     arrays = [split(fill(each)) for each in (offsets >= 0, *per_token)]
     arrays += [split(numbers), split(previous)[..., :1]]
     grouped = state.reshape(batch, key_heads, -1, *state.shape[2:])
-    step = jax.checkpoint(functools.partial(_step, scale, normalize), prevent_cse=False)
-    grouped, output = jax.lax.scan(step, *varying.alike((grouped, arrays)))
+    stack = jnp.repeat(jnp.zeros_like(grouped)[:, None], height, 1) if moves else None
+    widths = (0, 0), (0, steps * chunks - length // chunk)
+    moves = tuple(
+        jnp.pad(x, widths, constant_values=-1).T.reshape(steps, chunks, -1) for x in moves
+    )
+    step = jax.checkpoint(functools.partial(_step_or_skip, scale, normalize), prevent_cse=False)
+    (grouped, _), output = jax.lax.scan(step, *varying.alike(((grouped, stack), (arrays, moves))))
     output = jnp.moveaxis(output, 2, 0).reshape(batch, padded, *operands.value.shape[2:])
     return output[:, :length], grouped.reshape(state.shape)
 
 
+def _step_or_skip(scale: float, normalize: bool, carry: Any, inputs: Any) -> tuple[Any, jax.Array]:
+    """Trees seldom need all the chunks that they may have."""
+    (is_real, _, _, value, *_), moves = inputs
+    step = functools.partial(_step, scale, normalize, carry, *inputs)
+    if not moves:
+        return step()
+    skipped = carry, jnp.zeros_like(value).reshape(*value.shape[:3], *carry[0].shape[1:3], -1)
+    return jax.lax.cond(is_real.any(), step, lambda: skipped)
+
+
 def _step(
-    scale: float, normalize: bool, state: jax.Array, arrays: list[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
+    scale: float, normalize: bool, carry: Any, arrays: list[jax.Array], moves: tuple[jax.Array, ...]
+) -> tuple[Any, jax.Array]:
     """Works on several chunks at once, but for the state's walk through them."""
+    state = carry[0]
     is_real, *floats, numbers, previous = arrays
     query, key, *by_value_head = (tokens.keep(is_real, each).astype(state.dtype) for each in floats)
     if normalize:
@@ -88,17 +139,29 @@ def _step(
 
     writes = _unit_lower_inverse(beta * decayed_products(key)) * beta.mT
 
-    def walk(state: jax.Array, chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple]:
-        key, value, writes, from_state, to_state = chunk
+    def walk(carry: Any, chunk: tuple[Any, ...]) -> tuple[Any, tuple]:
+        (state, stack), (key, value, writes, from_state, to_state, moves) = carry, chunk
+        if moves:
+            state = jax.vmap(_read)(stack, moves[0], state)
         updates = writes @ (value - from_state * jnp.einsum("bink,bngkv->bngiv", key, state))
         written = jnp.einsum("bink,bngiv->bngkv", key, to_state * updates)
-        return from_state[..., -1:, :] * state + written, (state, updates)
+        last = from_state[..., -1:, :] * state + written
+        return (last, jax.vmap(_write)(stack, moves[1], last) if moves else None), (state, updates)
 
     to_state = between[..., -1:, :].mT
-    state, (states, updates) = jax.lax.scan(walk, state, (key, value, writes, from_state, to_state))
+    chunks = key, value, writes, from_state, to_state, moves
+    carry, (states, updates) = jax.lax.scan(walk, carry, chunks)
     output = from_state * jnp.einsum("cbink,cbngkv->cbngiv", query, states)
     output = scale * (output + decayed_products(query) @ updates)
-    return state, tokens.keep(is_real, jnp.moveaxis(output, 4, 2)).astype(floats[2].dtype)
+    return carry, tokens.keep(is_real, jnp.moveaxis(output, 4, 2)).astype(floats[2].dtype)
+
+
+def _read(stack: jax.Array, entry: jax.Array, state: jax.Array) -> jax.Array:
+    return jnp.where(entry < 0, state, stack[entry])
+
+
+def _write(stack: jax.Array, entry: jax.Array, state: jax.Array) -> jax.Array:
+    return stack.at[entry].set(state, mode="drop", wrap_negative_indices=False, unique_indices=True)
 
 
 def _decays(

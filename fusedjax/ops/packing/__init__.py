@@ -1,0 +1,1 @@
+"""Sequences without their padding, and with each shared prefix once."""
