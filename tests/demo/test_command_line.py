@@ -8,7 +8,7 @@ import pytest
 
 from fusedjax import models
 from fusedjax.demo import training
-from fusedjax.demo._harness import comparison, text
+from fusedjax.demo._harness import side_by_side, text
 from fusedjax.demo._harness.command_line import main
 from tests.models.helpers import tiny_model
 
@@ -101,5 +101,5 @@ def test_running_out_of_memory_is_reported(checkpoint, monkeypatch, capsys):
     assert len(row(output, "Step time")) == 1
     assert "Optax's whole logits did not fit" in output
 
-    monkeypatch.setattr(comparison, "measure", exhausted)
+    monkeypatch.setattr(side_by_side, "_measure", exhausted)
     assert "smaller --batch-size" in error_of("--model", checkpoint)

@@ -26,24 +26,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             processes.joined(options.coordinator, options.processes, options.process_id),
             mesh.entered(options.mesh) as axes,
         ):
-            if options.demo is None:
-                comparison.run(
-                    options.architecture,
-                    options.model,
-                    options.text,
-                    options.steps,
-                    options.batch_size,
-                    axes,
-                )
-            else:
-                side_by_side.run(_experiment(options, axes))
+            _run(options, axes)
     except DemoError as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         sys.exit(130)
 
 
-def _experiment(options: argparse.Namespace, axes: Axes | None) -> side_by_side.Experiment:
+def _run(options: argparse.Namespace, axes: Axes | None) -> None:
+    given = {"steps": options.steps, "rows": options.batch_size, "file": options.text, "axes": axes}
+    given = {name: each for name, each in given.items() if each}
+    if options.demo is None:
+        return comparison.run(options.architecture, options.model, **given)
     if options.model is not None:
         raise DemoError(
             f"--model is for the cross-entropy demo, and `{options.demo}` trains a small model of "
@@ -51,10 +45,7 @@ def _experiment(options: argparse.Namespace, axes: Axes | None) -> side_by_side.
         )
     if options.demo == "grpo" and options.text is not None:
         raise DemoError("`grpo` makes its own prompts, and reads no text. Leave --text out.")
-    given = {"steps": options.steps, "rows": options.batch_size, "file": options.text, "axes": axes}
-    return _EXPERIMENTS[options.demo](
-        options.architecture, **{name: each for name, each in given.items() if each}
-    )
+    side_by_side.run(_EXPERIMENTS[options.demo](options.architecture, **given))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 
 Result = TypeVar("Result")
+TOO_LARGE = "A step does not fit in the device's memory. Pass a smaller --batch-size."
 
 
 class DemoError(Exception):

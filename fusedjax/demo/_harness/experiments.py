@@ -10,10 +10,9 @@ from flax import nnx
 from tqdm import tqdm
 
 from fusedjax import Axes, models
-from fusedjax._runtime.default_device import default_dtype
 from fusedjax.demo import distill, dpo, grpo, mesh, training
 from fusedjax.demo._harness import plan, sorting, text, tokens, whole_logits
-from fusedjax.demo._harness.errors import DemoError, if_it_fits
+from fusedjax.demo._harness.errors import TOO_LARGE, DemoError, if_it_fits
 from fusedjax.demo._harness.side_by_side import Experiment
 from fusedjax.models._common.decoder import Decoder
 
@@ -33,11 +32,10 @@ def sorting_with_grpo(
     # Small weights and a head of its own make the first policy nearly uniform, so it explores.
     config |= {"initializer_range": 0.05, "tie_word_embeddings": False, "eos_token_id": sorting.END}
     # As many rows as a step samples, so that both share one compiled sampler.
-    held_out = next(sorting.prompts(1, rows * grpo.GROUP_SIZE, seed=1))
-    mesh.check_length(held_out[0].shape[1] + grpo.MAX_NEW_TOKENS)
+    prompts, prompt_mask = held_out = next(sorting.prompts(1, rows * grpo.GROUP_SIZE, seed=1))
+    mesh.check_length(prompts.shape[1] + grpo.MAX_NEW_TOKENS)
 
     def evaluate(model: Decoder) -> dict[str, float]:
-        prompts, prompt_mask = held_out
         answers, mask, _ = models.generate(
             model,
             prompts,
@@ -54,7 +52,7 @@ def sorting_with_grpo(
             "Model": _describe(architecture, config),
             "Task": f"sort {sorting.FEWEST_DIGITS} to {sorting.MOST_DIGITS} digits and stop; "
             "the reward is the share of places that are right",
-            "Steps": _steps(steps, f"{rows} prompts x {grpo.GROUP_SIZE} completions"),
+            "Steps": plan.describe_steps(steps, f"{rows} prompts x {grpo.GROUP_SIZE} completions"),
         },
         steps=steps,
         start=_starter(config, 5e-3, steps * grpo.MINI_BATCHES, axes),
@@ -100,7 +98,7 @@ def word_order_with_dpo(
             "Model": _describe(architecture, config),
             "Task": "prefer a text's real continuation to the same words shuffled",
             "Text": source,
-            "Steps": _steps(steps, f"{rows} pairs x {_LENGTH} tokens"),
+            "Steps": plan.describe_steps(steps, f"{rows} pairs x {_LENGTH} tokens"),
         },
         steps=steps,
         start=start,
@@ -128,10 +126,9 @@ def text_with_distillation(
     source, train_tokens, held_out = _words(file)
     start = _starter(config, 3e-2, steps, axes)
     print("teacher: compiling...", flush=True)
-    schedule = plan.Schedule(2 * steps, rows, _LENGTH, learning_rate=1e-2)
-    teacher = if_it_fits(lambda: _trained(teacher_config, schedule, train_tokens, axes))
+    teacher = if_it_fits(lambda: _trained(teacher_config, 2 * steps, rows, train_tokens, axes))
     if teacher is None:
-        raise DemoError("A step does not fit in the device's memory. Pass a smaller --batch-size.")
+        raise DemoError(TOO_LARGE)
 
     def batches() -> Any:
         return tokens.batches(train_tokens, steps, rows, _LENGTH)
@@ -150,7 +147,7 @@ def text_with_distillation(
             f"held-out cross-entropy {teacher_loss:.4f}",
             "Student": _describe(architecture, config),
             "Text": source,
-            "Steps": _steps(steps, f"{rows} x {_LENGTH} tokens"),
+            "Steps": plan.describe_steps(steps, f"{rows} x {_LENGTH} tokens"),
         },
         steps=steps,
         start=start,
@@ -180,13 +177,11 @@ def _starter(
     return jax.jit(start) if axes is None else start
 
 
-def _trained(
-    config: dict[str, Any], schedule: plan.Schedule, ids: np.ndarray, axes: Axes | None
-) -> Any:
-    model, optimizer = _starter(config, schedule.learning_rate, schedule.steps, axes)()
-    batches = tokens.batches(ids, schedule.steps, schedule.batch_size, schedule.length)
-    steps = training.train(model, optimizer, batches, training.fused_loss)
-    with tqdm(steps, "teacher", schedule.steps, unit="step", mininterval=0.5) as progress:
+def _trained(config: Any, steps: int, rows: int, ids: np.ndarray, axes: Axes | None) -> Any:
+    model, optimizer = _starter(config, 1e-2, steps, axes)()
+    batches = tokens.batches(ids, steps, rows, _LENGTH)
+    results = training.train(model, optimizer, batches, training.fused_loss)
+    with tqdm(results, "teacher", steps, unit="step", mininterval=0.5) as progress:
         for model, loss in progress:  # noqa: B007
             progress.set_postfix_str(f"loss {float(loss):.3f}", refresh=False)
     return model
@@ -195,9 +190,9 @@ def _trained(
 def _words(file: Path | None) -> tuple[str, np.ndarray, np.ndarray]:
     """Returns a line about the text, the tokens to train on, and the held-out rows."""
     mesh.check_length(_LENGTH)
-    corpus = text.builtin_text() if file is None else text.read_text(file)
+    name, corpus = text.load(file)
     ids = tokens.encode_words(corpus, _VOCAB_SIZE)
-    source = f"{text.name_of(file)}, {len(ids):,} tokens"
+    source = f"{name}, {len(ids):,} tokens"
     return source, *tokens.hold_out(ids, _HELD_OUT_ROWS, _LENGTH, mesh.row_devices())
 
 
@@ -206,7 +201,3 @@ def _describe(architecture: str, config: dict[str, Any]) -> str:
         f"a {plan.ARCHITECTURES[architecture]} of depth {config['num_hidden_layers']} and width "
         f"{config['hidden_size']}, vocabulary {config['vocab_size']:,}"
     )
-
-
-def _steps(steps: int, size: str) -> str:
-    return f"{steps:,} of {size}, in {default_dtype()} on {mesh.describe()}"

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 
 from fusedjax import Axes, models
+from fusedjax._runtime.default_device import default_dtype
 from fusedjax.demo import mesh
 from fusedjax.demo._harness import tokens
 from fusedjax.demo._harness.errors import DemoError
@@ -19,23 +20,20 @@ ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    """The size and number of the steps."""
+class Plan:
+    """One training run. `make_model` gives the same weights on every call."""
 
+    name: str
+    make_model: Callable[[], Decoder]
+    encode: Callable[[Decoder, str], np.ndarray]
     steps: int
-    batch_size: int
+    rows: int
     length: int
     learning_rate: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """One training run. `make_model` gives the same weights on every call."""
-
-    model_name: str
-    make_model: Callable[[], Decoder]
-    encode: Callable[[Decoder, str], np.ndarray]
-    schedule: Schedule
+def describe_steps(steps: int, size: str) -> str:
+    return f"{steps:,} of {size}, in {default_dtype()} on {mesh.describe()}"
 
 
 def model_config(
@@ -69,27 +67,25 @@ def model_config(
 
 def from_scratch(architecture: str, axes: Axes | None = None) -> Plan:
     """Returns the plan for a small model with random weights."""
+    schedule: dict[str, Any]
     if _on_cpu():
         config = model_config(architecture, vocab_size=8192, hidden_size=64, layers=2, heads=2)
-        schedule = Schedule(steps=50, batch_size=64, length=64, learning_rate=1e-2)
+        schedule = {"steps": 50, "rows": 64, "length": 64, "learning_rate": 1e-2}
     else:
         config = model_config(architecture, vocab_size=49_152, hidden_size=512, layers=4, heads=8)
-        schedule = Schedule(steps=200, batch_size=32, length=512, learning_rate=5e-4)
+        schedule = {"steps": 200, "rows": 32, "length": 512, "learning_rate": 5e-4}
     mesh.check_model(config)
     return Plan(
         f"a new {ARCHITECTURES[architecture]}",
         lambda: models.from_config(config, rngs=nnx.Rngs(0), axes=axes),
         lambda model, text: tokens.encode_words(text, model.config.vocab_size),
-        schedule,
+        **schedule,
     )
 
 
 def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
     """Returns the plan for a pretrained model."""
-    if _on_cpu():
-        schedule = Schedule(steps=10, batch_size=2, length=128, learning_rate=1e-4)
-    else:
-        schedule = Schedule(steps=30, batch_size=16, length=512, learning_rate=1e-4)
+    steps, rows, length = (10, 2, 128) if _on_cpu() else (30, 16, 512)
 
     def load() -> Decoder:
         try:
@@ -103,7 +99,7 @@ def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
             raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")
         return tokens.encode_pretrained(text, tokenizer_json, model.config.vocab_size)
 
-    return Plan(checkpoint, load, encode, schedule)
+    return Plan(checkpoint, load, encode, steps, rows, length, learning_rate=1e-4)
 
 
 def _on_cpu() -> bool:

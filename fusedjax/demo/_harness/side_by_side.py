@@ -1,4 +1,4 @@
-"""Runs a post-training loop with fusedjax's loss and with whole logits, and compares the two."""
+"""Runs a training loop with fusedjax's loss and with whole logits, and compares the two."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from fusedjax._runtime.default_device import default_dtype
 from fusedjax._runtime.implementation import choose
-from fusedjax.demo._harness.errors import DemoError, if_it_fits
+from fusedjax.demo._harness.errors import TOO_LARGE, DemoError, if_it_fits
 from fusedjax.models._common.decoder import Decoder
 
 _STRETCHES = 10
@@ -56,10 +56,17 @@ class Run:
 
     curve: list[float]
     cells: dict[str, str]
+    compile_seconds: float = 0.0
 
 
 def run(experiment: Experiment) -> None:
-    """Trains twice from the same weights on the same data, and prints the results."""
+    """Runs a post-training loop, and prints the results."""
+    fused, plain = train_twice(experiment, "whole logits", TOO_LARGE)
+    print(report(experiment.curve[1], fused, plain, experiment.is_sampled))
+
+
+def train_twice(experiment: Experiment, rival: str, too_large: str) -> tuple[Run, Run | None]:
+    """Trains from the same weights on the same data. The rival's run may not fit in memory."""
     choice = choose(None, default_dtype())
     lines = experiment.description | {"Implementation": f"{choice.name}, because {choice.reason}"}
     print(*(f"{label + ':':16}{text}" for label, text in lines.items()), "", sep="\n", flush=True)
@@ -67,9 +74,8 @@ def run(experiment: Experiment) -> None:
     fused_loss, plain_loss = experiment.losses
     fused = if_it_fits(lambda: _measure("fusedjax", experiment, fused_loss))
     if fused is None:
-        raise DemoError("A step does not fit in the device's memory. Pass a smaller --batch-size.")
-    plain = if_it_fits(lambda: _measure("whole logits", experiment, plain_loss))
-    print(report(experiment.curve[1], fused, plain, experiment.is_sampled))
+        raise DemoError(too_large)
+    return fused, if_it_fits(lambda: _measure(rival, experiment, plain_loss))
 
 
 def report(name: str, fused: Run, plain: Run | None, is_sampled: bool = False) -> str:
@@ -107,7 +113,7 @@ def _measure(name: str, experiment: Experiment, loss_fn: Any) -> Run:
     print(f"{name}: compiling...", flush=True)
     model, optimizer = experiment.start()
     before = experiment.evaluate(model)
-    memory = None
+    memory, start = None, time.perf_counter()
     if experiment.lower is not None:
         # The loop's own call finds this in JAX's cache.
         memory = experiment.lower(model, optimizer, loss_fn).compile().memory_analysis()
@@ -128,6 +134,6 @@ def _measure(name: str, experiment: Experiment, loss_fn: Any) -> Run:
         cells |= {f"{label}, before": f"{before[label]:.4f}", f"{label}, after": f"{after:.4f}"}
     seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
     cells["Step time, median"] = f"{seconds * 1e3:,.1f} ms"
-    if memory is not None:
+    if memory is not None and memory.temp_size_in_bytes:
         cells["Step memory"] = f"{memory.temp_size_in_bytes / 2**20:,.0f} MiB"
-    return Run(curve, cells)
+    return Run(curve, cells, times[0] - start)

@@ -9,6 +9,13 @@ from fusedjax.demo._harness.errors import DemoError
 MAX_BYTES = 16 * 2**20
 
 
+def load(file: Path | None) -> tuple[str, str]:
+    """Returns what a report calls the text, and the text."""
+    if file is None:
+        return "Python's language reference", builtin_text()
+    return str(file), read_text(file)
+
+
 def builtin_text() -> str:
     """Returns the language reference behind Python's `help`."""
     try:
@@ -16,11 +23,6 @@ def builtin_text() -> str:
     except ImportError as error:
         raise DemoError("This Python has no `pydoc_data` to train on. Pass --text FILE.") from error
     return "\n".join(topics.values())
-
-
-def name_of(file: Path | None) -> str:
-    """Returns what a report calls the text."""
-    return "Python's language reference" if file is None else str(file)
 
 
 def read_text(file: Path) -> str:
