@@ -87,25 +87,21 @@ def batch_size(given: int | None, default: int, rows_each: int = 1) -> int:
 
 
 def check_length(length: int) -> None:
-    """Checks that the mesh can split a row."""
-    if length % (devices := _devices_along("sequence")):
-        raise DemoError(
-            f"`sequence` in --mesh must divide the {length} tokens in a row. Received {devices}. "
-            "Give those devices to `data`."
-        )
+    _check_divides("sequence", length, "the {} tokens in a row")
 
 
 def check_model(config: dict[str, Any]) -> None:
     """Checks that the mesh can split one of the demo's own models, whose MLPs follow the heads."""
-    for name, setting, what in (
-        ("tensor", "num_attention_heads", "heads"),
-        ("fsdp", "hidden_size", "features"),
-    ):
-        if config[setting] % (devices := _devices_along(name)):
-            raise DemoError(
-                f"`{name}` in --mesh must divide the model's {config[setting]} {what}. Received "
-                f"{devices}. Give those devices to `data`."
-            )
+    _check_divides("tensor", config["num_attention_heads"], "the model's {} heads")
+    _check_divides("fsdp", config["hidden_size"], "the model's {} features")
+
+
+def _check_divides(name: str, size: int, what: str) -> None:
+    if size % (devices := _devices_along(name)):
+        raise DemoError(
+            f"`{name}` in --mesh must divide {what.format(size)}. Received {devices}. Give those "
+            "devices to `data`."
+        )
 
 
 def _devices_along(*names: str) -> int:

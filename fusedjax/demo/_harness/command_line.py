@@ -18,7 +18,6 @@ _EXPERIMENTS: dict[str, Callable[..., side_by_side.Experiment]] = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the demo with the options in `argv`, by default the process's own."""
     options = _parser().parse_args(argv)
     try:
         mesh.request_devices(options.mesh, options.processes or 1)

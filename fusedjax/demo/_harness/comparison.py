@@ -1,5 +1,6 @@
 """The same training run with fusedjax's cross-entropy and with Optax's, side by side."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from fusedjax import Axes
 from fusedjax.demo import mesh, training
 from fusedjax.demo._harness import plan, text, tokens
+from fusedjax.demo._harness.errors import DemoError
 from fusedjax.demo._harness.side_by_side import Experiment, Run, train_twice
 
 _evaluate = jax.jit(training.fused_loss)
@@ -34,9 +36,15 @@ def run(
     rows = mesh.batch_size(rows, chosen.rows)
     mesh.check_length(length)
     untrained = [model := chosen.make_model()]
-    ids = chosen.encode(model, corpus)
-    train_tokens, held_out = tokens.hold_out(ids, rows, length, mesh.row_devices())
     size, vocab_size = sum(leaf.size for leaf in jax.tree.leaves(model)), model.config.vocab_size
+    if checkpoint is None:
+        ids = tokens.encode_words(corpus, vocab_size)
+    elif (tokenizer := dict(model.origin.companions).get("tokenizer.json")) is not None:
+        ids = tokens.encode_pretrained(corpus, tokenizer, vocab_size)
+    else:
+        raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")
+    train_tokens, held_out = tokens.hold_out(ids, rows, length, mesh.row_devices())
+    batches = functools.partial(tokens.batches, train_tokens, steps, rows, length)
 
     def start() -> Any:
         model = untrained.pop() if untrained else chosen.make_model()
@@ -52,9 +60,7 @@ def run(
         steps=steps,
         start=start,
         train=lambda model, optimizer, loss_fn: _one_behind(
-            training.train(
-                model, optimizer, tokens.batches(train_tokens, steps, rows, length), loss_fn
-            )
+            training.train(model, optimizer, batches(), loss_fn)
         ),
         losses=(training.fused_loss, training.plain_loss),
         curve=("loss", "loss"),

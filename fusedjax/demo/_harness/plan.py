@@ -1,17 +1,16 @@
 """What to train and for how long, sized for the device."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
 from fusedjax import Axes, models
 from fusedjax._runtime.default_device import default_dtype
 from fusedjax.demo import mesh
-from fusedjax.demo._harness import tokens
 from fusedjax.demo._harness.errors import DemoError
 from fusedjax.models._common.decoder import Decoder
 
@@ -25,7 +24,6 @@ class Plan:
 
     name: str
     make_model: Callable[[], Decoder]
-    encode: Callable[[Decoder, str], np.ndarray]
     steps: int
     rows: int
     length: int
@@ -66,25 +64,18 @@ def model_config(
 
 
 def from_scratch(architecture: str, axes: Axes | None = None) -> Plan:
-    """Returns the plan for a small model with random weights."""
-    schedule: dict[str, Any]
     if _on_cpu():
         config = model_config(architecture, vocab_size=8192, hidden_size=64, layers=2, heads=2)
-        schedule = {"steps": 50, "rows": 64, "length": 64, "learning_rate": 1e-2}
+        plan = functools.partial(Plan, steps=50, rows=64, length=64, learning_rate=1e-2)
     else:
         config = model_config(architecture, vocab_size=49_152, hidden_size=512, layers=4, heads=8)
-        schedule = {"steps": 200, "rows": 32, "length": 512, "learning_rate": 5e-4}
+        plan = functools.partial(Plan, steps=200, rows=32, length=512, learning_rate=5e-4)
     mesh.check_model(config)
-    return Plan(
-        f"a new {ARCHITECTURES[architecture]}",
-        lambda: models.from_config(config, rngs=nnx.Rngs(0), axes=axes),
-        lambda model, text: tokens.encode_words(text, model.config.vocab_size),
-        **schedule,
-    )
+    name = f"a new {ARCHITECTURES[architecture]}"
+    return plan(name, lambda: models.from_config(config, rngs=nnx.Rngs(0), axes=axes))
 
 
 def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
-    """Returns the plan for a pretrained model."""
     steps, rows, length = (10, 2, 128) if _on_cpu() else (30, 16, 512)
 
     def load() -> Decoder:
@@ -93,13 +84,7 @@ def fine_tuning(checkpoint: str, axes: Axes | None = None) -> Plan:
         except (ImportError, OSError, ValueError) as error:
             raise DemoError(str(error)) from error
 
-    def encode(model: Decoder, text: str) -> np.ndarray:
-        tokenizer_json = dict(model.origin.companions).get("tokenizer.json")
-        if tokenizer_json is None:
-            raise DemoError(f"--model must have a tokenizer.json, and {checkpoint} has none.")
-        return tokens.encode_pretrained(text, tokenizer_json, model.config.vocab_size)
-
-    return Plan(checkpoint, load, encode, steps, rows, length, learning_rate=1e-4)
+    return Plan(checkpoint, load, steps, rows, length, learning_rate=1e-4)
 
 
 def _on_cpu() -> bool:

@@ -24,7 +24,6 @@ def encode_words(text: str, vocab_size: int) -> np.ndarray:
 
 
 def encode_pretrained(text: str, tokenizer_json: bytes, vocab_size: int) -> np.ndarray:
-    """Encodes the whole text with a checkpoint's tokenizer."""
     tokens = np.array(_load_tokenizer(tokenizer_json).encode(text).ids, np.int32)
     if tokens.max(initial=0) >= vocab_size:
         raise DemoError(
