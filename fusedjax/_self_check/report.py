@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from fusedjax._runtime import assembler, hardware
+from fusedjax._runtime.default_device import default_dtype
 from fusedjax._runtime.implementation import choose, mismatched_plugin
 from fusedjax._self_check import comparison
 from fusedjax._self_check.discovery import CASES
@@ -50,7 +51,7 @@ def _check_machine(worker: Worker) -> bool:
         print(f"JAX cannot start: {error}")
         return False
     try:
-        dtype = worker.run(_default_dtype)
+        dtype = worker.run(default_dtype)
         print(worker.run(_defaults, dtype))
     except WorkerError as error:
         print(f"fusedjax cannot start: {error}")
@@ -70,13 +71,6 @@ def _devices() -> str:
     if gpu is None:
         return listed
     return f"{listed} (sm_{gpu.capability})\nAssembler: {assembler.find() or 'none found'}"
-
-
-def _default_dtype() -> np.dtype:
-    # This imports Flax, so it waits until the versions are out, in case they are the fault.
-    from fusedjax._runtime.default_device import default_dtype
-
-    return default_dtype()
 
 
 def _defaults(dtype: np.dtype) -> str:

@@ -43,7 +43,6 @@ def of_call(given: Axes | None, head: Head, shape: tuple[int, ...]) -> Axes | No
 
 
 def rows_per_device(axes: Axes | None, rows: int) -> int:
-    """Returns how many of a batch's rows one device takes."""
     if axes is None or axes.mesh is None:
         return rows
     return rows // math.prod(axes.mesh.shape[name] for name in axes.batch)

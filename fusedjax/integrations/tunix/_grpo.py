@@ -39,9 +39,8 @@ def make_grpo_loss(
     Args:
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
             By default it keeps within the trainer's `compute_logps_chunk_size`, if that is set.
-        axes: The mesh axes that split the tokens and the head. By default, as the model's
-            sharding config says for the current mesh.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
+        axes: As in `make_sft_loss`.
+        implementation: Likewise.
 
     Returns:
         `loss_fn(model, train_example, algo_config, pad_id, eos_id, **kwargs)`, whose
