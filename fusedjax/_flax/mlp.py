@@ -8,7 +8,7 @@ import jax
 from fusedjax._base import axes as named
 from fusedjax._base import checks, varying
 from fusedjax._flax import tiling
-from fusedjax._flax.sharding import constrain
+from fusedjax._flax.activations import check_input, constrain
 from fusedjax._runtime.implementation import check_name
 from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.parallel._activations import ActivationSplit, Roles
@@ -52,12 +52,15 @@ def feed_forward(mlp: Any, x: jax.Array, **down_options: Any) -> jax.Array:
     return keep_tokens_split(mlp, mlp.down_proj(wide, **down_options))
 
 
-def tiled(mlp: Any, x: jax.Array, scan: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """Returns the MLP of `x`, given a `scan` of it over `[chunks, rows, features]`."""
+def call(mlp: Any, x: Any, whole: Callable[..., jax.Array], scan: Callable[..., Any]) -> jax.Array:
+    """Returns `whole(mlp, x)`, or the same by `scan(mlp, chunks)` on `[chunks, rows, features]`."""
+    x = check_input(x, mlp.features)
+    if mlp.chunk_size is None or x.size == 0:
+        return whole(mlp, x)
     split = _token_split(mlp, x)
     placement, dims = split.placement, (*split.dims[:-1], ())
     if not placement.opens(dims):
-        return tiling.from_chunks(scan(tiling.to_chunks(x, mlp.chunk_size)), x)
+        return tiling.from_chunks(scan(mlp, tiling.to_chunks(x, mlp.chunk_size)), x)
     # Each device cuts up its own tokens, since flattening a split sequence would move them.
     names = named.flat(dims)
     size, chunk_dims = -(-mlp.chunk_size // placement.devices(names)), ((), names, ())
@@ -65,7 +68,7 @@ def tiled(mlp: Any, x: jax.Array, scan: Callable[[jax.Array], jax.Array]) -> jax
         lambda part: tiling.to_chunks(part, size), [x], [dims], placement.spec(chunk_dims)
     )
     return placement.map(
-        tiling.from_chunks, [scan(chunks), x], [chunk_dims, dims], placement.spec(dims)
+        tiling.from_chunks, [scan(mlp, chunks), x], [chunk_dims, dims], placement.spec(dims)
     )
 
 

@@ -29,7 +29,7 @@ def group_obstacle(layer: Any, x: jax.Array) -> str | None:
     return None
 
 
-def common_obstacle(layer: Any, x: jax.Array, parameters: Any, mask: Any) -> str | None:
+def _common_obstacle(layer: Any, x: jax.Array, parameters: Any, mask: Any) -> str | None:
     """Returns what else the ops lack. `parameters` is a pytree of the arrays made so far."""
     if mask is not None:
         return "a `mask`"
@@ -50,8 +50,9 @@ def common_obstacle(layer: Any, x: jax.Array, parameters: Any, mask: Any) -> str
     return None
 
 
-def needs_flax(layer: Any, obstacle: str | None) -> bool:
+def needs_flax(layer: Any, x: jax.Array, parameters: Any, mask: Any, obstacle: str | None) -> bool:
     """Returns whether Flax's code must serve the call, which it never does for `"triton"`."""
+    obstacle = obstacle or _common_obstacle(layer, x, parameters, mask)
     if obstacle is not None and layer.implementation == "triton":
         raise ValueError(
             f'With implementation="triton", `{type(layer).__name__}` takes only what its kernels '
@@ -61,11 +62,14 @@ def needs_flax(layer: Any, obstacle: str | None) -> bool:
     return obstacle is not None
 
 
-def result_dtype(layer: Any, *arrays: jax.Array | None) -> np.dtype:
-    """Returns the layer's `dtype` or, as in Flax, what its input and parameters promote to."""
-    if layer.dtype is not None:
-        return jax.dtypes.canonicalize_dtype(layer.dtype)
-    return jnp.result_type(*(each for each in arrays if each is not None))
+def op_options(layer: Any, *arrays: jax.Array | None) -> dict[str, Any]:
+    """The result has the layer's `dtype` or, as in Flax, what its `arrays` promote to."""
+    if layer.dtype is None:
+        dtype = jnp.result_type(*(each for each in arrays if each is not None))
+    else:
+        dtype = jax.dtypes.canonicalize_dtype(layer.dtype)
+    names = "epsilon", "axes", "implementation"
+    return {"dtype": dtype} | {name: getattr(layer, name) for name in names}
 
 
 def _axes(axes: int | Iterable[int], x: jax.Array) -> set[int]:

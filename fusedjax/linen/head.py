@@ -18,12 +18,8 @@ from fusedjax.losses.head import Head
 class LMHead(nn.Dense):
     """An `nn.Dense` that gives whole logits when called, and a `Head` for the fused losses.
 
-    Attributes:
-        features: The size of the vocabulary.
-        use_bias: Unlike in `nn.Dense`, it is off by default.
-        scale: A Python number that multiplies the logits before the cap.
-        softcap: A Python number. If given, the logits become `softcap * tanh(logits / softcap)`.
-        axes: What its `head` remembers, and so gives to a loss.
+    `features` is the size of the vocabulary. `scale`, `softcap` and `axes` are as for
+    `fusedjax.nnx.LMHead`, and here too `use_bias` is off by default.
 
     Examples:
         >>> import jax.numpy as jnp

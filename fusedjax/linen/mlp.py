@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
-from fusedjax._flax.inputs import check_input
 from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
 
@@ -22,19 +21,7 @@ _option = functools.partial(dataclasses.field, kw_only=True)
 class GatedMLP(nn.Module):
     """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, with three `nn.Dense`s.
 
-    Attributes:
-        features: The size of the last axis, of both the input and the output.
-        intermediate_features: The size between the projections.
-        activation: `"silu"` for SwiGLU, or `"gelu"` for GeGLU with the tanh approximation.
-        use_bias: As in `nn.Dense`, for all three projections.
-        dtype: Likewise.
-        param_dtype: Likewise.
-        kernel_init: Likewise.
-        chunk_size: If given, both passes take at most this many tokens at a time, and the
-            backward pass recomputes their intermediate values. It changes nothing but rounding.
-        axes: How the tokens, and with `heads` the wide axis, are split over a mesh, if the arrays'
-            types do not say. The parameters stay wherever you put them.
-        implementation: The activation's: `"triton"`, `"xla"`, or `None` for the faster one.
+    The fields are the arguments of `fusedjax.nnx.GatedMLP`, less `rngs`.
 
     Examples:
         >>> layer = GatedMLP(8, 32, chunk_size=4)
@@ -71,10 +58,7 @@ class GatedMLP(nn.Module):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Maps `[..., features]` to the same shape."""
-        x = check_input(x, self.features)
-        if self.chunk_size is None or x.size == 0:
-            return mlp.feed_forward(self, x)
-        return mlp.tiled(self, x, functools.partial(_scan, self))
+        return mlp.call(self, x, mlp.feed_forward, _scan)
 
 
 def _project_down(wide: jax.Array, kernel: jax.Array, *args: Any, **options: Any) -> jax.Array:

@@ -21,10 +21,7 @@ from fusedjax.ops.row_norm.api import layer_norm, rms_norm
 class RMSNorm(nn.RMSNorm):
     """`flax.linen.RMSNorm`, with the same fields and parameters, through `fusedjax.rms_norm`.
 
-    Attributes:
-        axes: How the input is split over a mesh, if its type does not say.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run. An option
-            that the op lacks, such as a `mask`, takes Flax's code, or raises with `"triton"`.
+    It adds the fields `axes` and `implementation`, which are as for `fusedjax.nnx.RMSNorm`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -99,7 +96,7 @@ def _needs_flax(layer: Any, x: jax.Array, mask: Any, obstacle: str | None) -> bo
         obstacle = "`force_float32_reductions=False`"
     # Only looked at: Flax's code could not declare a parameter that was declared here.
     given = [layer.get_variable("params", name) for name in ("scale", "bias")]
-    return norms.needs_flax(layer, obstacle or norms.common_obstacle(layer, x, given, mask))
+    return norms.needs_flax(layer, x, given, mask, obstacle)
 
 
 def _through(
@@ -112,12 +109,4 @@ def _through(
         else None
         for name in names
     ]
-    return op(
-        x,
-        *parameters,
-        epsilon=layer.epsilon,
-        dtype=norms.result_dtype(layer, x, *parameters),
-        axes=layer.axes,
-        implementation=layer.implementation,
-        **options,
-    )
+    return op(x, *parameters, **norms.op_options(layer, x, *parameters), **options)

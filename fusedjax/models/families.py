@@ -19,7 +19,6 @@ FAMILIES = (
 
 
 def model_class(settings: Settings) -> type[Decoder]:
-    """Returns the class that serves a config.json's dictionary."""
     classes = map(pkgutil.resolve_name, FAMILIES)
     served = {name: each for each in classes for name in each._CONFIG.MODEL_TYPES}
     model_type = settings.get("model_type")
@@ -37,14 +36,9 @@ def read_config(settings: Settings) -> DecoderConfig:
     return config_class.from_settings(config_class.with_default_sizes(settings))
 
 
-def build(origin: OriginalFiles, **options: Any) -> Decoder:
-    """Returns a model with random weights."""
-    return model_class(origin.settings)(origin, **options)
-
-
 def build_abstract(origin: OriginalFiles, **options: Any) -> Decoder:
     """Returns a model whose parameters have only shapes and dtypes."""
-    return nnx.eval_shape(lambda: build(origin, **options, rngs=_SameKey()))
+    return nnx.eval_shape(lambda: model_class(origin.settings)(origin, **options, rngs=_SameKey()))
 
 
 class _SameKey(nnx.Rngs):

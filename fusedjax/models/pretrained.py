@@ -18,12 +18,11 @@ from fusedjax._base import checks
 from fusedjax._base.axes import Axes
 from fusedjax._runtime import default_device as hardware
 from fusedjax.models import families
-from fusedjax.models._checkpoint import hub, matching, overwriting, reading, weights, writing
+from fusedjax.models._checkpoint import hub, matching, reading, weights, writing
 from fusedjax.models._checkpoint.extras import require
-from fusedjax.models._checkpoint.one_writer import write_once
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.origin import OriginalFiles
-from fusedjax.models._common.sharding import ModelMesh, parameters_of
+from fusedjax.models._common.sharding import ModelMesh
 
 
 def from_config(
@@ -74,9 +73,8 @@ def from_config(
         raise TypeError(
             f"`config` must hold only what JSON can. {error}. Use Python's own numbers and strings."
         ) from error
-    return families.build(
-        origin, **_options(dtype, param_dtype, remat), axes=named.check(axes), rngs=rngs
-    )
+    options, axes = _options(dtype, param_dtype, remat), named.check(axes)
+    return families.model_class(origin.settings)(origin, **options, axes=axes, rngs=rngs)
 
 
 def from_pretrained(
@@ -116,8 +114,7 @@ def from_pretrained(
     origin, tensors = matching.match(family, origin, reading.read_tensors(folder))
     model = families.build_abstract(origin, **options)
     model.set_attributes(axes=axes)
-    shardings = None if mesh is None else _shardings(model, mesh.with_devices())
-    weights.load_weights(model, tensors, shardings)
+    weights.load_weights(model, tensors, None if mesh is None else mesh.with_devices())
     return model
 
 
@@ -160,19 +157,11 @@ def save_pretrained(
     for each in origin.carried:
         tensors[each.name] = weights.PendingTensor(len(each.data), each.dtype, each.read)
 
-    def write(tensors: dict[str, weights.PendingTensor]) -> None:
-        overwriting.check_replaceable(folder, origin, model.config, families.read_config)
+    def write(tensors: writing.Tensors) -> None:
+        writing.check_replaceable(folder, origin, model.config, families.read_config)
         writing.write_checkpoint(folder, settings, tensors, origin)
 
-    write_once(model, tensors, write)
-
-
-def _shardings(model: Decoder, mesh: ModelMesh) -> dict[Any, jax.sharding.NamedSharding]:
-    rules = model._rules(mesh)
-    return {
-        path: mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
-        for path, parameter in parameters_of(model)
-    }
+    writing.write_once(model, tensors, write)
 
 
 def _check_config(folder: Path) -> OriginalFiles:

@@ -3,8 +3,7 @@
 from fusedjax.nnx.delta_net import GatedDeltaNet
 from fusedjax.nnx.head import LMHead
 from fusedjax.nnx.mlp import GatedMLP
-from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm
-from fusedjax.nnx.swap import swap_layers
+from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm, swap_layers
 
 __all__ = [
     "GatedDeltaNet",

@@ -16,7 +16,7 @@ from fusedjax._base import checks, tokens
 from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import mlp
-from fusedjax._flax.inputs import check_input
+from fusedjax._flax.activations import check_input
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.ops.causal_conv.api import causal_conv1d
 from fusedjax.ops.delta_rule.api import gated_delta_rule

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
-from fusedjax._flax.inputs import check_input
 from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
 
@@ -79,10 +78,7 @@ class GatedMLP(nnx.Module):
         """Maps `[..., features]` to the same shape."""
         # The options are attributes, which may have been set since.
         mlp.check_options(self)
-        x = check_input(x, self.features)
-        if self.chunk_size is None or x.size == 0:
-            return _feed_forward(self, x)
-        return mlp.tiled(self, x, self._scan)
+        return mlp.call(self, x, _feed_forward, GatedMLP._scan)
 
     def _scan(self, chunks: jax.Array) -> jax.Array:
         # `nnx.scan` and `nnx.remat` write every parameter back, which fails on a frozen model that

@@ -1,4 +1,4 @@
-"""Flax NNX's norms, through the fused ops."""
+"""Flax NNX's norms, through the fused ops, and the swap of a model's own for them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from fusedjax._base import axes as named
 from fusedjax._base import checks
 from fusedjax._base.axes import Axes
 from fusedjax._flax import norms
-from fusedjax._flax.inputs import check_input
+from fusedjax._flax.activations import check_input
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.ops.group_norm.api import group_norm
 from fusedjax.ops.row_norm.api import add_rms_norm, layer_norm, rms_norm
@@ -106,6 +106,49 @@ class GroupNorm(nnx.GroupNorm):
         return _through(group_norm, self, x, parameters, num_groups=self.num_groups)
 
 
+_FUSED: dict[type, type] = {
+    nnx.RMSNorm: RMSNorm,
+    nnx.LayerNorm: LayerNorm,
+    nnx.GroupNorm: GroupNorm,
+}
+
+
+def swap_layers(
+    model: nnx.Module, *, axes: Axes | None = None, implementation: Implementation = None
+) -> None:
+    """Makes each of Flax's `RMSNorm`s, `LayerNorm`s and `GroupNorm`s in `model` ours, in place.
+
+    Only their class changes. Modules and variables stay the same objects at the same paths, so
+    what was shared stays shared, and checkpoints and an existing `nnx.Optimizer` still fit. A graph
+    definition from an earlier `nnx.split` keeps the old classes. Subclasses are left alone, since
+    they may compute something else.
+
+    Args:
+        model: Any NNX module, or one of those norms itself.
+        axes: For the swapped norms. If given, it also goes to those already swapped.
+        implementation: Likewise.
+
+    Examples:
+        >>> model = nnx.Sequential(nnx.LayerNorm(8, rngs=nnx.Rngs(0)))
+        >>> swap_layers(model)
+        >>> type(model.layers[0]) is LayerNorm
+        True
+    """
+    checks.instance(
+        "model", model, nnx.Module, "an `nnx.Module` (in Linen, import from `fusedjax.linen`)"
+    )
+    named.check(axes)
+    check_name(implementation)
+    for _, node in list(nnx.iter_graph(model, graph=True)):
+        if type(node) in _FUSED:
+            node.axes, node.implementation = axes, implementation
+            # NNX's own `__setattr__` would record `__class__` as one of the module's attributes.
+            object.__setattr__(node, "__class__", _FUSED[type(node)])
+        elif type(node) in _FUSED.values():
+            node.axes = axes or node.axes
+            node.implementation = implementation or node.implementation
+
+
 def add_and_normalize(norm: Any, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns `norm(x + residual)` and the sum, in one op if `norm` is our plain `RMSNorm`."""
     if type(norm) is RMSNorm and x.dtype == residual.dtype == norm.dtype:
@@ -125,23 +168,17 @@ def _needs_flax(
 ) -> bool:
     if layer.promote_dtype is not promote_dtype:
         obstacle = "a custom `promote_dtype`"
-    return norms.needs_flax(layer, obstacle or norms.common_obstacle(layer, x, parameters, mask))
+    return norms.needs_flax(layer, x, parameters, mask, obstacle)
 
 
 def _through(
     op: Callable[..., Any], layer: Any, x: jax.Array, parameters: Parameters, **options: Any
 ) -> Any:
-    dtype = norms.result_dtype(layer, x, *parameters)
+    options |= norms.op_options(layer, x, *parameters)
+    dtype = options["dtype"]
 
     # Unlike Linen, NNX casts to `dtype` before the statistics. The op widens without a copy.
     def rounded(array: jax.Array) -> jax.Array:
         return array if jnp.promote_types(array.dtype, dtype) == dtype else array.astype(dtype)
 
-    return op(
-        *jax.tree.map(rounded, [x, *parameters]),
-        epsilon=layer.epsilon,
-        dtype=dtype,
-        axes=layer.axes,
-        implementation=layer.implementation,
-        **options,
-    )
+    return op(*jax.tree.map(rounded, [x, *parameters]), **options)

@@ -66,7 +66,6 @@ def check_shapes(
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
-    """Returns the first few names, for a message."""
     names = list(names)
     return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")
 

@@ -19,6 +19,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 PYTORCH_WEIGHTS = "pytorch_model.bin"
 PYTORCH_INDEX = "pytorch_model.bin.index.json"
+ANY_WEIGHTS = WEIGHTS, INDEX, PYTORCH_WEIGHTS, PYTORCH_INDEX
 ADAPTER_CONFIG = "adapter_config.json"
 # Files and tensors that are another copy of the model or a trainer's state, and so go stale.
 _STALE_FILE = re.compile(r"\.|model-\d+-of-|adapter_model|optim|scheduler|rng_state")
@@ -114,7 +115,6 @@ def weight_files(files: dict[str, Path]) -> list[str]:
 
 
 def indexed_shards(index: Path, suffixes: tuple[str, ...] = (".safetensors",)) -> list[str]:
-    """Returns the names of the shards that an index lists."""
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(
         isinstance(name, str) and name.endswith(suffixes) and Path(name).name == name
@@ -128,7 +128,6 @@ def indexed_shards(index: Path, suffixes: tuple[str, ...] = (".safetensors",)) -
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """Returns the object in a JSON file."""
     return parse_json(str(file), file.read_bytes())
 
 

@@ -15,7 +15,7 @@ from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.adapters import merged_projection
 from fusedjax.models._common.checkpoint_format import ParameterPath
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.sharding import on_host, parameters_of
+from fusedjax.models._common.sharding import ModelMesh, on_host, parameters_of
 
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
 
@@ -28,12 +28,9 @@ class PendingTensor(NamedTuple):
     fetch: Callable[[], np.ndarray]
 
 
-def load_weights(
-    model: Decoder,
-    tensors: dict[str, StoredTensor],
-    shardings: dict[ParameterPath, NamedSharding] | None = None,
-) -> None:
+def load_weights(model: Decoder, tensors: dict[str, StoredTensor], mesh: ModelMesh | None) -> None:
     """Fills an abstract model from the tensors that `matching` found to be its own."""
+    rules = {} if mesh is None else model._rules(mesh)
     parameters, short_name = dict(parameters_of(model)), model._CHECKPOINT.short_name
     prefixes = model._CHECKPOINT.prefixes(model.origin.settings["model_type"])
     shapes = {
@@ -43,13 +40,12 @@ def load_weights(
     check_shapes(tensors, shapes, functools.partial(_full_name, prefixes))
     for path, parameter in parameters.items():
         tensor, is_transposed = tensors[short_name(path)], path[-1] == "kernel"
-        if shardings is None:
+        if mesh is None:
             array = jnp.asarray(tensor.read(), parameter.dtype)
             parameter.set_value(array.T if is_transposed else array)
         else:
-            parameter.set_value(
-                _read_parts(tensor, is_transposed, parameter.dtype, shardings[path])
-            )
+            sharding = mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
+            parameter.set_value(_read_parts(tensor, is_transposed, parameter.dtype, sharding))
 
 
 def export_weights(
@@ -63,9 +59,8 @@ def export_weights(
     saved: set[int] = set()
     prefixes = template._CHECKPOINT.prefixes(template.origin.settings["model_type"])
     for path, expected in parameters_of(template):
-        layer = _layer_at(model, template, path[:-1])
-        is_projection = isinstance(functools.reduce(_child, path[:-1], template), nnx.Linear)
-        array, variables = _read_parameter(layer, path, is_projection)
+        read = _reader(model, template, path)
+        array, variables = read()
         if array is None or array.shape != expected.shape:
             raise ValueError(
                 f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
@@ -73,7 +68,7 @@ def export_weights(
             )
         saved.update(map(id, variables))
         stored = np.dtype(variables[0].dtype if dtype is None else dtype)
-        fetch = functools.partial(_fetch, layer, path, is_projection, stored)
+        fetch = functools.partial(_fetch, read, path, stored)
         name = _full_name(prefixes, template._CHECKPOINT.short_name(path))
         tensors[name] = PendingTensor(array.size * stored.itemsize, stored, fetch)
     extra = [_dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
@@ -102,11 +97,11 @@ def _read_parts(
     )
 
 
-def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Any:
-    """Returns `model`'s layer, having checked that nothing on the way to it was swapped."""
+def _reader(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Callable[[], Any]:
+    """Returns what reads a parameter, having checked that no layer on the way to it was swapped."""
     layer: Any = model
     expected: Any = template
-    for depth, step in enumerate(path, 1):
+    for depth, step in enumerate(path[:-1], 1):
         layer, expected = _child(layer, step), _child(expected, step)
         may_be_adapted = isinstance(expected, nnx.Linear) and layer is not None
         # Flax's own norms compute the same as ours.
@@ -122,7 +117,7 @@ def _layer_at(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> A
                 f"`{_dotted(path[:depth])}` must have the length that the config gives, "
                 f"{len(expected)}. Received {len(layer)}. {_REBUILD}"
             )
-    return layer
+    return functools.partial(_read_parameter, layer, path, isinstance(expected, nnx.Linear))
 
 
 def _child(parent: Any, step: str | int) -> Any:
@@ -142,8 +137,8 @@ def _read_parameter(
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
 
 
-def _fetch(layer: Any, path: ParameterPath, is_projection: bool, dtype: np.dtype) -> np.ndarray:
-    array = _read_parameter(layer, path, is_projection)[0]
+def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.ndarray:
+    array, _ = read()
     values = on_host(array.T if path[-1] == "kernel" else array)
     with np.errstate(over="ignore"):
         # safetensors writes an array's buffer as it lies, whatever its strides.

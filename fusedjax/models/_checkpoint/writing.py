@@ -1,28 +1,34 @@
 """Writes a Hugging Face checkpoint folder, so that it is whole whenever the process stops.
 
 Our own reader sees all of the files change at once. Other libraries see them arrive in turn, and
-one rename or deletion switches those from the old weights to the new. So the caller makes sure
-that the old config describes the new weights too.
+one rename or deletion switches those from the old weights to the new. So `check_replaceable`
+makes sure that the old config describes the new weights too.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
 from fusedjax.models._checkpoint import companions, reading, staging
 from fusedjax.models._checkpoint.extras import require
-from fusedjax.models._checkpoint.reading import (
-    CONFIG,
-    INDEX,
-    PYTORCH_INDEX,
-    PYTORCH_WEIGHTS,
-    WEIGHTS,
-)
+from fusedjax.models._checkpoint.reading import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
 from fusedjax.models._checkpoint.weights import PendingTensor
+from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.origin import OriginalFiles
+from fusedjax.models._common.sharding import on_host
+
+Tensors = dict[str, PendingTensor]
 
 # A save holds one shard in host memory.
 MAX_SHARD_BYTES = 4 * 2**30
@@ -30,8 +36,79 @@ MAX_SHARD_BYTES = 4 * 2**30
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-\d+)?\.safetensors")
 
 
+def write_once(model: nnx.Module, tensors: Tensors, write: Callable[[Tensors], None]) -> None:
+    """Calls `write`, which fetches in order, in one process. All return when it has, or raise."""
+    # Several processes may hold the model. All of them fetch each tensor, and one writes.
+    shared = [each for each in jax.tree.leaves(model) if not each.is_fully_addressable]
+    if not shared:
+        return write(tensors)
+    mesh = shared[0].sharding.mesh
+    writer = min(device.process_index for device in mesh.devices.flat)
+    unfetched, has_failed = dict(tensors), False
+
+    def fetch(name: str) -> np.ndarray:
+        return unfetched.pop(name).fetch()
+
+    try:
+        if jax.process_index() == writer:
+            write({n: t._replace(fetch=functools.partial(fetch, n)) for n, t in tensors.items()})
+    except BaseException:
+        has_failed = True
+        raise
+    finally:
+        # A writer that has failed must still take its part, or the others would wait for ever.
+        for name in list(unfetched):
+            with contextlib.suppress(ValueError):  # The writer meets it too, and reports it.
+                fetch(name)
+        has_failed = _is_true_anywhere(mesh, has_failed)
+    if has_failed:
+        raise OSError(f"Process {writer} could not write the checkpoint. Its own error says why.")
+
+
+def _is_true_anywhere(mesh: Mesh, flag: bool) -> bool:
+    sharding = NamedSharding(mesh, jax.P(mesh.axis_names))
+    flags = jax.make_array_from_callback((mesh.size,), sharding, lambda _: np.array([flag]))
+    return bool(on_host(flags).any())
+
+
+def check_replaceable(
+    folder: Path, origin: OriginalFiles, config: DecoderConfig, read_config: Callable[[Any], Any]
+) -> None:
+    """Refuses an adapter, and a config that the new weights would be wrong under, even briefly."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"`folder` must be a folder. Received the file {folder}.")
+    files = staging.list_files(folder)
+    if ADAPTER_CONFIG in files:
+        raise FileExistsError(
+            "A save needs a folder with no PEFT adapter, which transformers would apply to the "
+            f"new weights. {folder} has an {ADAPTER_CONFIG}. Save to another folder, or move the "
+            "adapter's files away."
+        )
+    if CONFIG not in files:
+        return
+    try:
+        old = read_config(reading.read_json(files[CONFIG]))
+    except ValueError:
+        difference = "is not the config of a supported model"
+    else:
+        # A config that the tensors overruled on loading is overruled by the new ones too.
+        loaded = json.loads(origin.config_json)
+        saved = loaded | {"tie_word_embeddings": config.tie_word_embeddings}
+        if old == config or old in map(read_config, (loaded, saved)):
+            return
+        names = [field.name for field in dataclasses.fields(config) if field.compare]
+        changed = [name for name in names if getattr(old, name, None) != getattr(config, name)]
+        difference = f"differs in {', '.join(changed)}"
+    raise FileExistsError(
+        f"A save replaces only a checkpoint of the same architecture. {folder / CONFIG} "
+        f"{difference}. Save to another folder, or delete that file first."
+    )
+
+
 def write_checkpoint(
-    folder: Path, settings: dict[str, Any], tensors: dict[str, PendingTensor], origin: OriginalFiles
+    folder: Path, settings: dict[str, Any], tensors: Tensors, origin: OriginalFiles
 ) -> None:
     """Writes the config, the weights and the origin's files, and clears what they make stale."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,11 +120,13 @@ def write_checkpoint(
         folder,
         {name: file for name, file in files.items() if name not in old_shards},
         dict(origin.companions) | {each.name: each.data for each in origin.side_files},
-        has_weights=not files.keys().isdisjoint((WEIGHTS, INDEX, PYTORCH_WEIGHTS, PYTORCH_INDEX)),
+        has_weights=not files.keys().isdisjoint(reading.ANY_WEIGHTS),
         is_resave=CONFIG in files and files[CONFIG].read_bytes() == config,
     )
     if WEIGHTS not in shards:
-        small_files[INDEX] = _json(_index(shards, tensors))
+        metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
+        weight_map = {name: file for file, names in shards.items() for name in names}
+        small_files[INDEX] = _json({"metadata": metadata, "weight_map": weight_map})
     small_files[CONFIG] = config
     # A new folder is no checkpoint until its config arrives, last.
     new = [*shards, *small_files]
@@ -76,7 +155,7 @@ def _write_shard(file: Path, arrays: dict[str, Any]) -> None:
         ) from error
 
 
-def _plan_shards(tensors: dict[str, PendingTensor], taken: set[str]) -> dict[str, list[str]]:
+def _plan_shards(tensors: Tensors, taken: set[str]) -> dict[str, list[str]]:
     groups: list[list[str]] = [[]]
     size = 0
     for name, tensor in tensors.items():
@@ -104,13 +183,6 @@ def _existing_shards(files: dict[str, Path]) -> set[str]:
     with contextlib.suppress(KeyError, ValueError):  # A broken index is replaced like any other.
         shards.update(reading.indexed_shards(files[INDEX]))
     return shards
-
-
-def _index(shards: dict[str, list[str]], tensors: dict[str, PendingTensor]) -> dict[str, Any]:
-    return {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, names in shards.items() for name in names},
-    }
 
 
 def _json(value: dict[str, Any]) -> bytes:

@@ -19,9 +19,9 @@ def merged_projection(layer: nnx.Module, name: str) -> Projection:
     """Returns the one linear map that `layer` computes. Gradients reach its adapters."""
     # Exact types, because a subclass may scale its adapter or do anything else.
     if type(layer) is nnx.Linear:
-        return _without_adapter(layer)
+        return Projection(layer.kernel[...], layer.bias, [layer.kernel])
     if type(layer) is nnx.LoRALinear and type(layer.lora) is nnx.LoRA:
-        return _with_adapter(_without_adapter(layer), layer.lora)
+        return _with_adapter(Projection(layer.kernel[...], layer.bias, [layer.kernel]), layer.lora)
     if type(layer) is nnx.LoRA and layer.base_module is not None:
         return _with_adapter(merged_projection(layer.base_module, name), layer)
     raise ValueError(
@@ -29,10 +29,6 @@ def merged_projection(layer: nnx.Module, name: str) -> Projection:
         f"`base_module`. Received {type(layer).__name__}, whose weights fusedjax cannot merge. "
         "Fold them into an `nnx.Linear` first."
     )
-
-
-def _without_adapter(linear: nnx.Linear) -> Projection:
-    return Projection(linear.kernel[...], linear.bias, [linear.kernel])
 
 
 def _with_adapter(base: Projection, lora: nnx.LoRA) -> Projection:

@@ -51,12 +51,11 @@ def zeros(shape: tuple[int, ...], dtype: Any, mesh: ModelMesh | None) -> jax.Arr
     """Returns a leaf of an empty cache."""
     if mesh is None:
         return jnp.zeros(shape, dtype)
-    return mesh.create(jnp.zeros, shape, dtype, _dims(shape, mesh))
+    return mesh.create(jnp.zeros, shape, dtype, leaf_dims(shape, mesh))
 
 
-def leaf_dims(cache: Cache | None, mesh: ModelMesh) -> list[Dims]:
-    """Returns the split of each leaf."""
-    return [_dims(leaf.shape, mesh) for leaf in jax.tree.leaves(cache)]
+def leaf_dims(shape: tuple[int, ...], mesh: ModelMesh) -> Dims:
+    return mesh.dims(shape, "batch", "heads" if len(shape) == 4 else None)
 
 
 def check_room(cache: Cache, length: int, segment_ids: np.ndarray | None) -> None:
@@ -131,10 +130,6 @@ def check(cache: Any, model: Any, shape: tuple[int, ...]) -> None:
             f"`cache` must hold this model's state: {_outline(wanted)}. Received "
             f"{_outline(cache)}. Make it with this model's `init_cache`."
         )
-
-
-def _dims(shape: tuple[int, ...], mesh: ModelMesh) -> Dims:
-    return mesh.dims(shape, "batch", "heads" if len(shape) == 4 else None)
 
 
 def _outline(cache: Cache) -> str:

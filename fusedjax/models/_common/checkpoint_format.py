@@ -19,7 +19,6 @@ class CheckpointFormat:
         return {"embed_tokens": "model.", "layers": "model.", "norm": "model.", "lm_head": ""}
 
     def short_name(self, path: ParameterPath) -> str:
-        """Returns the short name of a parameter's tensor."""
         name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
         return ".".join(map(str, (*path[:-1], name)))
 

@@ -13,14 +13,14 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.sequences import sequence_starts
 from fusedjax.losses.head import Head
 from fusedjax.models._common import cache as caching
-from fusedjax.models._common import initial_values, inputs, parameter_roles
+from fusedjax.models._common import inputs, parameter_roles
 from fusedjax.models._common.adapters import merged_projection
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.checkpoint_format import CheckpointFormat
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.inputs import Inputs, SequenceLayout, VisionInputs
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.remat import rematerialised
+from fusedjax.models._common.layers.remat import run_layer
 from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharded_embedding import embed
 from fusedjax.models._common.sharding import ModelMesh, SplitRules, keep_split
@@ -60,7 +60,7 @@ class Decoder(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         config, mesh = self._CONFIG.from_settings(origin.settings), ModelMesh.of(axes)
-        normal = nnx.initializers.normal if mesh is None else initial_values.deferred_normal
+        normal = nnx.initializers.normal if mesh is None else parameter_roles.deferred_normal
         initializer = normal(config.initializer_range)
         factory = self._FACTORY(config, dtype, param_dtype, axes, initializer, rngs)
         self.axes = axes
@@ -73,7 +73,7 @@ class Decoder(nnx.Module):
         is_tied = config.tie_word_embeddings
         self.lm_head = None if is_tied else factory.linear(config.hidden_size, config.vocab_size)
         if mesh is not None:
-            initial_values.place(self, mesh, self._rules(mesh))
+            parameter_roles.place(self, mesh, self._rules(mesh))
 
     @property
     def head(self) -> Head:
@@ -87,7 +87,7 @@ class Decoder(nnx.Module):
         """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
         batch = checks.size("batch", batch, least=0)
         max_length = checks.size("max_length", max_length)
-        mesh = self._mesh()
+        mesh = ModelMesh.for_call(self)
         states = tuple(each.init_state(batch, max_length, self.dtype, mesh) for each in self.layers)
         # Two arrays, since one buffer cannot be donated twice.
         lengths, positions = (caching.zeros((batch,), jnp.int32, mesh) for _ in range(2))
@@ -136,15 +136,16 @@ class Decoder(nnx.Module):
         given = Inputs.checked(tokens, segment_ids, positions, embeddings, *sizes)
         if vision is not None:
             given = given._replace(vision=self._checked_vision(vision, given))
-        mesh = self._mesh(given.per_token)
+        mesh = ModelMesh.for_call(self, given.per_token)
         if cache is not None:
             caching.check(cache, self, given.shape)
         if mesh is None:
             hidden, cache = self._forward(given, cache)
         else:
             given.check_values(self.config.vocab_size, cache)
-            dims = [(*mesh.token_dims(given.shape), ()), *caching.leaf_dims(cache, mesh)]
-            hidden, cache = mesh.call(Decoder._forward, self, self._rules(mesh), dims, given, cache)
+            dims = [(*mesh.token_dims(given.shape), ())]
+            dims += [caching.leaf_dims(leaf.shape, mesh) for leaf in jax.tree.leaves(cache)]
+            hidden, cache = mesh.call(Decoder._forward, self, dims, given, cache)
         return hidden if cache is None else (hidden, cache)
 
     def _make_layer(self, factory: LayerFactory, index: int) -> Any:
@@ -167,9 +168,6 @@ class Decoder(nnx.Module):
     def _with_vision(self, x: jax.Array, vision: VisionInputs, rows: Inputs) -> jax.Array:
         """Returns the embeddings, with those of the patches in the places of their placeholders."""
         raise NotImplementedError
-
-    def _mesh(self, per_token: jax.Array | None = None) -> ModelMesh | None:
-        return ModelMesh.for_call(self, self._SPLIT_RULES, per_token)
 
     def _rules(self, mesh: ModelMesh) -> SplitRules:
         return parameter_roles.on_mesh(self._SPLIT_RULES, mesh, self.config)
@@ -202,7 +200,7 @@ class Decoder(nnx.Module):
             positions = index if starts is None else index - starts
         layout = SequenceLayout(positions, segment_ids, starts=starts)
         for layer in self.layers:
-            x, _ = (rematerialised(layer) if self.remat else layer)(x, layout, None)
+            x, _ = run_layer(layer, x, layout, None, remat=self.remat)
         return x
 
     def _continued_rows(self, x: jax.Array, rows: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:

@@ -1,7 +1,15 @@
-"""Which role splits each axis of a model's parameters."""
+"""Which role splits each axis of a model's parameters, and how new ones are made so split."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
 
 from fusedjax.models._common.config import DecoderConfig
-from fusedjax.models._common.sharding import ModelMesh, SplitRules
+from fusedjax.models._common.sharding import ModelMesh, SplitRules, parameters_of
 
 
 def widening(*names: str, role: str | None = "heads") -> SplitRules:
@@ -33,3 +41,36 @@ def on_mesh(rules: SplitRules, mesh: ModelMesh, config: DecoderConfig) -> SplitR
         return rules
     # No head is cut in two. Each device makes them all, and keeps those of its own queries.
     return {**rules, **widening("k_proj", "v_proj", role=None)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Undrawn:
+    """Stands in for a random parameter until its name, and so its split, is known."""
+
+    stddev: float
+    key: jax.Array
+    shape: tuple[int, ...]
+    dtype: Any = jnp.float32
+
+
+def deferred_normal(stddev: float) -> Any:
+    """As `nnx.initializers.normal`, but it leaves the drawing to `place`."""
+    return functools.partial(_Undrawn, stddev)
+
+
+def place(model: nnx.Module, mesh: ModelMesh, rules: SplitRules) -> None:
+    """Draws the deferred parameters part by part, as one device would, and moves the vectors."""
+    for path, parameter in parameters_of(model):
+        value = parameter.get_value()
+        dims = mesh.parameter_dims(rules, path, value.shape)
+        if isinstance(value, _Undrawn):
+            stddev = jnp.array(value.stddev, value.dtype)
+            value = mesh.create(_normal, tuple(value.shape), stddev.dtype, dims, value.key, stddev)
+        else:
+            value = mesh.put(value, dims)
+        parameter.set_value(value)
+
+
+def _normal(key: jax.Array, stddev: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    # XLA would fold `stddev` into the draw's own factor, and round otherwise than eager code.
+    return jax.lax.optimization_barrier(jax.random.normal(key, shape, dtype)) * stddev

@@ -1,22 +1,17 @@
 """Runs attention on each device's rows and heads. XLA would split its loops badly, if at all."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fusedjax._base import varying
-from fusedjax._base.axes import Axes, Names
+from fusedjax._base.axes import Axes
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.ops.attention.api import AttentionImplementation, causal_attention, choose_attention
 from fusedjax.ops.attention.xla_cached import KeyValues, cached_attention
 from fusedjax.parallel._ulysses import ulysses, with_dividing_heads
-
-
-def stored_key_heads(mesh: ModelMesh | None, key_heads: int) -> int:
-    """Returns how many key heads there are once each device has those of its own queries."""
-    return key_heads if mesh is None else math.lcm(key_heads, mesh.devices("heads"))
 
 
 def attend(
@@ -37,25 +32,22 @@ def attend(
     dims = () if mesh is None else mesh.dims(query.shape, "batch", "sequence", "heads")
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
         return causal_attention(query, key, value, choice, starts=starts, ends=ends, window=window)
-    packing = {
-        name: each for name, each in (("starts", starts), ("ends", ends)) if each is not None
-    }
 
-    def local(query: jax.Array, key: jax.Array, value: jax.Array, *bounds: jax.Array) -> jax.Array:
+    def local(query: jax.Array, key: jax.Array, value: jax.Array, *bounds: Any) -> jax.Array:
         def whole_rows(*arrays: jax.Array) -> jax.Array:
-            query, key, value, *rest = varying.alike((*arrays, *bounds))
-            given = dict(zip(packing, rest, strict=True))
-            return causal_attention(query, key, value, choice, **given, window=window)
+            q, k, v, starts, ends = varying.alike((*arrays, *bounds))
+            return causal_attention(q, k, v, choice, starts=starts, ends=ends, window=window)
 
         if mesh.placement.devices(dims[1]) == 1:
             return whole_rows(query, key, value)
-        return _through_ulysses(whole_rows, dims[1], query, key, value)
+        padded = with_dividing_heads((query, key, value), jax.lax.axis_size(dims[1]))
+        return ulysses(whole_rows, axis_name=dims[1])(*padded)[:, :, : query.shape[2]]
 
     key_heads = math.lcm(key.shape[2], mesh.placement.devices(dims[2]))
     key, value = _repeat(key, key_heads), _repeat(value, key_heads)
     # Every device gets the starts of whole rows, so that no layer has to gather them.
-    splits = [dims] * 3 + [(dims[0], ())] * len(packing)
-    arrays = [query, key, value, *packing.values()]
+    splits = [dims] * 3 + [(dims[0], ())] * 2
+    arrays: list[Any] = [query, key, value, starts, ends]
     return mesh.placement.map(local, arrays, splits, mesh.placement.spec(dims))
 
 
@@ -75,25 +67,14 @@ def attend_with_cache(
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
         return cached_attention(query, key, value, state, slots, window=window)
 
-    def local(*arrays: jax.Array) -> tuple[jax.Array, KeyValues]:
-        query, key, value, keys, values, slots = varying.alike(arrays)
-        return cached_attention(query, key, value, KeyValues(keys, values), slots, window=window)
+    def local(*arrays: Any) -> tuple[jax.Array, KeyValues]:
+        return cached_attention(*varying.alike(arrays), window=window)
 
     key, value = (_repeat(each, state.keys.shape[1]) for each in (key, value))
-    rows, stored = (dims[0], ()), (dims[0], dims[2], (), ())
-    return mesh.placement.map(
-        local,
-        [query, key, value, *state, slots],
-        [dims, dims, dims, stored, stored, rows],
-        (mesh.placement.spec(dims), mesh.placement.spec(stored)),
-    )
-
-
-def _through_ulysses(
-    attention: Callable[..., jax.Array], names: Names, *arrays: jax.Array
-) -> jax.Array:
-    padded = with_dividing_heads(arrays, jax.lax.axis_size(names))
-    return ulysses(attention, axis_name=names)(*padded)[:, :, : arrays[0].shape[2]]
+    rows, stored, spec = (dims[0], ()), (dims[0], dims[2], (), ()), mesh.placement.spec
+    arrays: list[Any] = [query, key, value, state, slots]
+    splits = [dims, dims, dims, stored, rows]
+    return mesh.placement.map(local, arrays, splits, (spec(dims), spec(stored)))
 
 
 def _repeat(array: jax.Array, heads: int) -> jax.Array:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from fusedjax._base import varying
 from fusedjax._base.axes import Axes, Dims, Names, among, flat, without
-from fusedjax._flax.sharding import constrain
+from fusedjax._flax.activations import constrain
 from fusedjax.parallel._placement import Placement, typed_dims
 
 # From the end of a parameter's name, such as "q_proj.kernel", to the role of each of its axes.
@@ -38,14 +38,12 @@ class ModelMesh:
         return None if placement.mesh.empty else cls(placement)
 
     @classmethod
-    def for_call(
-        cls, model: Any, rules: SplitRules, per_token: jax.Array | None = None
-    ) -> Self | None:
+    def for_call(cls, model: Any, per_token: jax.Array | None = None) -> Self | None:
         """As `of`, for a model and `[..., length]` of its input. Types can stand in for `axes`."""
         arrays = [jax.tree.leaves(nnx.state(model, nnx.Param)), per_token]
         axes = model.axes
         if axes is None and Placement.of(None, arrays).mesh.explicit_axes:
-            axes = _axes_in_types(model, rules, per_token)
+            axes = _axes_in_types(model, model._SPLIT_RULES, per_token)
         mesh = cls.of(axes, arrays)
         if mesh is not None:
             _refuse_local_parts(mesh.placement, *arrays)
@@ -61,7 +59,6 @@ class ModelMesh:
         return self.placement.devices(self.names(role))
 
     def check_divides(self, setting: str, size: int, role: str) -> None:
-        """Checks that a role can split one of the config's sizes."""
         fix = f"Split it fewer ways, or leave `{role}` out of `axes`."
         self.placement.check_divides(f"The model's `{setting}`", size, self.names(role), fix)
 
@@ -94,7 +91,6 @@ class ModelMesh:
         )
 
     def sharding(self, dims: Dims) -> NamedSharding:
-        """Returns `dims` for JAX."""
         return NamedSharding(self.placement.mesh, self.placement.spec(dims))
 
     def with_devices(self) -> Self:
@@ -109,29 +105,29 @@ class ModelMesh:
             )
         return type(self)(dataclasses.replace(self.placement, mesh=mesh))
 
+    @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
     def create(
         self, make: Callable[..., Any], shape: tuple[int, ...], dtype: Any, dims: Dims, *arrays: Any
     ) -> jax.Array:
         """Returns `make(*arrays, shape, dtype)`, of which each device makes only its own part."""
-        return _create(self, make, shape, dtype, dims, *arrays)
+
+        def run(*arrays: Any) -> jax.Array:
+            return self._with_auto_axes(
+                lambda _, *arrays: (make(*arrays, shape, dtype), None), (dims,), *arrays
+            )[0]
+
+        # No argument is on the mesh, so only this can name its devices.
+        is_concrete = isinstance(self.placement.mesh, Mesh)
+        return (jax.jit(run, out_shardings=self.sharding(dims)) if is_concrete else run)(*arrays)
 
     def put(self, array: jax.Array, dims: Dims = ()) -> jax.Array:
         """Returns `array` split as `dims`, or by default whole on every device."""
         return self.create(_as_it_is, array.shape, array.dtype, dims, array)
 
-    def call(
-        self,
-        function: Callable[..., Any],
-        model: Any,
-        rules: SplitRules,
-        dims: list[Dims],
-        *inputs: Any,
-    ) -> Any:
+    def call(self, function: Callable[..., Any], model: Any, dims: list[Dims], *inputs: Any) -> Any:
         """Returns `function(model, *inputs)`, compiled, with its leaves split as `dims`."""
-        graph = nnx.graphdef(model)
-        parameters, others = nnx.state(model, nnx.Param, ...)
-        static = _StaticCall(self, function, graph, tuple(rules.items()), tuple(dims))
-        results, changed = _call(static, parameters, others, inputs)
+        graph, states = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
+        results, changed = _call(self, function, graph, tuple(dims), *states, inputs)
         nnx.update(model, changed)
         return results
 
@@ -177,36 +173,23 @@ def on_host(array: jax.Array) -> np.ndarray:
 
 
 def parameters_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], nnx.Param]]:
-    """Yields the path and the variable of each of a module's parameters."""
     for path, node in nnx.iter_graph(tree):
         if isinstance(node, nnx.Param):
             yield tuple(path), node
 
 
-@dataclasses.dataclass(frozen=True)
-class _StaticCall:
-    """What a compiled call depends on, besides its arrays."""
-
-    mesh: ModelMesh
-    function: Callable[..., Any]
-    graph: Any
-    rules: tuple[tuple[str, tuple[str | None, ...]], ...]
-    dims: tuple[Dims, ...]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _call(static: _StaticCall, parameters: Any, others: Any, inputs: Any) -> tuple[Any, Any]:
-    rules = dict(static.rules)
-
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _call(outer: ModelMesh, function: Any, graph: Any, splits: Any, *arrays: Any) -> Any:
     def run(mesh: ModelMesh, parameters: Any, others: Any, inputs: Any) -> tuple[Any, Any]:
-        model = nnx.merge(static.graph, parameters, others, copy=True)
+        model = nnx.merge(graph, parameters, others, copy=True)
+        rules = model._rules(outer)
         model.set_attributes(_lacks_axes, axes=mesh.placement.axes, raise_if_not_found=False)
         # For the gradients' sake: XLA would leave them whole along the FSDP axes.
         for path, parameter in parameters_of(model):
             if _rule_name(path) in rules:
                 dims = mesh.parameter_dims(rules, path, parameter.shape)
                 parameter.set_value(constrain(mesh.placement, parameter[...], dims))
-        results = static.function(model, *inputs)
+        results = function(model, *inputs)
 
         # Writing anything else back would fail on a model that a traced function closes over.
         before = {id(leaf) for leaf in jax.tree.leaves(others)}
@@ -216,21 +199,7 @@ def _call(static: _StaticCall, parameters: Any, others: Any, inputs: Any) -> tup
 
         return results, nnx.state(model, nnx.All(nnx.Not(nnx.Param), has_changed))
 
-    return static.mesh._with_auto_axes(run, static.dims, parameters, others, inputs)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
-def _create(
-    mesh: ModelMesh, make: Any, shape: tuple[int, ...], dtype: Any, dims: Dims, *arrays: Any
-) -> jax.Array:
-    def run(*arrays: Any) -> jax.Array:
-        return mesh._with_auto_axes(
-            lambda _, *arrays: (make(*arrays, shape, dtype), None), (dims,), *arrays
-        )[0]
-
-    # No argument is on the mesh, so only this can name its devices.
-    is_concrete = isinstance(mesh.placement.mesh, Mesh)
-    return (jax.jit(run, out_shardings=mesh.sharding(dims)) if is_concrete else run)(*arrays)
+    return outer._with_auto_axes(run, splits, *arrays)
 
 
 def _as_it_is(value: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:

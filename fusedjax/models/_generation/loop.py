@@ -13,7 +13,6 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from fusedjax._base import checks, varying
-from fusedjax._base.axes import Dims
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.tokens import as_rows
@@ -21,7 +20,7 @@ from fusedjax.losses._inputs import head_inputs
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.inputs import Inputs, VisionInputs
-from fusedjax.models._common.sharding import keep_split
+from fusedjax.models._common.sharding import ModelMesh, keep_split
 from fusedjax.models._generation import special_tokens
 from fusedjax.models._generation.prompts import Prompts
 from fusedjax.models._generation.sampling import sample
@@ -88,7 +87,7 @@ def generate(
             f"{checks.describe(model)}. Call `nnx.merge` first if you split the model."
         )
     vocab_size, dtype = model.config.vocab_size, wide_dtype(model.dtype)
-    mesh = model._mesh(checks.integer_array("tokens", tokens))
+    mesh = ModelMesh.for_call(model, checks.integer_array("tokens", tokens))
     end_ids = special_tokens.end_ids(eos_token_id, model.origin, model.config)
     pad_id = special_tokens.pad_id(pad_token_id, model.origin, model.config)
     marker = None if segment_ids is not None else _padding_marker(model, pad_token_id, end_ids)
@@ -100,41 +99,31 @@ def generate(
         vision = model._checked_vision(vision, Inputs._make((*earlier, None, None, None)))
         vision = jax.tree.map(lambda each: as_rows(each, len(shape) - 1), vision)
     temperature = checks.scalar("temperature", temperature, 0.0)
-    settings = _ArrayOptions(
-        _checked_key(key, temperature),
-        jnp.asarray(temperature, dtype),
-        None if top_p is None else jnp.asarray(_checked_top_p(top_p), dtype),
-        end_ids,
-        pad_id,
-    )
-    steps = checks.size("max_new_tokens", max_new_tokens)
-    sizes = _StaticOptions(steps, _checked_top_k(top_k))
-    arguments = prompts, vision, settings, sizes
+    key = _checked_key(key, temperature)
+    if top_p is not None:
+        checks.positive("top_p", top_p)  # So that the error for 0 does not say "between 0 and 1".
+        top_p = jnp.asarray(checks.scalar("top_p", top_p, 0.0, 1.0), dtype)
+    steps, top_k = checks.size("max_new_tokens", max_new_tokens), _checked_top_k(top_k)
+    settings = _Options(key, jnp.asarray(temperature, dtype), top_p, end_ids, pad_id, steps, top_k)
     if mesh is None:
-        results = _generate(model, *arguments)
+        results = _generate(model, prompts, vision, settings)
     else:
-        whole: list[Dims] = [()] * 3
-        results = mesh.call(_generate, model, model._rules(mesh), whole, *arguments)
+        results = mesh.call(_generate, model, [()] * 3, prompts, vision, settings)
     return jax.tree.map(lambda each: each.reshape(*shape[:-1], shape[-1] + steps), results)
 
 
-class _ArrayOptions(NamedTuple):
-    """The options that are arrays, so that changing them never recompiles."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    """Only the last two shape the program. The others are arrays, and never recompile."""
 
     key: jax.Array
     temperature: jax.Array
     top_p: jax.Array | None
     end_ids: jax.Array
     pad_id: jax.Array
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _StaticOptions:
-    """The options that shape the program."""
-
-    steps: int
-    top_k: int | None
+    steps: int = dataclasses.field(metadata={"static": True})
+    top_k: int | None = dataclasses.field(metadata={"static": True})
 
 
 class _LoopState(NamedTuple):
@@ -148,10 +137,8 @@ class _LoopState(NamedTuple):
 
 
 @jax.jit
-def _generate(
-    model: Decoder, prompts: Prompts, vision: Any, settings: _ArrayOptions, sizes: _StaticOptions
-) -> tuple[jax.Array, ...]:
-    steps, top_k = sizes.steps, sizes.top_k
+def _generate(model: Decoder, prompts: Prompts, vision: Any, settings: _Options) -> Any:
+    steps, top_k = settings.steps, settings.top_k
     model, vision, settings = jax.lax.stop_gradient((model, vision, settings))
     batch, length = prompts.tokens.shape
     _, rows, head = head_inputs(jnp.zeros((0, model.config.hidden_size), model.dtype), model.head)
@@ -254,9 +241,3 @@ def _checked_top_k(top_k: Any) -> int | None:
     if top_k is None or (is_int and top_k in (0, -1)):
         return None
     return checks.size("top_k", top_k, otherwise=", or None, 0 or -1 for all tokens")
-
-
-def _checked_top_p(top_p: Any) -> Scalar:
-    # In two steps, so that the error for 0 does not say "between 0 and 1".
-    checks.positive("top_p", top_p)
-    return checks.scalar("top_p", top_p, 0.0, 1.0)

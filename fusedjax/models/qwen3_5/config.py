@@ -51,8 +51,6 @@ class PatchFormat:
 
 @dataclasses.dataclass(frozen=True)
 class VisionConfig:
-    """A checked `vision_config`."""
-
     depth: int
     hidden_size: int
     intermediate_size: int

@@ -15,7 +15,7 @@ from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.models._common.sharding import ModelMesh, SplitRules
 from fusedjax.models.qwen3_5.checkpoint import Qwen35Format
 from fusedjax.models.qwen3_5.config import LINEAR, Qwen35Config
-from fusedjax.models.qwen3_5.vision_inputs import Vision
+from fusedjax.models.qwen3_5.vision_inputs import Vision, strays
 from fusedjax.models.qwen3_5.vision_tower import VisionTower
 from fusedjax.nnx import GatedDeltaNet
 from fusedjax.nnx.delta_net import DeltaState
@@ -38,12 +38,18 @@ class DeltaLayer(DecoderLayer):
     """A layer with Gated DeltaNet in place of attention. Its cache does not grow with the row."""
 
     def _make_mixer(self, factory: LayerFactory, **options: Any) -> None:
+        config: Any = factory.config
         self.linear_attn = GatedDeltaNet(
-            factory.config.hidden_size,
-            epsilon=factory.config.rms_norm_eps,
+            config.hidden_size,
+            num_key_heads=config.linear_num_key_heads,
+            num_value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+            kernel_size=config.linear_conv_kernel_dim,
+            epsilon=config.rms_norm_eps,
             kernel_init=factory.initializer,
             axes=factory.axes,
-            **factory.options | options,
+            **factory.options,
         )
 
     def init_state(
@@ -81,17 +87,9 @@ class Qwen35(Decoder):
     _SPLIT_RULES = _RULES
 
     def _make_layer(self, factory: LayerFactory, index: int) -> DecoderLayer:
-        config = self.config
-        if config.layer_types[index] != LINEAR:
-            return DecoderLayer(factory, is_gated=True, sections=config.mrope_section)
-        return DeltaLayer(
-            factory,
-            num_key_heads=config.linear_num_key_heads,
-            num_value_heads=config.linear_num_value_heads,
-            key_dim=config.linear_key_head_dim,
-            value_dim=config.linear_value_head_dim,
-            kernel_size=config.linear_conv_kernel_dim,
-        )
+        if self.config.layer_types[index] == LINEAR:
+            return DeltaLayer(factory)
+        return DecoderLayer(factory, is_gated=True, sections=self.config.mrope_section)
 
     def _make_towers(self, factory: LayerFactory) -> None:
         vision = self.config.vision
@@ -110,5 +108,6 @@ class Qwen35(Decoder):
     def _with_vision(self, x: jax.Array, vision: Any, rows: Inputs) -> jax.Array:
         assert self.visual is not None
         x = vision.spread(self.visual(vision, remat=self.remat).astype(x.dtype), x)
-        is_stray = vision.strays(self.visual.patch_format, x.shape[1], rows.ids, rows.segment_ids)
+        patches = self.visual.patch_format
+        is_stray = strays(jnp, vision.places, patches, x.shape[1], rows.ids, rows.segment_ids)
         return jnp.where(is_stray.any(-1)[:, None, None], jnp.nan, x)

@@ -58,9 +58,8 @@ class Vision:
         arrays = vision.places, ids, segment_ids
         if not any(isinstance(each, jax.core.Tracer) for each in arrays):
             places, *tokens = (on_host(x) if isinstance(x, jax.Array) else x for x in arrays)
-            strays = _strays(np, places, expected, shape[-1], *tokens)
-            if strays.any():
-                *row, square = np.argwhere(strays)[0].tolist()
+            if (is_stray := strays(np, places, expected, shape[-1], *tokens)).any():
+                *row, square = np.argwhere(is_stray)[0].tolist()
                 raise ValueError(
                     f"`tokens` must have a placeholder for each of the patches in `vision`. Row "
                     f"{', '.join(map(str, row)) or 0} has none at index {places[(*row, square)]}. "
@@ -68,10 +67,6 @@ class Vision:
                     "prompt with text."
                 )
         return jax.tree.map(jnp.asarray, vision)
-
-    def strays(self, expected: PatchFormat, length: int, ids: Any, segment_ids: Any) -> jax.Array:
-        """Returns which squares have no placeholder where they belong."""
-        return _strays(jnp, self.places, expected, length, ids, segment_ids)
 
     def spread(self, per_square: jax.Array, per_token: jax.Array) -> jax.Array:
         """Returns `per_token`, `[batch, length, n]`, with each square's entry at its token."""
@@ -107,13 +102,12 @@ class Vision:
         return before + jnp.pad(within, ((0, 0), (0, 0), (1, 0)))
 
 
-def _strays(
-    xp: Any, places: Any, expected: PatchFormat, length: int, ids: Any, segment_ids: Any
-) -> Any:
+def strays(xp: Any, places: Any, patch: PatchFormat, length: int, ids: Any, segments: Any) -> Any:
+    """Returns which squares have no placeholder where they belong. `xp` is `np` or `jnp`."""
     is_free = xp.ones((*places.shape[:-1], length), bool)
     if ids is not None:
-        is_free &= (ids == expected.image_token_id) | (ids == expected.video_token_id)
-    if segment_ids is not None:
-        is_free &= segment_ids != 0
+        is_free &= (ids == patch.image_token_id) | (ids == patch.video_token_id)
+    if segments is not None:
+        is_free &= segments != 0
     is_free = xp.pad(is_free, [(0, 0)] * (places.ndim - 1) + [(0, 1)])
     return (places >= 0) & ~xp.take_along_axis(is_free, places.clip(0, length), axis=-1)

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +12,13 @@ from flax import nnx
 from fusedjax._base.sequences import sequence_ends, sequence_starts
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.remat import rematerialised
+from fusedjax.models._common.layers.remat import run_layer
 from fusedjax.models._common.sharded_attention import attend
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models.qwen3_5.config import VisionConfig
 from fusedjax.models.qwen3_5.vision_inputs import Vision
 from fusedjax.nnx import LayerNorm
 from fusedjax.ops.rope.api import rope
-
-
-class _PatchLayout(NamedTuple):
-    """Each patch's row and column, `[2, batch, patches]`, and its frame's first and last patch."""
-
-    coordinates: jax.Array
-    starts: jax.Array
-    ends: jax.Array
 
 
 class PatchEmbedding(nnx.Module):
@@ -56,7 +48,8 @@ class VisionAttention(nnx.Module):
         self.qkv = factory.linear(config.hidden_size, 3 * config.hidden_size, use_bias=True)
         self.proj = factory.linear(config.hidden_size, config.hidden_size, use_bias=True)
 
-    def __call__(self, x: jax.Array, frames: _PatchLayout) -> jax.Array:
+    def __call__(self, x: jax.Array, coordinates: jax.Array, bounds: dict[str, Any]) -> jax.Array:
+        """Takes each patch's row and column, `[2, batch, patches]`, and its frame's `bounds`."""
         head_dim = x.shape[-1] // self.heads
         shape, roles = (*x.shape[:2], self.heads, head_dim), ("batch", "sequence", "heads")
         projected = jnp.split(self.qkv(x).astype(x.dtype), 3, axis=-1)
@@ -64,8 +57,7 @@ class VisionAttention(nnx.Module):
         pairs = head_dim // 4
         frequencies = np.tile(self.theta ** -(np.arange(pairs) / pairs), 2)
         turn = partial(rope, frequencies=frequencies, sections=(pairs, pairs), axes=self.axes)
-        query, key = turn(query, frames.coordinates), turn(key, frames.coordinates)
-        bounds: dict[str, Any] = {"starts": frames.starts, "ends": frames.ends}
+        query, key = turn(query, coordinates), turn(key, coordinates)
         output = attend(self.axes, query, key, value, **bounds, implementation=self.implementation)
         return self.proj(jax.lax.collapse(output, 2))
 
@@ -91,8 +83,8 @@ class VisionBlock(nnx.Module):
         self.norm2 = _norm(config, factory)
         self.mlp = VisionMLP((size, config.intermediate_size, size), factory, is_exact=False)
 
-    def __call__(self, x: jax.Array, frames: _PatchLayout) -> jax.Array:
-        x += self.attn(self.norm1(x), frames).astype(x.dtype)
+    def __call__(self, x: jax.Array, coordinates: jax.Array, bounds: dict[str, Any]) -> jax.Array:
+        x += self.attn(self.norm1(x), coordinates, bounds).astype(x.dtype)
         x += self.mlp(self.norm2(x)).astype(x.dtype)
         return keep_split(self.axes, x, "batch", "sequence")
 
@@ -127,10 +119,10 @@ class VisionTower(nnx.Module):
         x = self.patch_embed(keep_split(self.axes, vision.patches, "batch", "sequence"))
         x += self._position_embeddings(vision).astype(x.dtype)
         x = keep_split(self.axes, x, "batch", "sequence")
-        bounds = sequence_starts(vision.frames), sequence_ends(vision.frames)
-        frames = _PatchLayout(jnp.moveaxis(vision.coordinates, 2, 0), *bounds)
+        bounds = {"starts": sequence_starts(vision.frames), "ends": sequence_ends(vision.frames)}
+        coordinates = jnp.moveaxis(vision.coordinates, 2, 0)
         for block in self.blocks:
-            x = (rematerialised(block) if remat else block)(x, frames)
+            x = run_layer(block, x, coordinates, bounds, remat=remat)
         return self.merger(x)
 
     def _position_embeddings(self, vision: Vision) -> jax.Array:

@@ -1,5 +1,7 @@
 """The attention layer of a decoder, with a cache of keys and values."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.sharded_attention import attend, attend_with_cache, stored_key_heads
+from fusedjax.models._common.sharded_attention import attend, attend_with_cache
 from fusedjax.models._common.sharding import ModelMesh, keep_split
 from fusedjax.ops.attention.xla_cached import KeyValues
 from fusedjax.ops.rope.api import rotate
@@ -49,8 +51,9 @@ class Attention(nnx.Module):
     def init_state(
         self, batch: int, max_length: int, dtype: np.dtype, mesh: ModelMesh | None
     ) -> KeyValues:
-        """Returns this layer's part of an empty cache."""
-        shape = batch, stored_key_heads(mesh, self.key_heads), max_length, self.head_dim
+        # Each device has the key heads of its own queries.
+        heads = self.key_heads if mesh is None else math.lcm(self.key_heads, mesh.devices("heads"))
+        shape = batch, heads, max_length, self.head_dim
         # Zeros, which a weight of 0 cancels as it could not cancel NaN.
         return KeyValues(caching.zeros(shape, dtype, mesh), caching.zeros(shape, dtype, mesh))
 

@@ -1,10 +1,23 @@
-"""Tells the compiler how an array between two of Flax's layers lies on the mesh."""
+"""The arrays that go into Flax's layers and between them: their size, and their split."""
+
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 
+from fusedjax._base import checks
 from fusedjax._base.axes import Dims
 from fusedjax.parallel._placement import Placement
+
+
+def check_input(x: Any, features: int) -> jax.Array:
+    x = checks.as_array("x", x)
+    if x.shape[-1:] != (features,):
+        raise ValueError(
+            f"`x` must be [..., {features}], the size that the layer was made with. Received shape "
+            f"{x.shape}. Put the features last, or make the layer with their number."
+        )
+    return x
 
 
 def constrain(placement: Placement, array: jax.Array, dims: Dims) -> jax.Array:
