@@ -11,7 +11,7 @@ from fusedjax._base.axes import Names
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.tokens import TokenLayout
-from fusedjax.losses.head import Head, check_fit, vocabulary_of
+from fusedjax.losses.head import Head, check_fit, vocab_axis, vocabulary_of
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.log_probs.transform import Transform
 
@@ -25,13 +25,13 @@ def head_inputs(
     check_fit(head, hidden)
     temperature = checks.positive("temperature", temperature)
     layout, vocab = TokenLayout.of("hidden", hidden), vocabulary_of(head, vocab_axes)
-    vocab_axis = 0 if head.is_tied else 1
+    along = vocab_axis(head)
 
     # Times a gradient of 0, a NaN in the padding would reach that of the hidden states.
     def real(array: jax.Array, axis: int) -> jax.Array:
         return vocab.fill_padding(jax.lax.slice_in_dim(array, 0, vocab.width, axis=axis), 0, axis)
 
-    weight = real(head.kernel, vocab_axis)
+    weight = real(head.kernel, along)
     bias = None if head.bias is None else real(jnp.asarray(head.bias), 0)
     rows = layout.flatten(hidden)
     if any(each is not None and each.dtype == jnp.float64 for each in (weight, bias)):
@@ -39,9 +39,9 @@ def head_inputs(
     if rows.shape[1] == 0:
         # One feature of zeros gives the same logits, and spares the kernels empty buffers.
         rows = jnp.pad(rows, ((0, 0), (0, 1)))
-        weight = jnp.pad(weight, ((0, vocab_axis), (0, 1 - vocab_axis)))
+        weight = jnp.pad(weight, ((0, along), (0, 1 - along)))
     transform = Transform.of(head.scale, head.softcap, temperature, wide_dtype(rows.dtype))
-    return layout, rows, Projection(weight, bias, transform, vocab_axis, vocab)
+    return layout, rows, Projection(weight, bias, transform, along, vocab)
 
 
 def with_arrays(objective: Tree, dtype: DTypeLike) -> Tree:

@@ -1,7 +1,7 @@
 """The `reduction` and `denominator` arguments of a loss."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -30,31 +30,46 @@ class Counts:
     tokens: jax.Array
 
 
-def check(reduction: Reduction, denominator: Any) -> Scalar | None:
-    """Checks the two arguments together, and returns the denominator."""
-    checks.one_of("reduction", reduction, ("mean", "sum", "none"))
-    if denominator is None:
-        return None
-    if reduction != "mean":
-        raise ValueError(
-            '`denominator` replaces the divisor of a mean, so it needs reduction="mean". '
-            f"Received reduction={reduction!r}. Leave one of them out."
-        )
-    return checks.scalar("denominator", denominator, 0.0)
+class Reducer(NamedTuple):
+    """The two arguments. `denominator` is `None`, a number, or a whole batch's `Counts`."""
 
+    reduction: Reduction = "mean"
+    denominator: Any = None
 
-def finish(
-    shard: Shard,
-    losses: jax.Array,
-    weights: jax.Array,
-    reduction: Reduction,
-    denominator: Scalar | None,
-) -> jax.Array:
-    """Returns the sum or mean over all shards of weighted losses, which may be summed already."""
-    total = shard.sum(losses)
-    if reduction == "sum":
-        return total
-    return divide(total, shard.sum(weights) if denominator is None else denominator)
+    def checked(self) -> Self:
+        """Checks the two together, for a loss that takes no `Counts`."""
+        checks.one_of("reduction", self.reduction, ("mean", "sum", "none"))
+        if self.denominator is None:
+            return self
+        if self.reduction != "mean":
+            raise ValueError(
+                '`denominator` replaces the divisor of a mean, so it needs reduction="mean". '
+                f"Received reduction={self.reduction!r}. Leave one of them out."
+            )
+        return self._replace(denominator=checks.scalar("denominator", self.denominator, 0.0))
+
+    def finish(self, shard: Shard, losses: jax.Array, weights: jax.Array) -> jax.Array:
+        """Returns the sum or mean over all shards of weighted losses, or of their sums."""
+        total = shard.sum(losses)
+        if self.reduction == "sum":
+            return total
+        return divide(total, shard.sum(weights) if self.denominator is None else self.denominator)
+
+    def divisors(self, own: Counts) -> tuple[Scalar, jax.Array]:
+        """Checks the arguments of a loss that adds a mean over tokens to its main term.
+
+        Returns:
+            The main term's divisor, and what to multiply the mean over the call's `own` tokens by
+            so that it can be added before that division.
+        """
+        reduction, whole = self
+        if not isinstance(whole, Counts):
+            number = self.checked().denominator
+            divisor = own.divisor if number is None else number
+            return 1.0 if reduction == "sum" else divisor, own.divisor
+        Reducer(reduction, whole.divisor).checked()
+        divisor = jnp.asarray(whole.divisor, own.divisor.dtype)
+        return divisor, divide(own.tokens * divisor, whole.tokens)
 
 
 def divide(total: jax.Array, divisor: Scalar) -> jax.Array:
@@ -62,26 +77,6 @@ def divide(total: jax.Array, divisor: Scalar) -> jax.Array:
     divisor = jnp.asarray(divisor, total.dtype)
     is_empty = divisor == 0
     return jnp.where(is_empty, 0, total / jnp.where(is_empty, 1, divisor))
-
-
-def divisors(own: Counts, reduction: Reduction, denominator: Any) -> tuple[Scalar, jax.Array]:
-    """Checks the arguments of a loss that adds a mean over tokens to its main term.
-
-    Args:
-        own: This call's counts.
-        reduction: As the caller gave it.
-        denominator: `None`, a number, or a whole batch's `Counts`.
-
-    Returns:
-        The main term's divisor, and what to multiply the mean over this call's tokens by so that
-        it can be added before that division.
-    """
-    if not isinstance(denominator, Counts):
-        number = check(reduction, denominator)
-        return 1.0 if reduction == "sum" else own.divisor if number is None else number, own.divisor
-    check(reduction, denominator.divisor)
-    divisor = jnp.asarray(denominator.divisor, own.divisor.dtype)
-    return divisor, divide(own.tokens * divisor, denominator.tokens)
 
 
 def scheduled(weight: jax.Array, values: jax.Array) -> jax.Array:

@@ -1,4 +1,8 @@
-"""Runs a loss on each device's tokens, with the part of the head that it needs."""
+"""Runs a loss on each device's tokens, with the part of the head that it needs.
+
+`on_head` works out how the head is split, and hands the call to `parallel`, which runs the loss's
+body on each device. The body then asks its `HeadCall` for the inputs of the chunk loops.
+"""
 
 import dataclasses
 import functools
@@ -9,76 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fusedjax._base import checks, shard, varying
+from fusedjax._base import checks, concrete, shard, varying
 from fusedjax._base.axes import Axes, Dims, Names, among, without
+from fusedjax._base.checks import Scalar
 from fusedjax._base.shard import Shard
-from fusedjax.losses.head import Head, as_head, vocabulary_of, with_weights
+from fusedjax._base.tokens import TokenLayout
+from fusedjax._runtime.implementation import Implementation
+from fusedjax.losses._inputs import head_inputs
+from fusedjax.losses.head import Head, as_head, vocab_axis, vocabulary_of, with_weights
+from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.parallel._placement import Placement, typed_dims
-from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays
-
-
-def on_head(
-    loss: Callable[..., Any],
-    axes: Axes | None,
-    hidden: Any,
-    head: Any,
-    per_token: Arguments,
-    *,
-    teacher_head: Any = None,
-    needs_whole_logits: bool = False,
-    check_values: Callable[[int], None] = lambda _: None,
-    **options: Any,
-) -> Any:
-    """Returns `loss(shard, hidden, head, **per_token, **options)`.
-
-    The head that `loss` gets has all its features, and is split along `shard.vocab` alone.
-
-    Args:
-        loss: Returns the same on each device, but for per-token arrays.
-        axes: As the caller gave it.
-        hidden: The same.
-        head: The same.
-        per_token: The arguments that start with the token axes.
-        teacher_head: If given, `loss` gets it too, with the same columns as `head` on each device.
-        needs_whole_logits: Whether to gather the head along its vocabulary too.
-        check_values: Gets the whole vocabulary's size, once `loss` has checked the shapes.
-        **options: The other arguments.
-    """
-    hidden, heads = checks.float_array("hidden", hidden), {"head": as_head(head)}
-    if teacher_head is not None:
-        heads["teacher_head"] = as_head(teacher_head)
-    placement = Placement.of(axes, (hidden, heads, per_token), heads["head"].axes)
-    if placement.mesh.empty:
-        result = loss(Shard(), hidden=hidden, **heads, **per_token, **options)
-        check_values(heads["head"].vocab_size)
-        return result
-
-    per_token = as_arrays({"hidden": hidden, **per_token})
-    unknown = placement.guess("a loss splits its tokens along them all, and gathers the head")
-    tokens = TokenSplit.of(placement, per_token, hidden.shape[:-1]).spread(unknown)
-    own = _HeadSplit.of(placement, heads["head"], tokens.names)
-    vocab_size = vocabulary_of(heads["head"], among(own.vocab, placement.mesh.manual_axes)).size
-    if needs_whole_logits:
-        tokens, own = tokens.spread(own.parallel), own.whole()
-    splits = {"head": own.checked(placement)}
-    columns = _columns(heads["head"]) + -_columns(heads["head"]) % placement.devices(own.vocab)
-    heads["head"] = own.resized(placement, heads["head"], columns)
-    if teacher_head is not None:
-        splits["teacher_head"] = other = own.for_teacher(placement, heads["teacher_head"])
-        if without(own.parallel, placement.mesh.manual_axes):
-            heads["teacher_head"] = other.resized(placement, heads["teacher_head"], columns)
-
-    def local(per_token: Arguments, options: Arguments, heads: dict[str, Head]) -> Any:
-        parallel = among(own.parallel, varying.axes_of(heads["head"].kernel))
-        rows = {"head": per_token["hidden"], "teacher_head": per_token.get("teacher")}
-        heads = {name: splits[name].gather(head, rows[name]) for name, head in heads.items()}
-        return loss(tokens.shard(per_token, parallel), **heads, **per_token, **options)
-
-    tokens.check_common(own.parallel, per_token, but=("hidden", "teacher"))
-    dims = [each for name in sorted(heads) for each in splits[name].dims(heads[name])]
-    result = tokens.run(local, per_token, options, (heads, dims))
-    check_values(vocab_size)
-    return result
+from fusedjax.parallel._tokens import Arguments, TokenSplit
 
 
 class _HeadSplit(NamedTuple):
@@ -90,13 +35,13 @@ class _HeadSplit(NamedTuple):
         features: Those of its features, which are gathered.
     """
 
-    vocab: Names
-    parallel: Names
-    features: Names
+    vocab: Names = ()
+    parallel: Names = ()
+    features: Names = ()
 
     @classmethod
     def of(cls, placement: Placement, head: Head, tokens: Names) -> Self:
-        typed, axis = typed_dims(head.kernel), _vocab_axis(head)
+        typed, axis = typed_dims(head.kernel), vocab_axis(head)
         vocab, features = (
             placement.split(f"the head's `{role}`", typed[at], placement.role(role), head.kernel)
             for role, at in (("vocab", axis), ("features", 1 - axis))
@@ -104,9 +49,6 @@ class _HeadSplit(NamedTuple):
         size, fix = head.kernel.shape[1 - axis], "Split its vocabulary instead."
         placement.check_divides("The head's features", size, features, fix)
         return cls(vocab, without(vocab, tokens), features)
-
-    def whole(self) -> Self:
-        return self._replace(parallel=())
 
     def checked(self, placement: Placement) -> Self:
         """Puts the gathered axes last, so that each device ends up with one run of columns."""
@@ -142,17 +84,13 @@ class _HeadSplit(NamedTuple):
         if columns == _columns(head):
             return head
         dims = self.dims(head)
-        kernel = placement.resize(head.kernel, _vocab_axis(head), columns, dims[0])
+        kernel = placement.resize(head.kernel, vocab_axis(head), columns, dims[0])
         bias = None if head.bias is None else placement.resize(head.bias, 0, columns, dims[1])
         return with_weights(head, kernel, bias, min(head.vocab_size, columns))
 
     def gather(self, head: Head, hidden: Any) -> Head:
         """Gathers an FSDP head. Its gradient is then a reduce-scatter."""
-        present, tokens, axis = (
-            varying.axes_of(head.kernel),
-            varying.axes_of(hidden),
-            _vocab_axis(head),
-        )
+        present, tokens = varying.axes_of(head.kernel), varying.axes_of(hidden)
         vocab = among(without(self.vocab, self.parallel), present)
         features = among(self.features, present)
         if not (vocab or features):
@@ -165,6 +103,7 @@ class _HeadSplit(NamedTuple):
 
         # Typed first, so that a sum over replicas comes after the reduce-scatter, and is smaller.
         kernel, bias = varying.along(tokens, (head.kernel, head.bias))
+        axis = vocab_axis(head)
         is_narrower = kernel.dtype == jnp.float32 and hidden.dtype.itemsize == 2
         kernel = _gather_narrow(
             lambda each: gather(gather(each, vocab, axis), features, 1 - axis),
@@ -173,6 +112,88 @@ class _HeadSplit(NamedTuple):
         )
         bias = None if bias is None else gather(varying.along(frozenset(vocab), bias), vocab, 0)
         return with_weights(head, kernel, bias)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadCall:
+    """The arguments that all losses on a head share. A loss's body gets one device's part."""
+
+    hidden: jax.Array
+    head: Head
+    chunk_size: int | None = dataclasses.field(default=None, metadata={"static": True})
+    implementation: Implementation = dataclasses.field(default=None, metadata={"static": True})
+    split: _HeadSplit = dataclasses.field(default=_HeadSplit(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, hidden: Any, head: Any, chunk_size: Any, implementation: Implementation) -> Self:
+        size = checks.positive_size("chunk_size", chunk_size)
+        return cls(checks.float_array("hidden", hidden), as_head(head), size, implementation)
+
+    def vocab_size(self, axes: Axes | None) -> int:
+        """Counts the tokens of all the shards, if the caller's `shard_map` splits the head."""
+        named = (axes or self.head.axes or Axes()).vocab
+        return vocabulary_of(self.head, among(named, varying.axes_of(self.head.kernel))).size
+
+    def gathered(self) -> Self:
+        """Returns the call with all its head's features, and only `split.parallel` still split."""
+        parallel = among(self.split.parallel, varying.axes_of(self.head.kernel))
+        head = self.split.gather(self.head, self.hidden)
+        return dataclasses.replace(self, head=head, split=_HeadSplit(parallel, parallel))
+
+    def inputs(self, temperature: Scalar = 1.0) -> tuple[TokenLayout, jax.Array, Projection]:
+        """Returns `head_inputs` of the gathered head."""
+        own = self.gathered()
+        return head_inputs(own.hidden, own.head, temperature, own.split.parallel)
+
+
+def on_head(
+    loss: Callable[..., Any],
+    axes: Axes | None,
+    call: HeadCall,
+    per_token: Arguments,
+    *,
+    teacher: HeadCall | None = None,
+    needs_whole_logits: bool = False,
+    **options: Any,
+) -> Any:
+    """Returns `loss(shard, call, **per_token, **options)`, run on each device.
+
+    A `teacher` reaches `loss` too, with the same columns as `call`. If `per_token` has `labels` and
+    `where`, their values are checked once `loss` has checked their shapes.
+    """
+    calls = {"call": call} if teacher is None else {"call": call, "teacher": teacher}
+    placement = Placement.of(axes, (calls, per_token), call.head.axes)
+    vocab_size = call.vocab_size(axes)
+    if placement.mesh.empty:
+        result = loss(Shard(), **calls, **per_token, **options)
+    else:
+        rows = {"hidden": call.hidden} | ({} if teacher is None else {"teacher": teacher.hidden})
+        unknown = placement.guess("a loss splits its tokens along them all, and gathers the head")
+        tokens = TokenSplit.of(placement, per_token, **rows).spread(unknown)
+        own = _HeadSplit.of(placement, call.head, tokens.names)
+        if needs_whole_logits:
+            tokens, own = tokens.spread(own.parallel), own._replace(parallel=())
+        columns = _columns(call.head) + -_columns(call.head) % placement.devices(own.vocab)
+        split, head = own.checked(placement), own.resized(placement, call.head, columns)
+        parts = {"call": _part(tokens, call, head, split)}
+        if teacher is not None:
+            split, head = own.for_teacher(placement, teacher.head), teacher.head
+            if without(own.parallel, placement.mesh.manual_axes):
+                head = split.resized(placement, head, columns)
+            parts["teacher"] = _part(tokens, teacher, head, split)
+        tokens.check_common(own.parallel, but="teacher")
+        result = tokens.run(loss, options, **parts)
+    if "labels" in per_token and "where" in per_token:
+        concrete.check_labels(per_token["labels"], per_token["where"], vocab_size)
+    return result
+
+
+def _part(
+    tokens: TokenSplit, call: HeadCall, head: Head, split: _HeadSplit
+) -> tuple[HeadCall, list[Dims]]:
+    dims = [tokens.dims_of(call.hidden), *split.dims(head)]
+    return dataclasses.replace(call, head=head, split=split), dims
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -186,9 +207,5 @@ def _gather_narrow_jvp(gather: Any, dtype: DTypeLike, primals: Any, tangents: An
     return _gather_narrow(gather, dtype, *primals), gather(*tangents)
 
 
-def _vocab_axis(head: Head) -> int:
-    return 0 if head.is_tied else 1
-
-
 def _columns(head: Head) -> int:
-    return head.kernel.shape[_vocab_axis(head)]
+    return head.kernel.shape[vocab_axis(head)]

@@ -1,13 +1,12 @@
 """Cross-entropy, from logits or straight from the hidden states. One formula serves both."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._base import checks, concrete, tokens
+from fusedjax._base import checks, tokens
 from fusedjax._base.axes import Axes
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
@@ -15,9 +14,9 @@ from fusedjax._base.shard import Shard
 from fusedjax._base.tokens import TokenLayout
 from fusedjax._runtime.implementation import Implementation, choose
 from fusedjax.losses import _reduction as reductions
-from fusedjax.losses._inputs import head_inputs, with_arrays
-from fusedjax.losses._reduction import Reduction
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._inputs import with_arrays
+from fusedjax.losses._reduction import Reducer, Reduction
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head.formula import FormulaLoss
 from fusedjax.ops.lm_head.one_pass import Outcome
@@ -69,8 +68,7 @@ def cross_entropy(
         axes,
         {"logits": logits},
         {"labels": labels, "where": where, "weights": weights},
-        reduction=reduction,
-        denominator=reductions.check(reduction, denominator),
+        reducer=Reducer(reduction, denominator).checked(),
         terms=_Terms.of(label_smoothing, z_loss),
         softcap=None if softcap is None else checks.positive("softcap", softcap),
         implementation=implementation,
@@ -98,6 +96,7 @@ def linear_cross_entropy(
     weights' in float32 until the backward pass. So put `jax.grad` inside a scan over
     micro-batches, and this loss outside `jax.checkpoint`. `"none"` takes four matmuls.
     Pass a batch as leading axes. Under `jax.vmap`, the weights get one gradient for each example.
+    The arguments that are not listed here are those of `cross_entropy`.
 
     Args:
         hidden: Final hidden states, `[..., features]`. The matmuls run in their dtype.
@@ -106,14 +105,7 @@ def linear_cross_entropy(
             not count, and one past the vocabulary is an error, or gives NaN if it is traced.
         where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no
             gradient. Such tokens are packed together and skipped, a chunk at a time.
-        weights: `[...]`. They multiply the losses, get no gradient, and their sum divides a mean.
-        reduction: `"mean"`, `"sum"` or `"none"`. A mean over no tokens is 0.
-        denominator: Replaces the mean's divisor, so that micro-batches add up to the whole batch.
-        label_smoothing: The share of the target that is spread evenly over the vocabulary.
-        z_loss: The weight of an added `logsumexp(logits) ** 2`.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
         A scalar, or `[...]` for `"none"`, in float32 unless an input is float64.
@@ -123,19 +115,10 @@ def linear_cross_entropy(
         >>> round(float(linear_cross_entropy(hidden, kernel, jnp.array([0, 1, -100]))), 3)
         0.693
     """
-    return on_head(
-        of_hidden,
-        axes,
-        hidden,
-        head,
-        {"labels": labels, "where": where, "weights": weights},
-        check_values=functools.partial(concrete.check_labels, labels, where),
-        reduction=reduction,
-        denominator=reductions.check(reduction, denominator),
-        terms=_Terms.of(label_smoothing, z_loss),
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
-    )
+    reducer, terms = Reducer(reduction, denominator).checked(), _Terms.of(label_smoothing, z_loss)
+    call = HeadCall.of(hidden, head, chunk_size, implementation)
+    per_token = {"labels": labels, "where": where, "weights": weights}
+    return on_head(of_hidden, axes, call, per_token, reducer=reducer, terms=terms)
 
 
 class _Terms(NamedTuple):
@@ -160,8 +143,7 @@ def _of_logits(
     labels: Any,
     where: Any,
     weights: Any,
-    reduction: Reduction,
-    denominator: Scalar | None,
+    reducer: Reducer,
     terms: _Terms,
     softcap: Scalar | None,
     implementation: Implementation,
@@ -172,36 +154,32 @@ def _of_logits(
     transform = Transform.of(1.0, softcap, 1.0, wide)
     statistics = logits_statistics(choice, terms.needs, vocab, rows, flat_labels, transform)
     losses = _formula(statistics, with_arrays(terms, wide)) * flat_weights
-    if reduction == "none":
+    if reducer.reduction == "none":
         return layout.unflatten(losses)
-    return reductions.finish(shard, losses, flat_weights, reduction, denominator)
+    return reducer.finish(shard, losses, flat_weights)
 
 
 def of_hidden(
     shard: Shard,
-    hidden: jax.Array,
-    head: Head,
+    call: HeadCall,
     labels: Any,
     where: Any,
-    denominator: Scalar | None,
-    chunk_size: int | None,
-    implementation: Implementation,
-    weights: Any = None,
-    reduction: Reduction = "mean",
-    terms: _Terms | None = None,
+    weights: Any,
+    reducer: Reducer,
+    terms: _Terms | None,
 ) -> jax.Array:
     """Returns `linear_cross_entropy`, given one shard of its arrays and its checked options."""
-    layout, rows, projection = head_inputs(hidden, head, vocab_axes=shard.vocab)
+    layout, rows, projection = call.inputs()
     flat_labels = layout.labels(labels, where, projection.vocab.size)
-    wide, choice = wide_dtype(rows.dtype), choose(implementation, rows.dtype)
+    wide, choice = wide_dtype(rows.dtype), choose(call.implementation, rows.dtype)
     terms = with_arrays(terms or _Terms(), wide)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
-    loss = FormulaLoss(_chunk_formula, terms.needs, chunk_size)
+    loss = FormulaLoss(_chunk_formula, terms.needs, call.chunk_size)
     arguments = choice, rows, projection, flat_labels
-    if reduction == "none":
+    if reducer.reduction == "none":
         return layout.unflatten(_formula(loss.statistics(*arguments), terms) * flat_weights)
     total, _ = loss.total(*arguments, flat_weights, counted=flat_labels >= 0, shared=terms)
-    return reductions.finish(shard, total, flat_weights, reduction, denominator)
+    return reducer.finish(shard, total, flat_weights)
 
 
 def _formula(statistics: Statistics, terms: _Terms) -> jax.Array:

@@ -159,6 +159,11 @@ def with_weights(head: Head, kernel: jax.Array, bias: jax.Array | None, size: in
     return changed
 
 
+def vocab_axis(head: Head) -> int:
+    """Returns the axis of the weights that the tokens lie along."""
+    return 0 if head.is_tied else 1
+
+
 def vocabulary_of(head: Head, axes: Names) -> Vocabulary:
     """Returns the columns of a head that is one of the shards along `axes`."""
     head._check_shapes(jax.lax.axis_size(axes))
@@ -167,7 +172,7 @@ def vocabulary_of(head: Head, axes: Names) -> Vocabulary:
 
 def check_fit(head: Head, hidden: jax.Array) -> None:
     """Checks that `head` has the features of `hidden`."""
-    if hidden.ndim == 0 or hidden.shape[-1] != head.kernel.shape[1 if head.is_tied else 0]:
+    if hidden.ndim == 0 or hidden.shape[-1] != head.kernel.shape[1 - vocab_axis(head)]:
         layout, fix = (
             ("[vocab, features]", "If this is a [features, vocab] kernel, pass `Head(kernel)`.")
             if head.is_tied

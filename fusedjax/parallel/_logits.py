@@ -1,5 +1,6 @@
 """Runs a loss on each device's part of some logits."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from fusedjax._base import checks, concrete, shard, varying
 from fusedjax._base.axes import Axes, among, without
 from fusedjax._base.shard import Shard
 from fusedjax.parallel._placement import Placement, typed_dims
-from fusedjax.parallel._tokens import Arguments, TokenSplit, as_arrays
+from fusedjax.parallel._tokens import Arguments, TokenSplit
 
 
 def on_logits(
@@ -34,8 +35,7 @@ def on_logits(
         concrete.check_labels(labels, where, first.shape[-1])
         return result
 
-    per_token = as_arrays(per_token)
-    tokens = TokenSplit.of(placement, logits | per_token, first.shape[:-1])
+    tokens = TokenSplit.of(placement, per_token, **logits)
     tokens = tokens.spread(placement.guess("a loss splits its logits' tokens along them all"))
     given, typed = (
         without(each, tokens.names) for each in (placement.role("vocab"), typed_dims(first)[-1])
@@ -45,7 +45,7 @@ def on_logits(
         tokens, vocab = tokens.spread(vocab), among(vocab, placement.mesh.manual_axes)
     columns = first.shape[-1]
     placement.check_divides("The logits' vocabulary", columns, vocab, "Pad it with `-inf`.")
-    tokens.check_common(vocab, per_token)
+    tokens.check_common(vocab)
     dims = {name: (*tokens.dims_of(each)[:-1], vocab) for name, each in logits.items()}
     if without(vocab, placement.mesh.manual_axes):
         logits = {
@@ -53,7 +53,7 @@ def on_logits(
             for name, each in logits.items()
         }
 
-    def local(per_token: Arguments, options: Arguments, logits: dict[str, jax.Array]) -> Any:
+    def gathering(own: Shard, logits: dict[str, jax.Array], **rest: Any) -> Any:
         split = {name: among(vocab, varying.axes_of(each)) for name, each in logits.items()}
         if needs_whole_logits:
             logits = {
@@ -61,9 +61,9 @@ def on_logits(
                 for name, each in logits.items()
             }
         parallel = () if needs_whole_logits else split["logits"]
-        return loss(tokens.shard(logits | per_token, parallel), **logits, **per_token, **options)
+        return loss(dataclasses.replace(own, vocab=parallel), **logits, **rest)
 
-    result = tokens.run(local, per_token, options, (logits, [dims[name] for name in sorted(dims)]))
+    result = tokens.run(gathering, options, logits=(logits, [dims[name] for name in sorted(dims)]))
     shards = jax.lax.axis_size(among(vocab, placement.mesh.manual_axes))
     concrete.check_labels(labels, where, columns * shards)
     return result

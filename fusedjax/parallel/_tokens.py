@@ -25,13 +25,7 @@ def on_tokens(
     placement = Placement.of(axes, list(per_token.values()))
     if placement.mesh.empty:
         return loss(Shard(), **per_token, **options)
-    per_token = as_arrays(per_token)
-    split = TokenSplit.of(placement, per_token, _leaves(per_token)[0].shape)
-
-    def local(per_token: Arguments, options: Arguments) -> Any:
-        return loss(split.shard(per_token), **per_token, **options)
-
-    return split.run(local, per_token, options)
+    return TokenSplit.of(placement, per_token).run(loss, options)
 
 
 def check_varies(what: str, axes: Axes | None, arrays: Any, *roles: str) -> None:
@@ -50,43 +44,35 @@ def check_varies(what: str, axes: Axes | None, arrays: Any, *roles: str) -> None
         )
 
 
-def as_arrays(per_token: Arguments) -> Arguments:
-    """Converts each argument, or each field of one that is a dataclass."""
-
-    def convert(path: Any, value: Any) -> jax.Array:
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        is_ids = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
-        return (checks.integer_array if is_ids else checks.as_array)(name, value)
-
-    def is_leaf(value: Any) -> bool:
-        return not (value is None or isinstance(value, dict) or dataclasses.is_dataclass(value))
-
-    converted = jax.tree_util.tree_map_with_path(convert, per_token, is_leaf=is_leaf)
-    return {name: converted[name] for name in per_token}
-
-
 @dataclasses.dataclass(frozen=True)
 class TokenSplit:
-    """The mesh axes that split each token axis of a call. A lone token is given one axis.
+    """A call's per-token arguments, and the mesh axes that split each of their token axes.
 
     Attributes:
-        dims: The split that the loss works on.
+        dims: The split that the loss works on. A lone token is given one axis.
         given: The caller's, which per-token results keep.
     """
 
     placement: Placement
+    per_token: Arguments
     shape: tuple[int, ...]
     dims: Dims
     given: Dims
 
     @classmethod
-    def of(cls, placement: Placement, per_token: Arguments, shape: tuple[int, ...]) -> Self:
-        """Reads the split from `axes`, and from the type of the first array that has one."""
-        dims = placement.read(_leaves(per_token), placement.token_roles(len(shape)))
+    def of(cls, placement: Placement, per_token: Arguments, **rows: jax.Array) -> Self:
+        """Reads the split from `axes`, and from the type of the first array that has one.
+
+        `rows`, such as hidden states or logits, have one axis after the tokens', and come first.
+        """
+        per_token = _as_arrays(per_token)
+        name, arrays = next(iter(rows | per_token)), _leaves(rows | per_token)
+        shape = arrays[0].shape[:-1] if rows else arrays[0].shape
+        dims = placement.read(arrays, placement.token_roles(len(shape)))
         for axis, (size, names) in enumerate(zip(shape or (1,), dims, strict=True)):
-            what = f"Axis {axis} of `{next(iter(per_token))}`"
+            what = f"Axis {axis} of `{name}`"
             placement.check_divides(what, size, names, "Pad it with tokens that do not count.")
-        return cls(placement, shape, dims, dims)
+        return cls(placement, per_token, shape, dims, dims)
 
     @property
     def names(self) -> Names:
@@ -103,41 +89,37 @@ class TokenSplit:
         leading = tuple(names if size == full else () for size, full, names in sizes)
         return leading + ((),) * (array.ndim - len(leading))
 
-    def check_common(self, vocab: Names, per_token: Arguments, but: tuple[str, ...] = ()) -> None:
+    def check_common(self, vocab: Names, but: str = "") -> None:
         """Checks that the shards of a vocabulary have the same tokens."""
-        for name, value in per_token.items():
-            if name not in but and (names := among(vocab, varying.axes_of(value))):
+        for name, value in self.per_token.items():
+            if name != but and (names := among(vocab, varying.axes_of(value))):
                 raise ValueError(
                     f"`{name}` must be the same on all shards of the vocabulary. It differs along "
                     f"{names}. If that axis splits the tokens too, also name it in `batch` or "
                     '`sequence`. If you gathered them, use `all_gather(..., to="invarying")`.'
                 )
 
-    def shard(self, per_token: Any, vocab: Names = ()) -> Shard:
-        """Returns the shard that these arrays are, inside whatever `shard_map` there is."""
-        axes = varying.axes_of(_leaves(per_token))
-        return Shard(tuple(among(names, axes) for names in self.dims), vocab)
-
     def run(
-        self,
-        function: Callable[..., Any],
-        per_token: Arguments,
-        options: Arguments,
-        *others: tuple[Any, list[Dims]],
+        self, loss: Callable[..., Any], options: Arguments, **others: tuple[Any, list[Dims]]
     ) -> Any:
-        """Returns `function(per_token, options, *others)`, run on each device.
+        """Returns `loss(shard, **others, **per_token, **options)`, run on each device.
 
         Args:
-            function: Each array that it returns is a scalar, or starts with the token axes.
-            per_token: Arrays.
+            loss: Each array that it returns is a scalar, or starts with the token axes.
             options: Any arrays among them reach each device whole.
-            *others: Pairs of a pytree and the split of each of its leaves.
+            **others: Pairs of a pytree and the split of each of its leaves.
         """
-        arguments = (per_token, options, *(tree for tree, _ in others))
+
+        def function(trees: list[Any], per_token: Arguments, options: Arguments) -> Any:
+            axes = varying.axes_of((trees, per_token))
+            shard = Shard(tuple(among(names, axes) for names in self.dims))
+            return loss(shard, **dict(zip(others, trees, strict=True)), **per_token, **options)
+
+        arguments = ([tree for tree, _ in others.values()], self.per_token, options)
         leaves, structure = jax.tree.flatten(arguments)
-        dims = [self.dims_of(each) for each in jax.tree.leaves(per_token)]
+        dims = [each for _, split in others.values() for each in split]
+        dims += [self.dims_of(each) for each in jax.tree.leaves(self.per_token)]
         dims += [()] * len(jax.tree.leaves(options))
-        dims += [each for _, split in others for each in split]
         self.placement.check_reach("a loss", *dims)
         if not self.placement.opens(*dims):
             return function(*arguments)
@@ -170,9 +152,24 @@ class TokenSplit:
         return jax.tree.unflatten(structure, arrays)
 
 
-def _leaves(per_token: Any) -> list[jax.Array]:
+def _as_arrays(per_token: Arguments) -> Arguments:
+    """Converts each argument, or each field of one that is a dataclass."""
+
+    def convert(path: Any, value: Any) -> jax.Array:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        is_ids = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+        return (checks.integer_array if is_ids else checks.as_array)(name, value)
+
+    def is_leaf(value: Any) -> bool:
+        return not (value is None or isinstance(value, dict) or dataclasses.is_dataclass(value))
+
+    converted = jax.tree_util.tree_map_with_path(convert, per_token, is_leaf=is_leaf)
+    return {name: converted[name] for name in per_token}
+
+
+def _leaves(per_token: Arguments) -> list[jax.Array]:
     # A dictionary's leaves would come in the order of their keys.
-    return jax.tree.leaves(list(per_token.values()) if isinstance(per_token, dict) else per_token)
+    return jax.tree.leaves(list(per_token.values()))
 
 
 def _places_of_arrays(leaves: list[Any]) -> list[int]:

@@ -1,7 +1,6 @@
 """Distillation losses, from logits or straight from the hidden states."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -18,9 +17,9 @@ from fusedjax._base.tokens import TokenLayout
 from fusedjax._runtime.implementation import UNFUSED_MATMUL, Implementation, choose
 from fusedjax.losses import _reduction as reductions
 from fusedjax.losses import cross_entropy
-from fusedjax.losses._inputs import head_inputs, with_arrays
-from fusedjax.losses._reduction import Metrics
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._inputs import with_arrays
+from fusedjax.losses._reduction import Metrics, Reducer
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.distillation import chunk
 from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
@@ -107,7 +106,7 @@ def distillation_loss(
         needs_whole_logits=formulas.needs_whole_logits(objective, teacher_logits),
         shared_size=shared_size,
         objective=objective,
-        denominator=reductions.check("mean", denominator),
+        reducer=Reducer("mean", denominator).checked(),
         implementation=implementation,
     )
     _check_normalised(teacher_logits, labels, where)
@@ -131,21 +130,16 @@ def linear_distillation_loss(
 
     It takes cross-entropy's three matmuls and one of the teacher's, and keeps the weights' gradient
     in float32. Cosine, your own divergence and a `TopKTeacher` are differentiated by JAX, as in
-    `linear_loss`, which is slower. Call those under `jax.jit`.
+    `linear_loss`, which is slower. Call those under `jax.jit`. The arguments that are not listed
+    here are those of `distillation_loss`.
 
     Args:
         hidden: The student's final hidden states, `[..., features]`.
         head: Its output projection: a `Head`, or its `[features, vocab]` weights.
         teacher: A `Teacher`, whose features and vocabulary may differ, or a `TopKTeacher`.
-        labels: Token ids, `[...]`, already shifted, or `None` if there is no hard term. A token
-            with a negative id counts in neither term, and an id past the vocabulary is an error, or
-            gives NaN if it is traced.
-        objective: Such as `objectives.jsd()`.
+        labels: As in `distillation_loss`, and already shifted.
         where: Booleans or 0/1, `[...]`. Tokens that do not count are skipped.
-        denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
         The loss and metrics, as `distillation_loss` gives them.
@@ -162,24 +156,22 @@ def linear_distillation_loss(
     example = "a `Teacher(hidden, head)` or a `TopKTeacher`"
     checks.instance("teacher", teacher, (Teacher, TopKTeacher), example)
     objective = _checked(objective, labels)
-    rows: Any = teacher
-    teacher_head = None
+    per_token: dict[str, Any] = {"labels": labels, "where": where}
+    other = None
     if isinstance(teacher, Teacher):
         rows = checks.float_array("teacher.hidden", teacher.hidden)
-        teacher_head = as_head(teacher.head)
+        other = HeadCall(rows, as_head(teacher.head))
+    else:
+        per_token["teacher"] = teacher
     result = on_head(
         _of_hidden,
         axes,
-        hidden,
-        head,
-        {"labels": labels, "where": where, "teacher": rows},
-        teacher_head=teacher_head,
-        check_values=functools.partial(concrete.check_labels, labels, where),
+        HeadCall.of(hidden, head, chunk_size, implementation),
+        per_token,
+        teacher=other,
         needs_whole_logits=formulas.needs_whole_logits(objective, teacher),
         objective=objective,
-        denominator=reductions.check("mean", denominator),
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
+        reducer=Reducer("mean", denominator).checked(),
     )
     _check_normalised(teacher, labels, where)
     return result
@@ -193,7 +185,7 @@ def _of_logits(
     where: Any,
     shared_size: int | None,
     objective: DistillationObjective,
-    denominator: Scalar | None,
+    reducer: Reducer,
     implementation: Implementation,
 ) -> tuple[jax.Array, Metrics]:
     """`shared_size` is the teacher's vocabulary, if that was the smaller before any padding."""
@@ -220,50 +212,45 @@ def _of_logits(
             objective.divergence, choice, shared, rows, teacher, counted, _gain(objective, wide)
         )
     losses, _ = formulas.combine(with_arrays(objective, wide), terms)
-    return _means(shard, losses.sum(), terms, flat_labels, vocab.size, denominator)
+    return _means(shard, losses.sum(), terms, flat_labels, vocab.size, reducer)
 
 
 def _of_hidden(
     shard: Shard,
-    hidden: jax.Array,
-    head: Head,
+    call: HeadCall,
     labels: Any,
     where: Any,
-    teacher: jax.Array | TopKTeacher,
+    teacher: HeadCall | TopKTeacher,
     objective: DistillationObjective,
-    denominator: Scalar | None,
-    chunk_size: int | None,
-    implementation: Implementation,
-    teacher_head: Head | None = None,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     has_hard, target = objective.hard_weight is not None, None
+    call, layout = call.gathered(), TokenLayout.of("hidden", call.hidden)
     teacher_rows: Any
     if isinstance(teacher, TopKTeacher):
-        teacher_rows = _top_k_rows(teacher, TokenLayout.of("hidden", hidden), objective)
+        teacher_rows = _top_k_rows(teacher, layout, objective)
     else:
-        assert teacher_head is not None
-        _teacher_rows("teacher.hidden", teacher, TokenLayout.of("hidden", hidden), 0)
-        inputs = head_inputs(teacher, teacher_head, objective.temperature, shard.vocab)[1:]
-        teacher_rows, target = jax.lax.stop_gradient(inputs)
-        hidden = hidden.astype(jnp.float64) if teacher_rows.dtype == jnp.float64 else hidden
-    temperature = 1.0 if has_hard else objective.temperature
-    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+        _teacher_rows("teacher.hidden", teacher.hidden, layout, 0)
+        teacher_rows, target = jax.lax.stop_gradient(teacher.inputs(objective.temperature)[1:])
+        if teacher_rows.dtype == jnp.float64:
+            call = dataclasses.replace(call, hidden=call.hidden.astype(jnp.float64))
+    _, rows, projection = call.inputs(1.0 if has_hard else objective.temperature)
     vocab = projection.vocab
     labels = _or_zeros(labels, layout.shape)
     flat_labels = layout.labels(labels, where, vocab.size)
     wide, counted = wide_dtype(rows.dtype), flat_labels >= 0
 
     if objective.soft_weight is None:
-        options = (denominator, chunk_size, implementation)
-        terms = {"hard_loss": cross_entropy.of_hidden(shard, hidden, head, labels, where, *options)}
+        hard_loss = cross_entropy.of_hidden(shard, call, labels, where, None, reducer, None)
+        terms = {"hard_loss": hard_loss}
         loss, _ = formulas.combine(with_arrays(objective, wide), terms)
         return loss, jax.lax.stop_gradient(terms)
 
     divergence = objective.divergence if target is not None else None
     if isinstance(divergence, Divergence):
-        choice = choose(implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
+        choice = choose(call.implementation, jnp.promote_types(rows.dtype, teacher_rows.dtype))
     else:
-        choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
+        choice = choose(call.implementation, rows.dtype, UNFUSED_MATMUL)
     if target is not None:
         _check_same_split(vocab, target.weight, target.vocab.width)
         target = target.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)
@@ -276,7 +263,7 @@ def _of_hidden(
     operands, counted = one_pass.alike(operands, counted)
 
     if isinstance(divergence, Divergence):
-        loop = one_pass.LoopOptions(chunk.DivergenceLoss(divergence, chunk_size), choice)
+        loop = one_pass.LoopOptions(chunk.DivergenceLoss(divergence, call.chunk_size), choice)
         total, terms = one_pass.total_loss(loop, operands, counted, counted.astype(wide))
     else:
 
@@ -285,8 +272,8 @@ def _of_hidden(
             return chunk.of_logits(choice, vocab, logits, extras)
 
         own = operands._replace(extras=operands.extras._replace(shared=()))
-        total, terms = traced.run(of_logits, own, counted, choice, chunk_size, is_summed=True)
-    return _means(shard, total, terms, flat_labels, vocab.size, denominator)
+        total, terms = traced.run(of_logits, own, counted, choice, call.chunk_size, is_summed=True)
+    return _means(shard, total, terms, flat_labels, vocab.size, reducer)
 
 
 def _check_same_split(vocab: Vocabulary, teacher: jax.Array, width: int) -> None:
@@ -385,17 +372,13 @@ def _check_normalised(teacher: Any, labels: Any, where: Any) -> None:
 
 
 def _means(
-    shard: Shard,
-    total: jax.Array,
-    terms: Metrics,
-    labels: jax.Array,
-    vocab_size: int,
-    denominator: Scalar | None,
+    shard: Shard, total: jax.Array, terms: Metrics, labels: jax.Array, size: int, reducer: Reducer
 ) -> tuple[jax.Array, Metrics]:
-    divisor = shard.sum(labels >= 0) if denominator is None else denominator
+    """`size` is the vocabulary's."""
+    divisor = shard.sum(labels >= 0) if reducer.denominator is None else reducer.denominator
     metrics = {
         name: reductions.divide(shard.sum(values), divisor) for name, values in terms.items()
     }
     # With no hard term, nothing else would notice such a label.
-    total *= jnp.where((labels >= vocab_size).any(), jnp.nan, 1).astype(total.dtype)
+    total *= jnp.where((labels >= size).any(), jnp.nan, 1).astype(total.dtype)
     return reductions.divide(shard.sum(total), divisor), jax.lax.stop_gradient(metrics)

@@ -17,8 +17,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import UNFUSED_MATMUL, Choice, Implementation, choose
-from fusedjax.losses._inputs import head_inputs
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.distillation.buckets import unlisted_logsumexp
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head.backends import backend_for
@@ -87,16 +86,14 @@ def linear_top_k(
 ) -> TopKTeacher:
     """Returns a head's `k` likeliest tokens at each position, without ever holding all its logits.
 
+    `hidden` and `head` are the teacher's. The arguments that are not listed here are those of
+    `linear_cross_entropy`.
+
     Args:
-        hidden: The teacher's final hidden states, `[..., features]`.
-        head: Its output projection: a `Head`, or its `[features, vocab]` weights.
         k: How many tokens to keep.
         temperature: Divides the logits. Give the one that you will distil at.
         where: Booleans or 0/1, `[...]`. Other positions are skipped, and their ids are -1.
-        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
-            which is XLA.
+        implementation: What computes the logits, as in `linear_loss`.
 
     Returns:
         Log-probabilities and ids, each `[..., k]` with the likeliest first, and the
@@ -107,40 +104,22 @@ def linear_top_k(
         [[1, 2]]
     """
     temperature = checks.positive("temperature", temperature)
-    teacher = on_head(
-        _of_hidden,
-        axes,
-        hidden,
-        head,
-        {"where": where},
-        k=k,
-        temperature=temperature,
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
-    )
+    call = HeadCall.of(hidden, head, chunk_size, implementation)
+    teacher = on_head(_of_hidden, axes, call, {"where": where}, k=k, temperature=temperature)
     return dataclasses.replace(teacher, temperature=temperature)
 
 
-def _of_hidden(
-    shard: Shard,
-    hidden: jax.Array,
-    head: Head,
-    where: Any,
-    k: int,
-    temperature: Scalar,
-    chunk_size: int | None,
-    implementation: Implementation,
-) -> TopKTeacher:
-    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+def _of_hidden(_: Shard, call: HeadCall, where: Any, k: int, temperature: Scalar) -> TopKTeacher:
+    layout, rows, projection = call.inputs(temperature)
     vocab = projection.vocab
     if k is None or (checks.positive_size("k", k) or 0) > vocab.size:
         raise ValueError(
             f"`k` must be from 1 to the vocabulary's {vocab.size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
-    choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
+    choice = choose(call.implementation, rows.dtype, UNFUSED_MATMUL)
     own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
-    rows = _top_k(choice, int(k), chunk_size, *own, counted)
+    rows = _top_k(choice, int(k), call.chunk_size, *own, counted)
     log_probs, indices, tail = map(layout.unflatten, rows)
     return TopKTeacher(log_probs, indices, tail_log_prob=tail, vocab_size=vocab.size)
 

@@ -1,6 +1,5 @@
 """Policy losses, from log-probabilities or straight from the hidden states."""
 
-import functools
 from typing import Any
 
 import jax
@@ -14,9 +13,9 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.implementation import Implementation, check_name, choose
 from fusedjax.losses import _reduction as reductions
-from fusedjax.losses._inputs import head_inputs, with_arrays
-from fusedjax.losses._reduction import Counts, Metrics, Reduction
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._inputs import with_arrays
+from fusedjax.losses._reduction import Counts, Metrics, Reducer, Reduction
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.head import Head
 from fusedjax.losses.policy import objective as formulas
 from fusedjax.losses.policy import value_checks
@@ -67,18 +66,13 @@ def policy_loss(
         -1.5
     """
     check_name(implementation)
-    result = on_tokens(
-        _of_given,
-        axes,
-        {
-            "log_probs": checks.float_array("log_probs", log_probs),
-            "entropy": None if entropy is None else checks.float_array("entropy", entropy),
-            "rollout": check_rollout(rollout),
-        },
-        objective=_check_objective(objective, rollout),
-        reduction=reduction,
-        denominator=denominator,
-    )
+    per_token = {
+        "log_probs": checks.float_array("log_probs", log_probs),
+        "entropy": None if entropy is None else checks.float_array("entropy", entropy),
+        "rollout": check_rollout(rollout),
+    }
+    objective, reducer = _check_objective(objective, rollout), Reducer(reduction, denominator)
+    result = on_tokens(_of_given, axes, per_token, objective=objective, reducer=reducer)
     value_checks.check_against_log_probs(rollout, log_probs)
     return result
 
@@ -102,7 +96,7 @@ def linear_policy_loss(
     It takes cross-entropy's three matmuls, and like it keeps the weights' gradient in float32. It
     takes four for an entropy mask, for your own `term_fn`, and for a sequence-level objective
     whose rows are longer than a chunk or are split over devices. A default chunk grows to hold up
-    to 4,096 tokens.
+    to 4,096 tokens. The arguments that are not listed here are those of `policy_loss`.
 
     Args:
         hidden: Final hidden states, `[B, T, features]`. The matmuls run in their dtype.
@@ -111,13 +105,9 @@ def linear_policy_loss(
         rollout: Lined up with `labels`. Its mask alone says which tokens count, and the others
             are skipped. A label that it counts must be in the vocabulary: a negative one means
             that the two are out of step. That is an error, or gives NaN if either is traced.
-        objective: Such as `objectives.grpo()`.
         temperature: Divides the logits. Give the one that the tokens were sampled at.
-        denominator: Replaces the divisor. With `objective.denominator(whole_rollout)`,
-            micro-batches add up to the whole batch.
         return_entropy: Whether to report `entropy` even if the objective does not use it.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -132,20 +122,19 @@ def linear_policy_loss(
         (-1.5, 6)
     """
     checks.flag("return_entropy", return_entropy)
-    return on_head(
+    call = HeadCall.of(hidden, head, chunk_size, implementation)
+    result = on_head(
         _of_hidden,
         axes,
-        hidden,
-        head,
+        call,
         {"labels": labels, "rollout": check_rollout(rollout)},
-        check_values=functools.partial(value_checks.check_against_labels, rollout, labels),
         objective=_check_objective(objective, rollout),
         temperature=temperature,
-        denominator=denominator,
+        reducer=Reducer("mean", denominator),
         return_entropy=return_entropy,
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
     )
+    value_checks.check_against_labels(rollout, labels, call.vocab_size(axes))
+    return result
 
 
 def _check_objective(objective: Any, rollout: Rollout) -> PolicyObjective:
@@ -165,8 +154,7 @@ def _of_given(
     entropy: jax.Array | None,
     rollout: Rollout,
     objective: PolicyObjective,
-    reduction: Reduction,
-    denominator: Any,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     wide = wide_dtype(log_probs.dtype)
     batch = Batch.of(shard, rollout, "log_probs", log_probs.shape, wide)
@@ -178,23 +166,20 @@ def _of_given(
             "None. `log_probs(..., return_entropy=True)` gives it."
         )
     log_probs, entropy, objective = with_arrays((log_probs, entropy, objective), wide)
-    return _of_log_probs(shard, log_probs, entropy, batch, objective, reduction, denominator)
+    return _of_log_probs(shard, log_probs, entropy, batch, objective, reducer)
 
 
 def _of_hidden(
     shard: Shard,
-    hidden: jax.Array,
-    head: Head,
+    call: HeadCall,
     labels: Any,
     rollout: Rollout,
     objective: PolicyObjective,
     temperature: Scalar,
-    denominator: Any,
+    reducer: Reducer,
     return_entropy: bool,
-    chunk_size: int | None,
-    implementation: Implementation,
 ) -> tuple[jax.Array, Metrics]:
-    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+    layout, rows, projection = call.inputs(temperature)
     wide, vocab_size = wide_dtype(rows.dtype), projection.vocab.size
     objective = with_arrays(objective, wide)
     batch = Batch.of(shard, rollout, "labels", layout.shape, wide)
@@ -202,22 +187,21 @@ def _of_hidden(
     mask = own.rollout.mask
     counted, flat_labels = layout.flatten(mask), layout.labels(labels, mask, vocab_size)
     flat_labels = jnp.where(counted & (flat_labels < 0), vocab_size, flat_labels)
-    choice = choose(implementation, rows.dtype)
+    choice = choose(call.implementation, rows.dtype)
     has_entropy = return_entropy or formulas.uses_entropy(objective)
     needs = OptionalStatistics(entropy=has_entropy, stops_entropy=objective.entropy_coef is None)
     spans_rows = formulas.spans_sequences(objective)
-    loss = FormulaLoss(
-        _chunk_formula, needs, chunk_size, mask.shape[-1] if spans_rows and mask.size else 1
-    )
+    span = mask.shape[-1] if spans_rows and mask.size else 1
+    loss = FormulaLoss(_chunk_formula, needs, call.chunk_size, span)
 
     spans_more = formulas.spans_batch(objective) or (spans_rows and shard.splits_rows)
     if spans_more or not loss.fits_a_chunk(choice, rows, projection):
         statistics = loss.statistics(choice, rows, projection, flat_labels)
         log_probs, _, entropy, _ = jax.tree.map(layout.unflatten, statistics)
-        return _of_log_probs(shard, log_probs, entropy, batch, objective, "mean", denominator)
+        return _of_log_probs(shard, log_probs, entropy, batch, objective, reducer)
 
     kept = batch.rollout.mask
-    divisor, bonus_scale = _divisors(shard.rows, objective, batch, kept, "mean", denominator)
+    divisor, bonus_scale = _divisors(shard.rows, objective, batch, kept, reducer)
     extras = {"per_token": own.flatten(layout), "shared": (objective, bonus_scale)}
     total, metrics = loss.total(
         choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
@@ -231,8 +215,7 @@ def _of_log_probs(
     entropy: jax.Array | None,
     batch: Batch,
     objective: PolicyObjective,
-    reduction: Reduction,
-    denominator: Any,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     """`batch` has whole rows, and the other arrays are the shard's own."""
     seen = Shard() if isinstance(objective.term, Own) else shard.rows
@@ -240,10 +223,10 @@ def _of_log_probs(
     batch = shard.rows.gather(batch, seen)
     mask = batch.rollout.mask
     is_kept = formulas.entropy_mask(seen, objective, entropy, mask)
-    divisor, bonus_scale = _divisors(seen, objective, batch, is_kept, reduction, denominator)
-    scale = None if reduction == "none" else bonus_scale
+    divisor, bonus_scale = _divisors(seen, objective, batch, is_kept, reducer)
+    scale = None if reducer.reduction == "none" else bonus_scale
     outcome = _formula(log_probs, entropy, batch.only(mask), objective, is_kept, scale)
-    if reduction == "none":
+    if reducer.reduction == "none":
         losses, metrics = shard.cut(outcome, seen)
         return losses, {**metrics, "num_tokens": seen.sum(mask)}
     mean = reductions.divide(seen.sum(outcome.losses), divisor)
@@ -279,17 +262,12 @@ def _formula(
 
 
 def _divisors(
-    shard: Shard,
-    objective: PolicyObjective,
-    batch: Batch,
-    is_kept: jax.Array,
-    reduction: Reduction,
-    denominator: Any,
+    shard: Shard, objective: PolicyObjective, batch: Batch, is_kept: jax.Array, reducer: Reducer
 ) -> tuple[Scalar, jax.Array]:
     """Returns the divisor, and what a token's entropy bonus weighs before that division."""
     rollout = batch.rollout
     own = formulas.counts(shard, objective, rollout.mask, rollout.segment_ids, batch.lengths.dtype)
-    divisor, mean_weight = reductions.divisors(own, reduction, denominator)
+    divisor, mean_weight = reducer.divisors(own)
     return divisor, reductions.divide(mean_weight, shard.sum(is_kept))
 
 

@@ -13,7 +13,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.losses import _reduction as reductions
-from fusedjax.losses._reduction import Metrics
+from fusedjax.losses._reduction import Metrics, Reducer
 from fusedjax.losses.preference.reference import per_token_reference
 from fusedjax.parallel._tokens import on_tokens
 
@@ -73,7 +73,7 @@ def kto_loss(
             checks.scalar("desirable_weight", desirable_weight, 0.0),
             checks.scalar("undesirable_weight", undesirable_weight, 0.0),
         ),
-        denominator=reductions.check("mean", denominator),
+        reducer=Reducer("mean", denominator).checked(),
     )
 
 
@@ -84,7 +84,7 @@ def _kto(
     desirable: Any,
     ref_log_probs: Any,
     numbers: tuple[Scalar, ...],
-    denominator: Scalar | None,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     is_desirable = checks.as_array("desirable", desirable) > 0
     if log_probs.ndim == 0 or is_desirable.shape != log_probs.shape[:-1]:
@@ -115,5 +115,5 @@ def _kto(
         "margin": chosen - rejected,
         "accuracy": mean((gains > 0).astype(wide), has_tokens),
     }
-    loss = reductions.finish(shard.rows, losses, jnp.ones_like(losses), "mean", denominator)
+    loss = reducer.finish(shard.rows, losses, jnp.ones_like(losses))
     return loss, jax.lax.stop_gradient(metrics)

@@ -1,22 +1,21 @@
 """Losses on pairs, from log-probabilities or straight from the hidden states."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from fusedjax._base import checks, concrete, sequences, tokens
+from fusedjax._base import checks, sequences, tokens
 from fusedjax._base.axes import Axes
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.implementation import Implementation, check_name, choose
 from fusedjax.losses import _reduction as reductions
-from fusedjax.losses._inputs import head_inputs, with_arrays
-from fusedjax.losses._reduction import Counts, Metrics, Reduction
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._inputs import with_arrays
+from fusedjax.losses._reduction import Counts, Metrics, Reducer, Reduction
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.head import Head
 from fusedjax.losses.preference import objective as formulas
 from fusedjax.losses.preference.objective import Pair, PreferenceObjective
@@ -65,15 +64,9 @@ def preference_loss(
         0.693
     """
     check_name(implementation)
-    arrays = {"log_probs": checks.float_array("log_probs", log_probs), "mask": mask}
-    return on_tokens(
-        _of_given,
-        axes,
-        arrays | {"ref_log_probs": ref_log_probs},
-        objective=objective,
-        reduction=reduction,
-        denominator=denominator,
-    )
+    log_probs, reducer = checks.float_array("log_probs", log_probs), Reducer(reduction, denominator)
+    per_token = {"log_probs": log_probs, "mask": mask, "ref_log_probs": ref_log_probs}
+    return on_tokens(_of_given, axes, per_token, objective=objective, reducer=reducer)
 
 
 def linear_preference_loss(
@@ -93,20 +86,17 @@ def linear_preference_loss(
 
     While a pair fits a chunk it takes cross-entropy's three matmuls, and like it keeps the weights'
     gradient in float32. Otherwise, and if rows are split over devices, it takes four. A default
-    chunk grows to hold up to 4,096 tokens.
+    chunk grows to hold up to 4,096 tokens. `objective`, `denominator` and `axes` are as in
+    `preference_loss`.
 
     Args:
         hidden: Final hidden states, `[pairs, 2, T, features]`, the chosen row first.
         head: The output projection: a `Head`, or its `[features, vocab]` weights.
         labels: Token ids, `[pairs, 2, T]`, already shifted to line up with `hidden`. A negative id
             does not count, and one past the vocabulary is an error, or gives NaN if it is traced.
-        objective: Such as `objectives.dpo()`.
         where: Booleans or 0/1, `[pairs, 2, T]`. Tokens that do not count are skipped.
         ref_log_probs: For DPO: `linear_log_probs` of the reference model, or each row's sum.
-        denominator: Replaces the number of pairs. With `objective.denominator(whole_mask)`,
-            micro-batches add up to the whole batch, likelihood term included.
         chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
@@ -119,18 +109,10 @@ def linear_preference_loss(
         >>> round(float(loss), 3)
         1.386
     """
-    return on_head(
-        _of_hidden,
-        axes,
-        hidden,
-        head,
-        {"labels": labels, "where": where, "ref_log_probs": ref_log_probs},
-        check_values=functools.partial(concrete.check_labels, labels, where),
-        objective=objective,
-        denominator=denominator,
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
-    )
+    call = HeadCall.of(hidden, head, chunk_size, implementation)
+    per_token = {"labels": labels, "where": where, "ref_log_probs": ref_log_probs}
+    reducer = Reducer("mean", denominator)
+    return on_head(_of_hidden, axes, call, per_token, objective=objective, reducer=reducer)
 
 
 def _of_given(
@@ -139,56 +121,47 @@ def _of_given(
     mask: Any,
     ref_log_probs: Any,
     objective: Any,
-    reduction: Reduction,
-    denominator: Any,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     formulas.check_pairs("log_probs", log_probs.shape)
     wide = wide_dtype(log_probs.dtype)
     counted = checks.per_token("mask", mask, log_probs.shape) != 0
     objective, reference = _checked(shard, objective, ref_log_probs, counted, wide)
-    return _of_log_probs(
-        shard, log_probs.astype(wide), reference, counted, objective, reduction, denominator
-    )
+    return _of_log_probs(shard, log_probs.astype(wide), reference, counted, objective, reducer)
 
 
 def _of_hidden(
     shard: Shard,
-    hidden: jax.Array,
-    head: Head,
+    call: HeadCall,
     labels: Any,
     where: Any,
     ref_log_probs: Any,
     objective: Any,
-    denominator: Any,
-    chunk_size: int | None,
-    implementation: Implementation,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
-    layout, rows, projection = head_inputs(hidden, head, vocab_axes=shard.vocab)
+    layout, rows, projection = call.inputs()
     formulas.check_pairs("hidden", layout.shape)
     wide = wide_dtype(rows.dtype)
     flat_labels = layout.labels(labels, where, projection.vocab.size)
     counted = flat_labels >= 0
     mask = layout.unflatten(counted)
     objective, reference = _checked(shard, objective, ref_log_probs, mask, wide)
-    choice = choose(implementation, rows.dtype)
-    loss = FormulaLoss(
-        _chunk_formula, OptionalStatistics(), chunk_size, 2 * mask.shape[-1] if mask.size else 1
-    )
+    choice = choose(call.implementation, rows.dtype)
+    span = 2 * mask.shape[-1] if mask.size else 1
+    loss = FormulaLoss(_chunk_formula, OptionalStatistics(), call.chunk_size, span)
 
     if shard.splits_rows or not loss.fits_a_chunk(choice, rows, projection):
         flat = loss.statistics(choice, rows, projection, flat_labels).log_prob
-        return _of_log_probs(
-            shard, layout.unflatten(flat), reference, mask, objective, "mean", denominator
-        )
+        return _of_log_probs(shard, layout.unflatten(flat), reference, mask, objective, reducer)
 
-    divisor, nll_scale = _divisors(shard, mask, wide, "mean", denominator)
+    divisor, nll_scale = _divisors(shard, mask, wide, reducer)
     per_token = jax.tree.map(layout.flatten, _PairTokens.of(mask, reference))
     extras = {"per_token": per_token, "shared": (objective, nll_scale)}
     total, flat = loss.total(
         choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
     )
     log_probs = layout.unflatten(flat)
-    _, metrics = _of_log_probs(shard, log_probs, reference, mask, objective, "mean", None)
+    _, metrics = _of_log_probs(shard, log_probs, reference, mask, objective, Reducer())
     return reductions.divide(shard.sum(total), divisor), metrics
 
 
@@ -214,11 +187,11 @@ def _checked(
 
 
 def _divisors(
-    shard: Shard, mask: jax.Array, dtype: DTypeLike, reduction: Reduction, denominator: Any
+    shard: Shard, mask: jax.Array, dtype: DTypeLike, reducer: Reducer
 ) -> tuple[Scalar, jax.Array]:
     """Returns the divisor, and what a chosen token's likelihood weighs before that division."""
     own = formulas.counts(shard, mask, dtype)
-    divisor, mean_weight = reductions.divisors(own, reduction, denominator)
+    divisor, mean_weight = reducer.divisors(own)
     return divisor, reductions.divide(mean_weight, own.tokens)
 
 
@@ -232,11 +205,10 @@ def _of_log_probs(
     reference: jax.Array,
     mask: jax.Array,
     objective: PreferenceObjective,
-    reduction: Reduction,
-    denominator: Any,
+    reducer: Reducer,
 ) -> tuple[jax.Array, Metrics]:
     log_probs, pairs = tokens.keep(mask, log_probs), shard.rows
-    divisor, nll_scale = _divisors(shard, mask, log_probs.dtype, reduction, denominator)
+    divisor, nll_scale = _divisors(shard, mask, log_probs.dtype, reducer)
     sums = _row_sums(shard, log_probs - reference)
     lengths = _row_sums(shard, mask.astype(log_probs.dtype))
     has_tokens = lengths.chosen + lengths.rejected > 0
@@ -249,7 +221,7 @@ def _of_log_probs(
         "margin": reward.margin,
         "accuracy": (reward.margin > 0).astype(log_probs.dtype),
     }
-    if reduction != "none":
+    if reducer.reduction != "none":
         count = pairs.sum(has_tokens)
         metrics = {
             name: reductions.divide(pairs.sum(each), count) for name, each in metrics.items()
@@ -258,7 +230,7 @@ def _of_log_probs(
         nll = -_row_sums(shard, log_probs).chosen
         losses += objective.nll_weight * nll_scale * nll
         metrics["nll_loss"] = reductions.divide(pairs.sum(nll), pairs.sum(lengths.chosen))
-    loss = losses if reduction == "none" else reductions.divide(pairs.sum(losses), divisor)
+    loss = losses if reducer.reduction == "none" else reductions.divide(pairs.sum(losses), divisor)
     return loss, jax.lax.stop_gradient(metrics)
 
 
