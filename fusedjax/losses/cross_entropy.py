@@ -20,7 +20,7 @@ from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head.formula import FormulaLoss
 from fusedjax.ops.lm_head.one_pass import Outcome
-from fusedjax.ops.log_probs.api import logits_as_rows, logits_statistics
+from fusedjax.ops.log_probs.api import StatisticsOptions, logits_as_rows, logits_statistics
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.parallel._logits import on_logits
@@ -152,7 +152,8 @@ def _of_logits(
     wide, choice = wide_dtype(rows.dtype), choose(implementation, rows.dtype, matmul=False)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
     transform = Transform.of(1.0, softcap, 1.0, wide)
-    statistics = logits_statistics(choice, terms.needs, vocab, rows, flat_labels, transform)
+    options = StatisticsOptions(choice, terms.needs, vocab)
+    statistics = logits_statistics(options, rows, flat_labels, transform)
     losses = _formula(statistics, with_arrays(terms, wide)) * flat_weights
     if reducer.reduction == "none":
         return layout.unflatten(losses)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fusedjax._base import derivatives
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice, choose
@@ -16,8 +15,8 @@ from fusedjax.losses.distillation import objective as formulas
 from fusedjax.losses.distillation.objective import DistillationObjective
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import traced
-from fusedjax.ops.lm_head.backends import Backend, ScoreGradient
-from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
+from fusedjax.ops.lm_head.gradients import ScoreGradient
+from fusedjax.ops.lm_head.one_pass import ChunkInputs, Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import chunk_rows
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Softmax, Statistics
@@ -67,42 +66,31 @@ class DivergenceLoss:
     chunk_size: int | None
     span: int = 1
 
-    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
+    def chunk_rows(self, gpu: Gpu | None, operands: LossInputs) -> int:
         hidden, projection, extras = operands
         dtypes = (hidden.dtype, hidden.dtype, extras.per_token[1].dtype)
-        size = sum((each if backend.gpu else wide_dtype(each)).itemsize for each in dtypes)
+        size = sum((each if gpu else wide_dtype(each)).itemsize for each in dtypes)
         # Two models get twice the usual room.
         return chunk_rows(len(hidden), self.chunk_size, size * projection.vocab.width // 2)
 
-    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
-        if backend.gpu is None:
-            return traced.evaluate(_through_xla(chunk), backend, chunk)
-        kernels, softmax = self._multiply(backend.gpu, chunk)
+    def evaluate(self, chunk: ChunkInputs) -> Outcome:
+        if chunk.gpu is None:
+            return traced.evaluate(_through_xla(chunk), chunk)
+        kernels, softmax = self._multiply(chunk.gpu, chunk)
         return formulas.combine(chunk.extras.shared.objective, _terms(kernels.compare(), softmax))
 
-    def pull_back(
-        self,
-        backend: Backend,
-        chunk: LossInputs,
-        counted: jax.Array,
-        weights: jax.Array,
-        wanted: Extras,
-    ) -> Pullback:
-        if backend.gpu is None:
-            return traced.pull_back(_through_xla(chunk), backend, chunk, weights, wanted)
-        rows, projection, extras = chunk
-        kernels, softmax = self._multiply(backend.gpu, chunk)
+    def pull_back(self, chunk: ChunkInputs, weights: jax.Array, wanted: Extras) -> Pullback:
+        if chunk.gpu is None:
+            return traced.pull_back(_through_xla(chunk), chunk, weights, wanted)
+        _, rows, projection, extras, _ = chunk
+        kernels, softmax = self._multiply(chunk.gpu, chunk)
         comparison = kernels.compare()
 
-        def weighted_sum(terms: Metrics, selected: Extras) -> tuple[jax.Array, Outcome]:
-            objective = derivatives.merge(selected, extras, wanted).shared.objective
-            outcome = formulas.combine(objective, terms)
-            return (outcome.losses * weights).sum(), outcome
+        def loss(terms: Metrics, extras: Extras) -> Outcome:
+            return formulas.combine(extras.shared.objective, terms)
 
-        differentiate = jax.value_and_grad(weighted_sum, argnums=(0, 1), has_aux=True)
-        (_, outcome), (d_terms, d_extras) = differentiate(
-            _terms(comparison, softmax), derivatives.select(extras, wanted)
-        )
+        terms = _terms(comparison, softmax)
+        outcome, d_terms, d_extras = chunk.differentiate(loss, terms, weights, wanted)
         soft, cap, hard = d_terms["soft_loss"], projection.transform.cap, None
         for factor in (extras.shared.gain, cap):
             soft = soft if factor is None else soft * factor
@@ -119,12 +107,12 @@ class DivergenceLoss:
 
         return Pullback(outcome, d_extras, bounds, write)
 
-    def _multiply(self, gpu: Gpu, chunk: LossInputs) -> tuple[Any, Softmax | None]:
+    def _multiply(self, gpu: Gpu, chunk: ChunkInputs) -> tuple[Any, Softmax | None]:
         """Runs both matmuls. Returns the kernels over their logits, and the hard term's softmax."""
         from fusedjax.ops.divergence.kernel import DivergenceKernels, Side
         from fusedjax.ops.lm_head.kernel_launches import HeadKernels
 
-        rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)) = chunk
+        _, rows, projection, ((labels, teacher_rows), (objective, teacher_head, gain)), _ = chunk
         vocab = projection.vocab.first(teacher_head.vocab.size)
 
         def side(head: Projection, hidden: jax.Array, keeps_far_logits: bool) -> Side:
@@ -148,7 +136,7 @@ class DivergenceLoss:
         return DivergenceKernels(gpu, self.divergence, student, teacher, columns, vocab), softmax
 
 
-def _through_xla(chunk: LossInputs) -> traced.OfLogits:
+def _through_xla(chunk: ChunkInputs) -> traced.OfLogits:
     return functools.partial(of_logits, choose("xla", chunk.hidden.dtype), chunk.projection.vocab)
 
 

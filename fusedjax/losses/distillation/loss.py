@@ -27,7 +27,7 @@ from fusedjax.losses.distillation.top_k import TopKTeacher
 from fusedjax.losses.head import Head, as_head
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import one_pass, traced
-from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.backends import alignment
 from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome
 from fusedjax.ops.log_probs.api import logits_as_rows
 from fusedjax.ops.log_probs.transform import Transform
@@ -253,7 +253,7 @@ def _of_hidden(
         choice = choose(call.implementation, rows.dtype, UNFUSED_MATMUL)
     if target is not None:
         _check_same_split(vocab, target.weight, target.vocab.width)
-        target = target.prepared(teacher_rows.dtype, backend_for(choice.gpu).alignment)
+        target = target.prepared(teacher_rows.dtype, alignment(choice.gpu))
         # The fused kernels cut stored logits to the teacher's at a column that all shards share.
         if has_hard and vocab.axes and target.vocab.size < vocab.size:
             divergence = None

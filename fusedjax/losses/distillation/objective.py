@@ -14,10 +14,10 @@ from fusedjax.losses import _reduction as reductions
 from fusedjax.losses._reduction import Metrics
 from fusedjax.losses.distillation.buckets import buckets
 from fusedjax.losses.distillation.top_k import TopKTeacher
-from fusedjax.ops.divergence.api import divergences
+from fusedjax.ops.divergence.api import DivergenceOptions, LogitPair, divergences
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head.one_pass import Outcome
-from fusedjax.ops.log_probs.api import logits_statistics
+from fusedjax.ops.log_probs.api import StatisticsOptions, logits_statistics
 from fusedjax.ops.log_probs.softmax import OptionalStatistics
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
@@ -58,9 +58,8 @@ def hard_losses(
     choice: Choice, vocab: Vocabulary, logits: jax.Array, labels: jax.Array
 ) -> jax.Array:
     """Returns each row's cross-entropy."""
-    return -logits_statistics(
-        choice, OptionalStatistics(), vocab, logits, labels, Transform(None, None)
-    ).log_prob
+    options = StatisticsOptions(choice, OptionalStatistics(), vocab)
+    return -logits_statistics(options, logits, labels, Transform(None, None)).log_prob
 
 
 def soft_losses(
@@ -79,7 +78,8 @@ def soft_losses(
     if vocab.axes and not isinstance(teacher, TopKTeacher):
         student, teacher = (vocab.fill_padding(each, -jnp.inf) for each in (student, teacher))
     if isinstance(divergence, Divergence) and not isinstance(teacher, TopKTeacher):
-        return divergences(choice, divergence, vocab, student, teacher, counted, gain)
+        pair = LogitPair(student, teacher, counted, gain)
+        return divergences(DivergenceOptions(choice, divergence, vocab), pair)
 
     def prepared(raw: jax.Array) -> jax.Array:
         return Transform(gain, None).logits(_filled(counted, raw).astype(wide_dtype(student.dtype)))
@@ -94,7 +94,9 @@ def soft_losses(
         own, target = prepared(student[:, : vocab.width]), prepared(teacher[:, : vocab.width])
     target = jax.lax.stop_gradient(target)
     if isinstance(divergence, Divergence):
-        return divergences(choice, divergence, vocab, own, target, counted, None)
+        return divergences(
+            DivergenceOptions(choice, divergence, vocab), LogitPair(own, target, counted)
+        )
     if divergence is cosine_distances:
         return tokens.keep(counted, cosine_distances(own, target, vocab))
     return tokens.keep(counted, checks.row_losses("divergence_fn", divergence(own, target), own))
@@ -107,15 +109,14 @@ def cosine_distances(
     is_banned = jnp.isneginf(student) | jnp.isneginf(teacher)
     vocab = vocab or Vocabulary.of(student.shape[1])
     rows = [_shrunk(jnp.where(is_banned, 0, each), vocab) for each in (student, teacher)]
-    add_up = vocab.sum
-    squares = add_up([jnp.square(each).sum(axis=1, keepdims=True) for each in rows])
+    squares = vocab.sum([jnp.square(each).sum(axis=1, keepdims=True) for each in rows])
     own, target = (
         each * jax.lax.rsqrt(jnp.maximum(square, _LEAST_NORM**2))
         for each, square in zip(rows, squares, strict=True)
     )
     # For unit vectors the two forms agree, and the second does not cancel when they are close.
     has_zero = jnp.minimum(*squares)[:, 0] < _LEAST_NORM**2
-    cosine, distance = add_up(((own * target).sum(1), jnp.square(own - target).sum(1)))
+    cosine, distance = vocab.sum(((own * target).sum(1), jnp.square(own - target).sum(1)))
     return jnp.where(has_zero, 1 - cosine, distance / 2)
 
 

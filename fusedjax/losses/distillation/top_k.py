@@ -20,9 +20,9 @@ from fusedjax._runtime.implementation import UNFUSED_MATMUL, Choice, Implementat
 from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.distillation.buckets import unlisted_logsumexp
 from fusedjax.losses.head import Head
-from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.backends import alignment, backend_for
 from fusedjax.ops.lm_head.projection import Projection
-from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
+from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows
 from fusedjax.ops.log_probs.normalizer import Normalizer
 
 
@@ -127,12 +127,11 @@ def _of_hidden(_: Shard, call: HeadCall, where: Any, k: int, temperature: Scalar
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
     def loop(gpu: Gpu | None, hidden: jax.Array, head: Projection, counted: jax.Array) -> Any:
-        backend, vocab = backend_for(gpu), head.vocab
-        prepared = head.prepared(hidden.dtype, backend.alignment)
+        prepared, vocab = head.prepared(hidden.dtype, alignment(gpu)), head.vocab
         bytes_per_row = 2 * wide_dtype(hidden.dtype).itemsize * vocab.width
 
-        def step(_: None, chunk: Chunk) -> tuple[None, Any]:
-            scores = backend.scores(prepared, chunk.take(hidden))[:, : vocab.width]
+        def step(chunk: Chunk) -> tuple[jax.Array, ...]:
+            scores = backend_for(gpu, prepared, chunk.take(hidden)).scores()[:, : vocab.width]
             logits = vocab.fill_padding(head.transform.logits(scores), -jnp.inf)
             largest, indices = _largest(logits, min(k, vocab.width))
             if vocab.axes:
@@ -140,10 +139,10 @@ def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
                 largest, places = jax.lax.top_k(largest, k)
                 indices = jnp.take_along_axis(indices, places, axis=1)
             log_probs, tail = _normalised(largest, unlisted_logsumexp(logits, indices, vocab))
-            return None, (log_probs, indices, tail)
+            return log_probs, indices, tail
 
         schedule = Schedule.of(counted, chunk_rows(counted.size, chunk_size, bytes_per_row))
-        log_probs, indices, tail = restore(counted, schedule.scan(step, lambda: None)[1])
+        log_probs, indices, tail = schedule.map(step)
         return log_probs, jnp.where(counted[:, None], indices, -1), tail
 
     return choice.run_loop(loop, *inputs)

@@ -1,7 +1,7 @@
 """The divergence between two arrays of logits that are already in memory."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,91 +15,75 @@ from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def divergences(
-    choice: Choice,
-    divergence: Divergence,
-    vocab: Vocabulary,
-    student: jax.Array,
-    teacher: jax.Array,
-    counted: jax.Array,
-    gain: jax.Array | None,
-) -> jax.Array:
-    """Returns each counted row's divergence, over the columns that both arrays have.
+class DivergenceOptions(NamedTuple):
+    """The static half of a call."""
 
-    `gain` multiplies both. Only `student` gets a gradient.
+    choice: Choice
+    divergence: Divergence
+    vocab: Vocabulary
+
+
+class LogitPair(NamedTuple):
+    """Both models' `[rows, vocab]` logits. `gain` multiplies both."""
+
+    student: jax.Array
+    teacher: jax.Array
+    counted: jax.Array
+    gain: jax.Array | None = None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def divergences(options: DivergenceOptions, pair: LogitPair) -> jax.Array:
+    """Returns each counted row's divergence, over the columns that both models have.
+
+    Only the student's logits get a gradient.
     """
-    logits, common = vocab.vary((student, teacher), (counted, gain))
-    return _divergences(choice, divergence, vocab, *logits, *common)
+    logits, common = options.vocab.vary(pair[:2], pair[2:])
+    return _divergences(options, LogitPair(*logits, *common))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _divergences(
-    choice: Choice, divergence: Divergence, vocab: Vocabulary, *inputs: Any
-) -> jax.Array:
-    return _forward(choice, divergence, vocab, *inputs)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _divergences(options: DivergenceOptions, pair: LogitPair) -> jax.Array:
+    return _forward(options, pair)[0]
 
 
-def _forward(
-    choice: Choice, divergence: Divergence, vocab: Vocabulary, *inputs: Any
-) -> tuple[jax.Array, Any]:
-    comparison = choice.run(functools.partial(_compare, divergence, vocab), *inputs)
-    return comparison.loss, (inputs, comparison)
+def _forward(options: DivergenceOptions, pair: LogitPair) -> tuple[jax.Array, Any]:
+    def compare(gpu: Gpu | None, pair: LogitPair) -> Comparison:
+        if gpu is None:
+            return options.divergence.compare(*_logits(pair), options.vocab).only(pair.counted)
+        return _kernels(gpu, options, pair).compare().only(pair.counted)
+
+    comparison = options.choice.run(compare, pair)
+    return comparison.loss, (pair, comparison)
 
 
-def _backward(
-    choice: Choice, divergence: Divergence, vocab: Vocabulary, residuals: Any, cotangent: jax.Array
-) -> Any:
-    (student, teacher, counted, gain), comparison = residuals
-    weights = tokens.keep(counted, cotangent if gain is None else cotangent * gain)
-    write = functools.partial(_gradient, divergence, vocab)
-    return choice.run(write, student, teacher, counted, gain, comparison, weights), None, None, None
+def _backward(options: DivergenceOptions, residuals: Any, cotangent: jax.Array) -> Any:
+    def write(gpu: Gpu | None, pair: LogitPair, found: Comparison, weights: jax.Array) -> jax.Array:
+        if gpu is not None:
+            return _kernels(gpu, options, pair).gradient(found, weights, pair.student.dtype)
+        gradient = options.divergence.gradient(*_logits(pair), found, weights)
+        cut = pair.student.shape[1] - gradient.shape[1]
+        return jnp.pad(gradient.astype(pair.student.dtype), ((0, 0), (0, cut)))
+
+    pair, comparison = residuals
+    weights = tokens.keep(pair.counted, cotangent if pair.gain is None else cotangent * pair.gain)
+    d_student = options.choice.run(write, pair, comparison, weights)
+    return (LogitPair._make((d_student, None, None, None)),)
 
 
 _divergences.defvjp(_forward, _backward)
 
 
-def _compare(
-    divergence: Divergence,
-    vocab: Vocabulary,
-    gpu: Gpu | None,
-    student: jax.Array,
-    teacher: jax.Array,
-    counted: jax.Array,
-    gain: jax.Array | None,
-) -> Comparison:
-    if gpu is None:
-        return divergence.compare(*_logits(student, teacher, gain), vocab).only(counted)
-    from fusedjax.ops.divergence.kernel import DivergenceKernels
+def _kernels(gpu: Gpu, options: DivergenceOptions, pair: LogitPair) -> Any:
+    from fusedjax.ops.divergence.kernel import DivergenceKernels, Side, StoredLogits
 
-    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain, vocab)
-    return kernels.compare().only(counted)
+    own, target = (Side(StoredLogits(raw, raw.shape[1]), pair.gain) for raw in pair[:2])
+    labels = pair.counted.astype(jnp.int32) - 1
+    return DivergenceKernels(gpu, options.divergence, own, target, labels, options.vocab)
 
 
-def _gradient(
-    divergence: Divergence,
-    vocab: Vocabulary,
-    gpu: Gpu | None,
-    student: jax.Array,
-    teacher: jax.Array,
-    counted: jax.Array,
-    gain: jax.Array | None,
-    comparison: Comparison,
-    weights: jax.Array,
-) -> jax.Array:
-    if gpu is None:
-        gradient = divergence.gradient(*_logits(student, teacher, gain), comparison, weights)
-        cut = student.shape[1] - gradient.shape[1]
-        return jnp.pad(gradient.astype(student.dtype), ((0, 0), (0, cut)))
-    from fusedjax.ops.divergence.kernel import DivergenceKernels
-
-    kernels = DivergenceKernels.of_arrays(gpu, divergence, student, teacher, counted, gain, vocab)
-    return kernels.gradient(comparison, weights, student.dtype)
-
-
-def _logits(
-    student: jax.Array, teacher: jax.Array, gain: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
+def _logits(pair: LogitPair) -> tuple[jax.Array, jax.Array]:
+    student, teacher, _, gain = pair
     size, wide = min(student.shape[1], teacher.shape[1]), wide_dtype(student.dtype)
     scale = Transform(gain, None).logits
     return scale(student[:, :size].astype(wide)), scale(teacher[:, :size].astype(wide))

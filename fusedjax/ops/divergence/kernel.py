@@ -4,7 +4,7 @@ The device functions mirror the formulas in `xla.py`, in base 2.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax.ops.divergence.xla import Comparison, Divergence
-from fusedjax.ops.log_probs import kernel as logits_kernels
+from fusedjax.ops.log_probs.kernel import LogitsKernels
 from fusedjax.ops.log_probs.kernel_stored import Blocks, StoredLogits, locate, unpack_far_logits
 from fusedjax.ops.log_probs.kernel_tile import (
     BANNED,
@@ -28,6 +28,7 @@ from fusedjax.ops.log_probs.kernel_tile import (
 )
 from fusedjax.ops.log_probs.normalizer import Normalizer
 from fusedjax.ops.log_probs.softmax import Coefficients
+from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 
@@ -270,21 +271,6 @@ class DivergenceKernels:
     labels: jax.Array
     vocab: Vocabulary
 
-    @classmethod
-    def of_arrays(
-        cls,
-        gpu: Gpu,
-        divergence: Divergence,
-        student: jax.Array,
-        teacher: jax.Array,
-        counted: jax.Array,
-        gain: jax.Array | None,
-        vocab: Vocabulary,
-    ) -> Self:
-        """Returns the kernels for a user's logits."""
-        own, target = (Side(StoredLogits(raw, raw.shape[1]), gain) for raw in (student, teacher))
-        return cls(gpu, divergence, own, target, counted.astype(jnp.int32) - 1, vocab)
-
     def compare(self) -> Comparison:
         """Reduces the logits. What it gives for rows that do not count is arbitrary."""
         normalizers = [
@@ -324,15 +310,14 @@ class DivergenceKernels:
     def _blocks(self) -> Blocks:
         student, teacher = self.student.stored, self.teacher.stored
         tiles = [each.tile_columns for each in (student, teacher) if each.tile_columns]
-        return Blocks.of(
-            self.gpu, dataclasses.replace(student, tile_columns=min(tiles, default=None))
-        )
+        narrowest = dataclasses.replace(student, tile_columns=min(tiles, default=None))
+        return Blocks.of(self.gpu, narrowest)
 
     def _normalizer(self, side: Side) -> Normalizer:
         if side.normalizer is not None:
             return side.normalizer
         stored = dataclasses.replace(side.stored, vocab_size=self._shared_columns)
-        return logits_kernels.normalizer(self.gpu, stored, self.labels, side.gain)
+        return LogitsKernels(self.gpu, stored, Transform(side.gain, None)).normalizer(self.labels)
 
     def _run(
         self, kernel: Any, normalizers: Any, inputs: dict[str, Any], **outputs: Any

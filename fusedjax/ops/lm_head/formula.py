@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
-from fusedjax._base import derivatives
+from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import one_pass, recompute
-from fusedjax.ops.lm_head.backends import Backend, backend_for
-from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
+from fusedjax.ops.lm_head.backends import backend_for, bytes_per_logit
+from fusedjax.ops.lm_head.one_pass import ChunkInputs, Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import chunk_rows, holds_span
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
@@ -34,7 +34,7 @@ class FormulaLoss:
 
     def fits_a_chunk(self, choice: Choice, hidden: jax.Array, projection: Projection) -> bool:
         """Returns whether a chunk can hold a group. If not, the loss takes the recompute loop."""
-        bytes_per_row = self._bytes_per_row(backend_for(choice.gpu), hidden, projection)
+        bytes_per_row = self._bytes_per_row(choice.gpu, hidden, projection)
         return holds_span(self.span, self.chunk_size, bytes_per_row)
 
     def total(
@@ -61,41 +61,29 @@ class FormulaLoss:
         options = recompute.RecomputeOptions(self.needs, choice, self.chunk_size)
         return recompute.head_statistics(options, rows, projection, labels)
 
-    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
+    def chunk_rows(self, gpu: Gpu | None, operands: LossInputs) -> int:
         hidden, projection, _ = operands
-        bytes_per_row = self._bytes_per_row(backend, hidden, projection)
+        bytes_per_row = self._bytes_per_row(gpu, hidden, projection)
         return chunk_rows(len(hidden), self.chunk_size, bytes_per_row, span=self.span)
 
-    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
-        rows, projection, ((labels, per_token), shared) = chunk
-        softmax = backend.softmax(projection, rows, labels, self.needs)
+    def evaluate(self, chunk: ChunkInputs) -> Outcome:
+        gpu, rows, projection, ((labels, per_token), shared), counted = chunk
+        softmax = backend_for(gpu, projection, rows).softmax(labels, self.needs)
         return self.formula(softmax.statistics(), per_token, shared, counted)
 
-    def pull_back(
-        self,
-        backend: Backend,
-        chunk: LossInputs,
-        counted: jax.Array,
-        weights: jax.Array,
-        wanted: Extras,
-    ) -> Pullback:
-        rows, projection, extras = chunk
-        labels = extras.per_token[0]
-        softmax, write = backend.softmax_for_gradient(projection, rows, labels, self.needs)
+    def pull_back(self, chunk: ChunkInputs, weights: jax.Array, wanted: Extras) -> Pullback:
+        gpu, rows, projection, ((labels, _), _), counted = chunk
+        softmax, write = backend_for(gpu, projection, rows).softmax_for_gradient(labels, self.needs)
 
-        def weighted_sum(statistics: Statistics, selected: Extras) -> tuple[jax.Array, Outcome]:
-            (_, per_token), shared = derivatives.merge(selected, extras, wanted)
-            outcome = self.formula(statistics, per_token, shared, counted)
-            return (outcome.losses * weights).sum(), outcome
+        def loss(statistics: Statistics, extras: Extras) -> Outcome:
+            return self.formula(statistics, extras.per_token[1], extras.shared, counted)
 
-        differentiate = jax.value_and_grad(weighted_sum, argnums=(0, 1), has_aux=True)
-        (_, outcome), (cotangents, d_extras) = differentiate(
-            softmax.statistics(), derivatives.select(extras, wanted)
-        )
+        statistics = softmax.statistics()
+        outcome, cotangents, d_extras = chunk.differentiate(loss, statistics, weights, wanted)
         if self.needs.stops_entropy:
             cotangents = cotangents._replace(entropy=None)
         terms = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
         return Pullback(outcome, d_extras, terms.bound(), lambda factor: write(terms.times(factor)))
 
-    def _bytes_per_row(self, backend: Backend, hidden: jax.Array, projection: Projection) -> int:
-        return projection.vocab.width * backend.bytes_per_logit(hidden.dtype, self.needs)
+    def _bytes_per_row(self, gpu: Gpu | None, hidden: jax.Array, projection: Projection) -> int:
+        return projection.vocab.width * bytes_per_logit(gpu, hidden.dtype, self.needs)

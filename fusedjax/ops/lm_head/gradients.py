@@ -1,17 +1,36 @@
 """From the gradient of a chunk's scores to the gradients of the hidden states and the head."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from fusedjax._base.dtypes import wide_dtype
-from fusedjax.ops.lm_head.backends import ScoreGradient
 from fusedjax.ops.lm_head.projection import Projection
+from fusedjax.ops.log_probs.softmax import Coefficients
 from fusedjax.ops.log_probs.transform import Transform, gain_gradient, refuse_cap_gradient
 
 _LEAST_BOUND = 2.0**-60
+
+
+class ScoreGradient(NamedTuple):
+    """A chunk's gradient of the scaled scores: `row_scale[:, None] * matrix`.
+
+    The matrix is in the activations' dtype. In float32 it would make the two matmuls that follow
+    several times slower.
+    """
+
+    matrix: jax.Array
+    row_scale: jax.Array | None = None
+
+    def scaled(self, rows: jax.Array) -> jax.Array:
+        """Applies the row scale to a matmul's other operand, or to its result."""
+        return rows if self.row_scale is None else rows * self.row_scale[:, None]
+
+
+WriteGradient = Callable[[Coefficients], ScoreGradient]
 
 
 def float16_unit(bounds: jax.Array) -> jax.Array:
@@ -58,14 +77,12 @@ class HeadGradients(NamedTuple):
 
     def add_chunk(self, projection: Projection, rows: jax.Array, gradient: ScoreGradient) -> Self:
         """Adds a chunk's share to the head's accumulators."""
-        matrix, row_scale = gradient
         weight, bias = self.weight, self.bias
         if weight is not None:
-            scaled = scaled_rows(rows, gradient).astype(rows.dtype)
-            weight += projection.weight_gradient(scaled, matrix)
+            scaled = gradient.scaled(rows).astype(rows.dtype)
+            weight += projection.weight_gradient(scaled, gradient.matrix)
         if bias is not None:
-            wide = matrix.astype(bias.dtype)
-            bias += (wide if row_scale is None else wide * row_scale[:, None]).sum(axis=0)
+            bias += gradient.scaled(gradient.matrix.astype(bias.dtype)).sum(axis=0)
         return self._replace(weight=weight, bias=bias)
 
     def times(self, factor: jax.Array | None) -> Self:
@@ -88,7 +105,7 @@ class HeadGradients(NamedTuple):
     ) -> tuple[jax.Array | None, Projection]:
         """Applies the gain, and returns cotangents for `hidden` and `projection`.
 
-        With the scores' gradient as `matrix`, `weight` holds just the `scaled_rows` to multiply by.
+        With the scores' gradient as `matrix`, `weight` holds just the scaled rows to multiply by.
         """
         d_gain = None
         if wanted.gain:
@@ -106,17 +123,5 @@ class HeadGradients(NamedTuple):
             for gradient, like in zip(found, inputs, strict=True)
         )
         changes: dict[str, Any] = {"weight": d_weight, "bias": d_bias}
-        return d_hidden, dataclasses.replace(
-            projection, **changes, transform=Transform(d_gain, None)
-        )
-
-
-def scaled_rows(rows: jax.Array, gradient: ScoreGradient) -> jax.Array:
-    """Returns what the gradient's matrix is multiplied by to give the weights' gradient."""
-    return rows if gradient.row_scale is None else rows * gradient.row_scale[:, None]
-
-
-def hidden_gradient(projection: Projection, gradient: ScoreGradient) -> jax.Array:
-    """Returns the gradient of a chunk's rows."""
-    product = projection.hidden_gradient(gradient.matrix)
-    return product if gradient.row_scale is None else product * gradient.row_scale[:, None]
+        changes["transform"] = Transform(d_gain, None)
+        return d_hidden, dataclasses.replace(projection, **changes)

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fusedjax._base import tokens
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
+from fusedjax.ops.lm_head.gradients import ScoreGradient, WriteGradient
 from fusedjax.ops.lm_head.kernel import (
     _head_gradient_kernel,
     _head_logits_kernel,
@@ -16,6 +18,7 @@ from fusedjax.ops.lm_head.kernel import (
 )
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.log_probs import kernel_tile
+from fusedjax.ops.log_probs.kernel import LogitsKernels
 from fusedjax.ops.log_probs.kernel_stored import StoredLogits
 from fusedjax.ops.log_probs.normalizer import Normalizer
 from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Softmax, row_maximum
@@ -24,6 +27,9 @@ from fusedjax.ops.matmul.tiling import Tiling
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that
 # undo them, come near the ends of float32's range.
 _LOWEST_GAP, _HIGHEST_GAP = -20.0, 50.0
+# How many columns are tried for a rough maximum of each row.
+_SAMPLED_COLUMNS = 256
+_LARGEST_GUESS = 1000.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +48,8 @@ class HeadKernels:
     def __init__(
         self, gpu: Gpu, projection: Projection, rows: jax.Array, *, keeps_far_logits: bool = False
     ) -> None:
-        self._gpu, self._vocab = gpu, projection.vocab
+        self._gpu, self._projection, self._rows = gpu, projection, rows
+        self._vocab, self._dtype = projection.vocab, rows.dtype
         is_narrow, (count, features) = rows.dtype != jnp.float32, rows.shape
         self._tiling = _HeadTiling.of(
             gpu,
@@ -54,12 +61,8 @@ class HeadKernels:
             fuses_shift=is_narrow and projection.bias is None and projection.transform.gain is None,
             packs_far=is_narrow and keeps_far_logits,
         )
-        self._dtype = rows.dtype
         self._operands = {"hidden": rows, "weight": projection.weight, "bias_ptr": projection.bias}
-        self._transform = {
-            "gain_ptr": projection.transform.gain,
-            "cap_ptr": projection.transform.cap,
-        }
+        self._transform = kernel_tile.as_inputs(projection.transform)
 
     def scores(self) -> jax.Array:
         """Returns the raw scores in float32."""
@@ -71,6 +74,18 @@ class HeadKernels:
     def softmax(self, labels: jax.Array, needs: OptionalStatistics) -> Softmax:
         """Reduces the logits, and keeps none of them."""
         return self._softmax(self._reduce(labels, self._outputs(needs, None)), labels)
+
+    def softmax_for_gradient(
+        self, labels: jax.Array, needs: OptionalStatistics
+    ) -> tuple[Softmax, WriteGradient]:
+        """Reduces the logits, and keeps enough of them to write their gradient with no matmul."""
+        columns = self._vocab.columns(labels)
+        if needs.gradient_is_exponentials(self._dtype):
+            softmax, exponentials, shift = self._softmax_and_exponentials(labels, needs)
+            return softmax, lambda terms: _scale_exponentials(exponentials, shift, columns, terms)
+        softmax, stored = self.softmax_and_logits(labels, needs)
+        kernels = LogitsKernels(self._gpu, stored, self._projection.transform)
+        return softmax, lambda terms: ScoreGradient(kernels.gradient(columns, terms, self._dtype))
 
     def softmax_and_logits(
         self, labels: jax.Array, needs: OptionalStatistics
@@ -89,19 +104,21 @@ class HeadKernels:
         )
         return Normalizer.of_partials(kernel_tile.read_partials(results)), self._stored(results)
 
-    def softmax_and_exponentials(
-        self, labels: jax.Array, needs: OptionalStatistics, guess: jax.Array
+    def gradient(self, labels: jax.Array, terms: Coefficients, window: jax.Array) -> jax.Array:
+        """Recomputes the logits, and returns their gradient in the activations' dtype."""
+        launch = self._launch(_head_gradient_kernel, "gradient")
+        inputs = self._operands | self._transform | {"labels_ptr": labels, "window_ptr": window}
+        inputs |= kernel_tile.as_inputs(terms)
+        return launch(inputs, {"gradient": self._matrix(self._dtype)})["gradient"]
+
+    def _softmax_and_exponentials(
+        self, labels: jax.Array, needs: OptionalStatistics
     ) -> tuple[Softmax, jax.Array, jax.Array]:
-        """Reduces the logits, and keeps `exp(logits - shift) * flattening`, with 0 at the label.
+        """Returns the softmax, `exp(logits - shift) * flattening` with 0 at the label, and `shift`.
 
-        Args:
-            labels: `[rows]`.
-            needs: The optional statistics.
-            guess: A rough maximum of each row. If one is too far out, the kernel runs again.
-
-        Returns:
-            The softmax, the exponentials and each row's shift.
+        That is a guess at each row's maximum. If one is too far out, the kernel runs again.
         """
+        guess = _rough_maximum(self._projection, self._rows)
         outputs = self._outputs(needs, self._matrix(self._dtype))
         results = self._reduce(labels, outputs, guess, jnp.ones((), jnp.int32))
         maximum = row_maximum(
@@ -113,15 +130,6 @@ class HeadKernels:
         # The kernel reads the flag itself, so the usual cost is one empty launch of 3 microseconds.
         results = self._reduce(labels, outputs | results, shift, is_far.any().astype(jnp.int32))
         return self._softmax(results, labels, shift), results["kept"], shift
-
-    def gradient(
-        self, labels: jax.Array, coefficients: Coefficients, window: jax.Array
-    ) -> jax.Array:
-        """Recomputes the logits, and returns their gradient in the activations' dtype."""
-        launch = self._launch(_head_gradient_kernel, "gradient")
-        inputs = self._operands | self._transform | {"labels_ptr": labels, "window_ptr": window}
-        inputs |= kernel_tile.coefficient_inputs(coefficients)
-        return launch(inputs, {"gradient": self._matrix(self._dtype)})["gradient"]
 
     def _launch(self, kernel: Any, output: str | None) -> Launch:
         return self._tiling.launch(kernel, self._gpu, "hidden", "weight", output)
@@ -169,3 +177,32 @@ class HeadKernels:
         partials = kernel_tile.read_partials(results, shift)
         label_logit = results["label_logit_ptr"]
         return Softmax.of_partials(partials, label_logit, labels, self._vocab)
+
+
+def _rough_maximum(projection: Projection, rows: jax.Array) -> jax.Array:
+    sample = projection.block(0, min(_SAMPLED_COLUMNS, projection.vocab.width))
+    maximum = projection.transform.logits(sample.scores(rows)).max(axis=1)
+    # If all those columns are banned, as by a bias of -1e9, subtracting it would erase the logits.
+    return jnp.where(jnp.abs(maximum) < _LARGEST_GUESS, maximum, 0)
+
+
+def _scale_exponentials(
+    exponentials: jax.Array, shift: jax.Array, labels: jax.Array, coefficients: Coefficients
+) -> ScoreGradient:
+    """Turns `exp(logits - shift)` into the gradient by changing one entry a row."""
+    # Another shard of the vocabulary may hold the label.
+    label = tokens.keep(labels < exponentials.shape[1], coefficients.label)
+    # A z-loss can cancel the row's scale to 0, and the label's entry must survive that.
+    least = jnp.abs(label) * 2.0**-24
+    linear = jnp.where(jnp.abs(coefficients.linear) < least, least, coefficients.linear)
+    row_scale = linear * jnp.exp(shift - coefficients.maximum)
+    # A tiny weight's scale may underflow before its label's entry does. That row then gives 0.
+    entry = jnp.where(jnp.abs(row_scale) < 2.0**-120, 0, label / row_scale)
+    bits = jnp.finfo(exponentials.dtype)
+    entry = jax.lax.reduce_precision(entry, bits.nexp, bits.nmant)
+    # The label's entry is the largest, so let the others bear its rounding.
+    row_scale = jnp.where(jnp.abs(entry) < 2.0**-100, row_scale, label / entry)
+    matrix = exponentials.at[jnp.arange(labels.size), labels].set(
+        entry.astype(exponentials.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
+    )
+    return ScoreGradient(matrix, row_scale)

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base import derivatives, tokens, varying
+from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
-from fusedjax.ops.lm_head import gradients
-from fusedjax.ops.lm_head.backends import Backend, ScoreGradient, backend_for
-from fusedjax.ops.lm_head.gradients import HeadGradients, WantedGradients
+from fusedjax.ops.lm_head import backends, gradients
+from fusedjax.ops.lm_head.gradients import HeadGradients, ScoreGradient, WantedGradients
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import Chunk, Schedule, restore
 
@@ -52,30 +52,43 @@ class Pullback(NamedTuple):
     write: Callable[[jax.Array | None], ScoreGradient]  # Takes a factor to scale the gradient by.
 
 
-class ChunkLoss(Protocol):
-    """A loss for each row of a chunk. It is static, so it must be hashable.
+class ChunkInputs(NamedTuple):
+    """One chunk of the `LossInputs`, with the head prepared."""
 
-    `counted` is false on the rows that only fill the chunk out.
-    """
+    gpu: Gpu | None  # What Triton's kernels are built for, or `None` for XLA
+    hidden: jax.Array
+    projection: Projection
+    extras: Extras
+    counted: jax.Array  # False on the rows that only fill the chunk out
+
+    def differentiate(
+        self, loss: Callable[[Any, Extras], Outcome], value: Any, weights: jax.Array, wanted: Extras
+    ) -> tuple[Outcome, Any, Extras]:
+        """Returns `loss(value, extras)`, and its weighted sum's gradients by each of the two."""
+
+        def weighted_sum(value: Any, selected: Extras) -> tuple[jax.Array, Outcome]:
+            outcome = loss(value, derivatives.merge(selected, self.extras, wanted))
+            return (outcome.losses * weights).sum(), outcome
+
+        both = jax.value_and_grad(weighted_sum, argnums=(0, 1), has_aux=True)
+        (_, outcome), (d_value, d_extras) = both(value, derivatives.select(self.extras, wanted))
+        return outcome, d_value, d_extras
+
+
+class ChunkLoss(Protocol):
+    """A loss for each row of a chunk. It is static, so it must be hashable."""
 
     @property
     def span(self) -> int:
         """Tokens come in groups of this many, and no group is split between chunks."""
 
-    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
+    def chunk_rows(self, gpu: Gpu | None, operands: LossInputs) -> int:
         """Returns how many tokens go in a chunk."""
 
-    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
+    def evaluate(self, chunk: ChunkInputs) -> Outcome:
         """Returns the rows' losses."""
 
-    def pull_back(
-        self,
-        backend: Backend,
-        chunk: LossInputs,
-        counted: jax.Array,
-        weights: jax.Array,
-        wanted: Extras,
-    ) -> Pullback:
+    def pull_back(self, chunk: ChunkInputs, weights: jax.Array, wanted: Extras) -> Pullback:
         """Differentiates the weighted sum of the rows' losses, by the extras that are `wanted`."""
 
 
@@ -131,7 +144,7 @@ def _vary(operands: LossInputs, *arrays: jax.Array) -> tuple[Any, ...]:
 def _total(
     options: LoopOptions, operands: LossInputs, counted: jax.Array, weights: jax.Array
 ) -> tuple[jax.Array, Any]:
-    losses, report = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
+    losses, report = _losses(options, operands, counted)
     return jnp.sum(losses * weights), report
 
 
@@ -140,7 +153,7 @@ def _total_forward(options: LoopOptions, *primals: Any) -> tuple[Any, Any]:
     operands, counted, weights = inputs
     pattern = _gradient_pattern(options, operands, wanted)
     if _must_wait(operands, wanted):
-        outcome = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
+        outcome = _losses(options, operands, counted)
         found = derivatives.pack_flags(pattern)
     else:
         loop = functools.partial(_losses_and_gradients, options, wanted)
@@ -177,7 +190,7 @@ def _keeps_matrix(options: LoopOptions, operands: LossInputs, wanted: Any) -> bo
         wanted.projection.weight
         and gpu is not None
         and operands.hidden.dtype == jnp.bfloat16
-        and count <= options.loss.chunk_rows(backend_for(gpu), operands)
+        and count <= options.loss.chunk_rows(gpu, operands)
         and count * (2 * columns + 4 * features) <= 4 * features * columns  # In bytes
     )
 
@@ -193,12 +206,12 @@ _total.defvjp(_total_forward, _total_backward, symbolic_zeros=True)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _per_token(options: LoopOptions, operands: LossInputs, counted: jax.Array) -> Outcome:
-    return options.choice.run_loop(functools.partial(_losses, options), operands, counted)
+    return _losses(options, operands, counted)
 
 
 def _per_token_forward(options: LoopOptions, *primals: Any) -> tuple[Outcome, Any]:
     (operands, counted), (wanted, _) = derivatives.unwrap(primals)
-    outcome = options.choice.run_loop(functools.partial(_losses, options), operands, counted)
+    outcome = _losses(options, operands, counted)
     return outcome, (operands, counted, derivatives.pack_flags(wanted))
 
 
@@ -223,41 +236,29 @@ def _finish(operands: LossInputs, counted: jax.Array, wanted: Any, found: _Found
     d_extras = d_extras._replace(per_token=restore(counted, d_extras.per_token))
     like = derivatives.select(extras, wanted.extras)
     d_extras = jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), d_extras, like)
-    d_hidden, d_projection = d_head.finish(
-        hidden, projection, WantedGradients.of(*wanted[:2]), matrix
-    )
-    changes: dict[str, Any] = {"hidden": d_hidden, "projection": d_projection, "extras": d_extras}
-    return operands._replace(**changes)
+    d_inputs = d_head.finish(hidden, projection, WantedGradients.of(*wanted[:2]), matrix)
+    return LossInputs._make((*d_inputs, d_extras))
 
 
 def _set_up(
     options: LoopOptions, gpu: Gpu | None, operands: LossInputs, counted: jax.Array
-) -> tuple[Backend, Projection, Schedule, Callable[[Chunk], LossInputs]]:
-    backend, dtype = backend_for(gpu), operands.hidden.dtype
-    projection = operands.projection.prepared(dtype, backend.alignment)
-    rows = options.loss.chunk_rows(backend, operands)
+) -> tuple[Projection, Schedule, Callable[[Chunk], ChunkInputs]]:
+    projection = operands.projection.prepared(operands.hidden.dtype, backends.alignment(gpu))
+    rows = options.loss.chunk_rows(gpu, operands)
 
-    def operands_of(chunk: Chunk) -> LossInputs:
+    def inputs_of(chunk: Chunk) -> ChunkInputs:
         extras = operands.extras._replace(per_token=chunk.take(operands.extras.per_token))
-        return LossInputs(chunk.take(operands.hidden), projection, extras)
+        return ChunkInputs(gpu, chunk.take(operands.hidden), projection, extras, chunk.counted)
 
-    return (
-        backend,
-        projection,
-        Schedule.of(counted, rows, options.lockstep, options.loss.span),
-        operands_of,
-    )
+    return projection, Schedule.of(counted, rows, options.lockstep, options.loss.span), inputs_of
 
 
-def _losses(
-    options: LoopOptions, gpu: Gpu | None, operands: LossInputs, counted: jax.Array
-) -> Outcome:
-    backend, _, schedule, operands_of = _set_up(options, gpu, operands, counted)
+def _losses(options: LoopOptions, operands: LossInputs, counted: jax.Array) -> Outcome:
+    def loop(gpu: Gpu | None, *inputs: Any) -> Outcome:
+        _, schedule, inputs_of = _set_up(options, gpu, *inputs)
+        return schedule.map(lambda chunk: options.loss.evaluate(inputs_of(chunk)))
 
-    def step(_: None, chunk: Chunk) -> tuple[None, Outcome]:
-        return None, options.loss.evaluate(backend, operands_of(chunk), chunk.counted)
-
-    return restore(counted, schedule.scan(step, lambda: None)[1])
+    return options.choice.run_loop(loop, operands, counted)
 
 
 class _Sums(NamedTuple):
@@ -274,24 +275,20 @@ def _losses_and_gradients(
     counted: jax.Array,
     weights: jax.Array,
 ) -> tuple[Outcome, _Found]:
-    backend, projection, schedule, operands_of = _set_up(options, gpu, operands, counted)
-    head_wanted, keeps_matrix = (
-        WantedGradients.of(*wanted[:2]),
-        _keeps_matrix(options, operands, wanted),
-    )
+    projection, schedule, inputs_of = _set_up(options, gpu, operands, counted)
+    head_wanted = WantedGradients.of(*wanted[:2])
+    keeps_matrix = _keeps_matrix(options, operands, wanted)
     summed = head_wanted._replace(weight=False) if keeps_matrix else head_wanted
 
     def step(sums: _Sums, chunk: Chunk) -> tuple[_Sums, Any]:
-        inputs = operands_of(chunk)
+        inputs = inputs_of(chunk)
         chunk_weights = tokens.keep(chunk.counted, chunk.take(weights))
-        pullback = options.loss.pull_back(
-            backend, inputs, chunk.counted, chunk_weights, wanted.extras
-        )
+        pullback = options.loss.pull_back(inputs, chunk_weights, wanted.extras)
         head, unit = _make_room(sums.head, sums.unit, pullback.bounds)
         gradient = pullback.write(None if unit is None else 1 / unit)
         d_rows = None
         if head_wanted.hidden:
-            d_rows = gradients.hidden_gradient(projection, gradient)
+            d_rows = gradient.scaled(projection.hidden_gradient(gradient.matrix))
             d_rows = d_rows if unit is None else d_rows * unit
         d_per_token, d_shared = pullback.d_extras
         sums = _Sums(
@@ -301,8 +298,7 @@ def _losses_and_gradients(
         )
         factors = None
         if keeps_matrix:
-            scaled = gradients.scaled_rows(inputs.hidden, gradient)
-            factors = scaled.astype(jnp.float32), gradient.matrix
+            factors = gradient.scaled(inputs.hidden).astype(jnp.float32), gradient.matrix
         return sums, (pullback.outcome, d_rows, d_per_token, factors)
 
     def zeros() -> _Sums:
@@ -311,7 +307,8 @@ def _losses_and_gradients(
             unit = gradients.float16_unit(jnp.zeros(1, jnp.float32))
         shared = derivatives.select(operands.extras, wanted.extras).shared
         head, unit = varying.along(varying.axes_of(operands.hidden), (head, unit))
-        return _Sums(head, unit, jax.tree.map(_wide_zeros, shared))
+        shared = jax.tree.map(lambda each: jnp.zeros_like(each, wide_dtype(each.dtype)), shared)
+        return _Sums(head, unit, shared)
 
     # Peeling is worth 1% on a GPU. On a CPU it would only lengthen the compilation.
     peel = head_wanted.weight and gpu is not None
@@ -320,11 +317,9 @@ def _losses_and_gradients(
     matrix = None
     if keeps_matrix:
         # On another platform, XLA's matrix must have the shape of the kernels'.
-        extra = -projection.columns % backend_for(options.choice.gpu).alignment
-        d_head, matrix = (
-            d_head._replace(weight=factors[0]),
-            jnp.pad(factors[1], ((0, 0), (0, extra))),
-        )
+        extra = -projection.columns % backends.alignment(options.choice.gpu)
+        d_head = d_head._replace(weight=factors[0])
+        matrix = jnp.pad(factors[1], ((0, 0), (0, extra)))
     return restore(counted, outcome), _Found(d_head, Extras(d_per_token, sums.shared), matrix)
 
 
@@ -339,7 +334,3 @@ def _make_room(
         return sums, None
     grown = jnp.maximum(unit, gradients.float16_unit(bounds))
     return jax.lax.cond(grown > unit, lambda x: x.times(unit / grown), lambda x: x, sums), grown
-
-
-def _wide_zeros(array: jax.Array) -> jax.Array:
-    return jnp.zeros_like(array, jnp.promote_types(array.dtype, jnp.float32))

@@ -17,8 +17,8 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import gradients
-from fusedjax.ops.lm_head.backends import ScoreGradient, backend_for
-from fusedjax.ops.lm_head.gradients import HeadGradients, WantedGradients
+from fusedjax.ops.lm_head.backends import alignment, backend_for, bytes_per_logit
+from fusedjax.ops.lm_head.gradients import HeadGradients, ScoreGradient, WantedGradients
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
 from fusedjax.ops.lm_head.sweep import Sweep
@@ -59,21 +59,14 @@ def head_statistics(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _statistics(
-    options: RecomputeOptions, hidden: jax.Array, projection: Projection, labels: jax.Array
-) -> Statistics:
-    loop = functools.partial(_softmax, options)
-    return options.choice.run_loop(loop, hidden, projection, labels).statistics()
+def _statistics(options: RecomputeOptions, *inputs: Any) -> Statistics:
+    return _softmax(options, *inputs).statistics()
 
 
 def _forward(options: RecomputeOptions, *primals: Any) -> tuple[Statistics, Any]:
-    inputs, wanted = derivatives.unwrap(primals)
-    softmax = options.choice.run_loop(functools.partial(_softmax, options), *inputs)
-    return softmax.statistics(), (
-        inputs,
-        softmax,
-        derivatives.pack_flags(WantedGradients.of(*wanted[:2])),
-    )
+    inputs, perturbed = derivatives.unwrap(primals)
+    softmax, wanted = _softmax(options, *inputs), WantedGradients.of(*perturbed[:2])
+    return softmax.statistics(), (inputs, softmax, derivatives.pack_flags(wanted))
 
 
 def _backward(options: RecomputeOptions, residuals: Any, cotangents: Statistics) -> tuple[Any, ...]:
@@ -81,31 +74,27 @@ def _backward(options: RecomputeOptions, residuals: Any, cotangents: Statistics)
     cotangents = statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, projection.transform, projection.vocab.size)
     loop = functools.partial(_gradients, options, derivatives.unpack_flags(wanted))
-    return *options.choice.run_loop(
-        loop, hidden, projection, labels, coefficients.only(labels >= 0)
-    ), None
+    coefficients = coefficients.only(labels >= 0)
+    return *options.choice.run_loop(loop, hidden, projection, labels, coefficients), None
 
 
 _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _softmax(
-    options: RecomputeOptions,
-    gpu: Gpu | None,
-    hidden: jax.Array,
-    projection: Projection,
-    labels: jax.Array,
-) -> Softmax:
-    backend = backend_for(gpu)
-    prepared = projection.prepared(hidden.dtype, backend.alignment)
-    # The Triton kernel keeps no logits. XLA's get half of the usual room.
-    bytes_per_row = 0 if gpu else 2 * prepared.columns * wide_dtype(hidden.dtype).itemsize
-    schedule = Schedule.of(labels >= 0, chunk_rows(labels.size, options.chunk_size, bytes_per_row))
+def _softmax(options: RecomputeOptions, *inputs: Any) -> Softmax:
+    def loop(gpu: Gpu | None, hidden: jax.Array, head: Projection, labels: jax.Array) -> Softmax:
+        prepared = head.prepared(hidden.dtype, alignment(gpu))
+        # The Triton kernel keeps no logits. XLA's get half of the usual room.
+        bytes_per_row = 0 if gpu else 2 * prepared.columns * wide_dtype(hidden.dtype).itemsize
 
-    def step(_: None, chunk: Chunk) -> tuple[None, Softmax]:
-        return None, backend.softmax(prepared, *chunk.take((hidden, labels)), options.needs)
+        def step(chunk: Chunk) -> Softmax:
+            rows, chunk_labels = chunk.take((hidden, labels))
+            return backend_for(gpu, prepared, rows).softmax(chunk_labels, options.needs)
 
-    return restore(labels >= 0, schedule.scan(step, lambda: None)[1])
+        size = chunk_rows(labels.size, options.chunk_size, bytes_per_row)
+        return Schedule.of(labels >= 0, size).map(step)
+
+    return options.choice.run_loop(loop, *inputs)
 
 
 def _block_columns(columns: int, features: int) -> int:
@@ -150,10 +139,10 @@ def _gradients(
     labels: jax.Array,
     coefficients: Coefficients,
 ) -> tuple[jax.Array | None, Projection]:
-    backend, wide, axes = backend_for(gpu), wide_dtype(hidden.dtype), varying.axes_of(hidden)
-    prepared = projection.prepared(hidden.dtype, backend.alignment)
+    wide, axes = wide_dtype(hidden.dtype), varying.axes_of(hidden)
+    prepared = projection.prepared(hidden.dtype, alignment(gpu))
     size = _block_columns(prepared.columns, hidden.shape[1])
-    bytes_per_row = 2 * size * backend.bytes_per_logit(hidden.dtype, OptionalStatistics())
+    bytes_per_row = 2 * size * bytes_per_logit(gpu, hidden.dtype, OptionalStatistics())
     most = _LONG_CHUNK if labels.size > 1.5 * _LONG_CHUNK else _LONG_CHUNK // 2
     schedule = Schedule.of(
         labels >= 0, chunk_rows(labels.size, options.chunk_size, bytes_per_row, most)
@@ -174,7 +163,7 @@ def _gradients(
         # With no counted token, the chunk is filled with one that may hold NaN.
         (rows, chunk_labels, terms), is_active = inputs[0], schedule.is_active[0]
         window = jnp.stack([0, jnp.where(is_active, stop, 0)], dtype=jnp.int32)
-        matrix = backend.recompute_gradient(prepared, rows, chunk_labels, terms, window)
+        matrix = backend_for(gpu, prepared, rows).gradient(chunk_labels, terms, window)
         rows = jnp.where(is_active, rows, 0)
         return _from_matrix(wanted, hidden, projection, prepared, labels >= 0, rows, matrix)
 
@@ -186,7 +175,7 @@ def _gradients(
 
         def visit_chunk(sums: HeadGradients, d_rows: Any, chunk: Any) -> tuple[HeadGradients, Any]:
             rows, chunk_labels, terms = chunk
-            matrix = backend.recompute_gradient(block, rows, chunk_labels - start, terms, window)
+            matrix = backend_for(gpu, block, rows).gradient(chunk_labels - start, terms, window)
             d_rows = d_rows + block.hidden_gradient(matrix) if wanted.hidden else None
             return sums.add_chunk(block, rows, ScoreGradient(matrix)), d_rows
 

@@ -159,6 +159,11 @@ class Schedule:
         (carry, outputs), _ = jax.lax.scan(visit_or_skip, state, items)
         return carry, jax.tree.map(lambda array: array[: self.counted.size], outputs)
 
+    def map(self, function: Callable[[Chunk], Tree]) -> Tree:
+        """Returns `function`'s rows in the tokens' order, and zeros where they do not count."""
+        _, outputs = self.scan(lambda _, chunk: (None, function(chunk)), lambda: None)
+        return restore(self.counted, outputs)
+
     def flatten(self, tree: Tree) -> Tree:
         """Turns each `[chunks, rows, ...]` array into `[tokens, ...]`, counted tokens first."""
         return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2)[: self.counted.size], tree)

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr
 
-from fusedjax._base import derivatives, varying
+from fusedjax._base import varying
 from fusedjax._base.dtypes import wide_dtype
+from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head import one_pass
-from fusedjax.ops.lm_head.backends import Backend, ScoreGradient
-from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome, Pullback
+from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.gradients import ScoreGradient
+from fusedjax.ops.lm_head.one_pass import ChunkInputs, Extras, LossInputs, Outcome, Pullback
 from fusedjax.ops.lm_head.schedule import chunk_rows
 
 OfLogits = Callable[[jax.Array, Extras], Outcome]
@@ -51,31 +53,25 @@ def run(
 
     if is_summed and not lockstep:
         return one_pass.total_loss(options, operands, counted, counted.astype(wide))
-    losses, report = one_pass.token_losses(
-        options, _lend_a_row(operands, counted, lockstep), counted
-    )
+    operands = _lend_a_row(operands, counted, lockstep)
+    losses, report = one_pass.token_losses(options, operands, counted)
     return losses.sum() if is_summed else losses, report
 
 
-def evaluate(function: OfLogits, backend: Backend, chunk: LossInputs) -> Outcome:
+def evaluate(function: OfLogits, chunk: ChunkInputs) -> Outcome:
     """Returns `function(logits, extras)`."""
-    return function(_logits(_scaled_scores(backend, chunk), chunk), chunk.extras)
+    return function(_logits(_scaled_scores(chunk), chunk), chunk.extras)
 
 
 def pull_back(
-    function: OfLogits, backend: Backend, chunk: LossInputs, weights: jax.Array, wanted: Extras
+    function: OfLogits, chunk: ChunkInputs, weights: jax.Array, wanted: Extras
 ) -> Pullback:
     """Differentiates the weighted sum of the losses that `function(logits, extras)` gives."""
 
-    def weighted_sum(scaled: jax.Array, selected: Extras) -> tuple[jax.Array, Outcome]:
-        extras = derivatives.merge(selected, chunk.extras, wanted)
-        outcome = function(_logits(scaled, chunk), extras)
-        return (outcome.losses * weights).sum(), outcome
+    def loss(scaled: jax.Array, extras: Extras) -> Outcome:
+        return function(_logits(scaled, chunk), extras)
 
-    differentiate = jax.value_and_grad(weighted_sum, argnums=(0, 1), has_aux=True)
-    (_, outcome), (d_scaled, d_extras) = differentiate(
-        _scaled_scores(backend, chunk), derivatives.select(chunk.extras, wanted)
-    )
+    outcome, d_scaled, d_extras = chunk.differentiate(loss, _scaled_scores(chunk), weights, wanted)
 
     def write(factor: jax.Array | None) -> ScoreGradient:
         matrix = d_scaled if factor is None else d_scaled * factor
@@ -84,11 +80,12 @@ def pull_back(
     return Pullback(outcome, d_extras, jnp.abs(d_scaled).max(axis=1), write)
 
 
-def _scaled_scores(backend: Backend, chunk: LossInputs) -> jax.Array:
-    return chunk.projection.transform.scaled(backend.scores(chunk.projection, chunk.hidden))
+def _scaled_scores(chunk: ChunkInputs) -> jax.Array:
+    scores = backend_for(chunk.gpu, chunk.projection, chunk.hidden).scores()
+    return chunk.projection.transform.scaled(scores)
 
 
-def _logits(scaled: jax.Array, chunk: LossInputs) -> jax.Array:
+def _logits(scaled: jax.Array, chunk: ChunkInputs) -> jax.Array:
     vocab = chunk.projection.vocab
     return vocab.fill_padding(chunk.projection.transform.capped(scaled[:, : vocab.width]), -jnp.inf)
 
@@ -102,21 +99,14 @@ class _TracedLoss:
     rows: int
     span: int = 1
 
-    def chunk_rows(self, backend: Backend, operands: LossInputs) -> int:
+    def chunk_rows(self, gpu: Gpu | None, operands: LossInputs) -> int:
         return self.rows
 
-    def evaluate(self, backend: Backend, chunk: LossInputs, counted: jax.Array) -> Outcome:
-        return evaluate(self._of_logits, backend, chunk)
+    def evaluate(self, chunk: ChunkInputs) -> Outcome:
+        return evaluate(self._of_logits, chunk)
 
-    def pull_back(
-        self,
-        backend: Backend,
-        chunk: LossInputs,
-        counted: jax.Array,
-        weights: jax.Array,
-        wanted: Extras,
-    ) -> Pullback:
-        return pull_back(self._of_logits, backend, chunk, weights, wanted)
+    def pull_back(self, chunk: ChunkInputs, weights: jax.Array, wanted: Extras) -> Pullback:
+        return pull_back(self._of_logits, chunk, weights, wanted)
 
     def _of_logits(self, logits: jax.Array, extras: Extras) -> Outcome:
         arguments = jax.tree.leaves(extras.per_token)
@@ -138,9 +128,8 @@ def _trace(
     def chunk_of(array: jax.Array) -> Any:
         return jax.typeof(array).update(shape=(size, *array.shape[1:]))
 
-    logits = chunk_of(operands.hidden).update(
-        shape=(size, vocab.width), dtype=wide, weak_type=False
-    )
+    rows = jax.typeof(operands.hidden)
+    logits = rows.update(shape=(size, vocab.width), dtype=wide, weak_type=False)
     per_token = jax.tree.map(chunk_of, operands.extras.per_token)
     traced, shapes = jax.make_jaxpr(fresh, return_shape=True)(logits, *per_token)
     loss = _TracedLoss(traced.jaxpr, jax.tree.structure(shapes), size)

@@ -1,7 +1,7 @@
 """The selective log-softmax of logits that are already in memory."""
 
 import functools
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
@@ -64,15 +64,11 @@ def log_probs(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Returns each label's log-probability, without writing out the log-softmax.
 
+    The arguments that are not listed here are those of `cross_entropy`.
+
     Args:
-        logits: `[..., vocab]`. Entries may be `-inf`.
-        labels: Token ids, `[...]`, lined up with `logits`. A negative id does not count, and one
-            past the vocabulary is an error, or gives NaN if it is traced.
-        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
         temperature: Divides the logits. It may be traced.
         return_entropy: Whether to return each row's entropy too. It is differentiable.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
         The log-probabilities, or those and the entropies. Each is `[...]`, in float32 unless
@@ -106,11 +102,9 @@ def _log_probs(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     layout, rows, flat_labels, vocab = logits_as_rows(shard, logits, labels, where)
     transform = Transform.of(1.0, None, temperature, wide_dtype(rows.dtype))
-    choice, needs = (
-        choose(implementation, rows.dtype, matmul=False),
-        OptionalStatistics(entropy=return_entropy),
-    )
-    result = logits_statistics(choice, needs, vocab, rows, flat_labels, transform)
+    choice = choose(implementation, rows.dtype, matmul=False)
+    options = StatisticsOptions(choice, OptionalStatistics(entropy=return_entropy), vocab)
+    result = logits_statistics(options, rows, flat_labels, transform)
     return log_prob_outputs(layout, result)
 
 
@@ -135,57 +129,38 @@ def logits_as_rows(
     return layout, layout.flatten(logits), layout.labels(labels, where, vocab.size), vocab
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+class StatisticsOptions(NamedTuple):
+    """The static half of a call."""
+
+    choice: Choice
+    needs: OptionalStatistics
+    vocab: Vocabulary
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def logits_statistics(
-    choice: Choice,
-    needs: OptionalStatistics,
-    vocab: Vocabulary,
-    raw: jax.Array,
-    labels: jax.Array,
-    transform: Transform,
+    options: StatisticsOptions, raw: jax.Array, labels: jax.Array, transform: Transform
 ) -> Statistics:
     """Returns the statistics of each row of `raw`, and 0 where the label is negative."""
-    (raw, transform), labels = vocab.vary((raw, transform), labels)
-    return _statistics(choice, needs, vocab, raw, labels, transform)
+    (raw, transform), labels = options.vocab.vary((raw, transform), labels)
+    return _statistics(options, raw, labels, transform)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _statistics(
-    choice: Choice,
-    needs: OptionalStatistics,
-    vocab: Vocabulary,
-    raw: jax.Array,
-    labels: jax.Array,
-    transform: Transform,
-) -> Statistics:
-    return choice.run(
-        functools.partial(_softmax, needs, vocab), raw, labels, transform
-    ).statistics()
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _statistics(options: StatisticsOptions, *inputs: Any) -> Statistics:
+    return options.choice.run(functools.partial(_softmax, options), *inputs).statistics()
 
 
-def _forward(
-    choice: Choice, needs: OptionalStatistics, vocab: Vocabulary, *primals: Any
-) -> tuple[Statistics, Any]:
-    (raw, labels, transform), (_, _, wanted) = derivatives.unwrap(primals)
+def _forward(options: StatisticsOptions, *primals: Any) -> tuple[Statistics, Any]:
+    inputs, (_, _, wanted) = derivatives.unwrap(primals)
     refuse_cap_gradient(wanted.cap)
-    softmax = choice.run(functools.partial(_softmax, needs, vocab), raw, labels, transform)
-    return softmax.statistics(), (
-        raw,
-        labels,
-        transform,
-        softmax,
-        derivatives.pack_flags(bool(wanted.gain)),
-    )
+    softmax = options.choice.run(functools.partial(_softmax, options), *inputs)
+    return softmax.statistics(), (inputs, softmax, derivatives.pack_flags(bool(wanted.gain)))
 
 
-def _backward(
-    choice: Choice,
-    needs: OptionalStatistics,
-    vocab: Vocabulary,
-    residuals: Any,
-    cotangents: Statistics,
-) -> Any:
-    raw, labels, transform, softmax, flag = residuals
+def _backward(options: StatisticsOptions, residuals: Any, cotangents: Statistics) -> Any:
+    choice, _, vocab = options
+    (raw, labels, transform), softmax, flag = residuals
     cotangents = statistics_cotangents(cotangents)
     coefficients = softmax.coefficients(cotangents, transform, vocab.size).only(labels >= 0)
     # The gain's gradient sums terms that nearly cancel, so they must not be rounded first.
@@ -200,22 +175,12 @@ def _backward(
 _statistics.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _softmax(
-    needs: OptionalStatistics,
-    vocab: Vocabulary,
-    gpu: Gpu | None,
-    raw: jax.Array,
-    labels: jax.Array,
-    transform: Transform,
-) -> Softmax:
+def _softmax(options: StatisticsOptions, gpu: Gpu | None, *inputs: Any) -> Softmax:
+    (_, needs, vocab), (raw, labels, transform) = options, inputs
     if gpu is None:
         softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs, vocab)
     else:
-        from fusedjax.ops.log_probs import kernel as kernels
-        from fusedjax.ops.log_probs.kernel_stored import StoredLogits
-
-        stored = StoredLogits(raw, raw.shape[1])
-        softmax = kernels.softmax(gpu, stored, labels, transform, needs, vocab)
+        softmax = _kernels(gpu, raw, transform).softmax(labels, needs, vocab)
     return softmax.only(labels >= 0)
 
 
@@ -230,11 +195,13 @@ def _gradient(
     if gpu is None:
         logits = _logits(raw, labels, transform)
         return coefficients.gradient(logits, labels, transform).astype(dtype)
-    from fusedjax.ops.log_probs import kernel as kernels
-    from fusedjax.ops.log_probs.kernel_stored import StoredLogits
+    return _kernels(gpu, raw, transform).gradient(labels, coefficients, dtype)
 
-    stored = StoredLogits(raw, raw.shape[1])
-    return kernels.gradient(gpu, stored, labels, transform, coefficients, dtype)
+
+def _kernels(gpu: Gpu, raw: jax.Array, transform: Transform) -> Any:
+    from fusedjax.ops.log_probs.kernel import LogitsKernels, StoredLogits
+
+    return LogitsKernels(gpu, StoredLogits(raw, raw.shape[1]), transform)
 
 
 def _logits(raw: jax.Array, labels: jax.Array, transform: Transform) -> jax.Array:

@@ -1,5 +1,7 @@
 """Kernels over logits that are already in memory: their statistics, and their gradient."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import triton
@@ -94,69 +96,44 @@ def _logits_gradient_kernel(
     tl.store(gradient_ptr + offsets, gradient, mask=in_bounds)
 
 
-def softmax(
-    gpu: Gpu,
-    logits: StoredLogits,
-    labels: jax.Array,
-    transform: Transform,
-    needs: OptionalStatistics,
-    vocab: Vocabulary,
-) -> Softmax:
-    """Reduces each row of `transform.logits(logits)`. Rows with a negative label are not read."""
-    partials, label_logit = _reduce(gpu, logits, vocab.columns(labels), transform, needs)
-    return Softmax.of_partials(partials, label_logit, labels, vocab)
-
-
-def normalizer(
-    gpu: Gpu, logits: StoredLogits, labels: jax.Array, gain: jax.Array | None
-) -> Normalizer:
-    """The same for this shard's logsumexp alone, so a label may lie past its columns."""
-    partials, label_logit = _reduce(
-        gpu, logits, labels, Transform(gain, None), OptionalStatistics()
-    )
-    return Normalizer.of_partials(
-        partials, jnp.where(labels < logits.vocab_size, label_logit, -jnp.inf)
-    )
-
-
-def _reduce(
-    gpu: Gpu,
-    logits: StoredLogits,
-    labels: jax.Array,
-    transform: Transform,
-    needs: OptionalStatistics,
-) -> tuple[Partials, jax.Array]:
-    blocks = Blocks.of(gpu, logits, skips_padding=True)
-    results = blocks.launch(_logits_statistics_kernel, gpu, num_warps=2)(
-        _inputs(logits, labels, transform),
-        kernel_tile.partial_outputs(blocks.column_blocks, blocks.rows, needs),
-    )
-    at_label = logits.label_logit
-    if at_label is None:
-        at_label = jnp.take_along_axis(logits.values, labels[:, None], axis=1, mode="clip")[:, 0]
-    return kernel_tile.read_partials(results), transform.logits(at_label.astype(jnp.float32))
-
-
-def gradient(
-    gpu: Gpu,
-    logits: StoredLogits,
-    labels: jax.Array,
-    transform: Transform,
-    coefficients: Coefficients,
-    dtype: DTypeLike,
-) -> jax.Array:
-    """Writes the gradient out in `dtype`, with zeros where the label is negative.
+class LogitsKernels(NamedTuple):
+    """The kernels, for `transform.logits(logits)`. Rows with a negative label are not read.
 
     Logits with a shift have been through `transform` already.
     """
-    launch = Blocks.of(gpu, logits).launch(_logits_gradient_kernel, gpu, num_warps=4)
-    inputs = _inputs(logits, labels, transform) | kernel_tile.coefficient_inputs(coefficients)
-    output = jax.ShapeDtypeStruct(logits.values.shape, dtype)
-    return launch(inputs, {"gradient_ptr": output})["gradient_ptr"]
 
+    gpu: Gpu
+    logits: StoredLogits
+    transform: Transform
 
-def _inputs(
-    logits: StoredLogits, labels: jax.Array, transform: Transform
-) -> dict[str, jax.Array | None]:
-    inputs = {"raw_ptr": logits.values, "shift_ptr": logits.shift, "labels_ptr": labels}
-    return inputs | {"gain_ptr": transform.gain, "cap_ptr": transform.cap}
+    def softmax(self, labels: jax.Array, needs: OptionalStatistics, vocab: Vocabulary) -> Softmax:
+        """Reduces each row."""
+        return Softmax.of_partials(*self._reduce(vocab.columns(labels), needs), labels, vocab)
+
+    def normalizer(self, labels: jax.Array) -> Normalizer:
+        """The same for this shard's logsumexp alone, so a label may lie past its columns."""
+        partials, label_logit = self._reduce(labels, OptionalStatistics())
+        kept_out = jnp.where(labels < self.logits.vocab_size, label_logit, -jnp.inf)
+        return Normalizer.of_partials(partials, kept_out)
+
+    def gradient(self, labels: jax.Array, terms: Coefficients, dtype: DTypeLike) -> jax.Array:
+        """Writes the gradient out in `dtype`, with zeros where the label is negative."""
+        gpu, logits, _ = self
+        launch = Blocks.of(gpu, logits).launch(_logits_gradient_kernel, gpu, num_warps=4)
+        inputs = self._inputs(labels) | kernel_tile.as_inputs(terms)
+        output = jax.ShapeDtypeStruct(logits.values.shape, dtype)
+        return launch(inputs, {"gradient_ptr": output})["gradient_ptr"]
+
+    def _reduce(self, labels: jax.Array, needs: OptionalStatistics) -> tuple[Partials, jax.Array]:
+        gpu, logits, transform = self
+        blocks = Blocks.of(gpu, logits, skips_padding=True)
+        launch = blocks.launch(_logits_statistics_kernel, gpu, num_warps=2)
+        outputs = kernel_tile.partial_outputs(blocks.column_blocks, blocks.rows, needs)
+        results, at_label = launch(self._inputs(labels), outputs), logits.label_logit
+        if at_label is None:
+            at_label = jnp.take_along_axis(logits.values, labels[:, None], 1, mode="clip")[:, 0]
+        return kernel_tile.read_partials(results), transform.logits(at_label.astype(jnp.float32))
+
+    def _inputs(self, labels: jax.Array) -> dict[str, jax.Array | None]:
+        inputs = {"raw_ptr": self.logits.values, "shift_ptr": self.logits.shift}
+        return inputs | {"labels_ptr": labels} | kernel_tile.as_inputs(self.transform)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from fusedjax.ops.log_probs import softmax
 from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Partials
+from fusedjax.ops.log_probs.transform import Transform
 
 BANNED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
@@ -42,9 +43,9 @@ def read_partials(results: dict[str, jax.Array], shift: jax.Array | None = None)
     return Partials(maximum, shift, results["total_ptr"], *optional)
 
 
-def coefficient_inputs(coefficients: Coefficients) -> dict[str, jax.Array | None]:
-    """Returns the inputs of a kernel that writes a gradient."""
-    return {f"{name}_ptr": term for name, term in coefficients._asdict().items()}
+def as_inputs(fields: Coefficients | Transform) -> dict[str, jax.Array | None]:
+    """Names each field as the kernels' parameter for it is named."""
+    return {f"{name}_ptr": term for name, term in fields._asdict().items()}
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
 from fusedjax._base import tokens
 from fusedjax._base.derivatives import instantiate
@@ -26,10 +27,13 @@ class OptionalStatistics(NamedTuple):
     mean_logit: bool = False
     stops_entropy: bool = False  # The entropy is only reported, so it adds nothing to a gradient.
 
-    @property
-    def has_plain_gradient(self) -> bool:
-        """Whether the gradient is `exp(logits)` times a number for each row, but at the label."""
-        return not self.mean_logit and (self.stops_entropy or not self.entropy)
+    def gradient_is_exponentials(self, dtype: DTypeLike) -> bool:
+        """Whether the exponentials can stand for the gradient, so that no pass rereads the logits.
+
+        It must be `exp(logits)` times a number for each row, but at the label.
+        """
+        is_plain = not self.mean_logit and (self.stops_entropy or not self.entropy)
+        return is_plain and dtype != jnp.float16
 
 
 class Statistics(NamedTuple):
