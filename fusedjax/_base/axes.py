@@ -75,14 +75,12 @@ class Axes:
 
 
 def check(axes: Any) -> Axes | None:
-    """Checks the `axes` argument."""
     if axes is not None:
         checks.instance("axes", axes, Axes, 'a `fusedjax.Axes`, such as `Axes(batch="data")`')
     return axes
 
 
 def names_in(axes: Axes | None) -> Names:
-    """Returns every mesh axis that `axes` names."""
     return () if axes is None else flat(tuple(getattr(axes, role) for role in ROLES))
 
 

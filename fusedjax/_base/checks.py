@@ -79,7 +79,6 @@ def float_dtype(name: str, value: Any) -> np.dtype:
 
 
 def integer_array(name: str, value: Any) -> jax.Array:
-    """Returns `value` as an array of integers."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
         # JAX narrows these to 32 bits, which would wrap a huge id round to a valid one.
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
@@ -176,7 +175,6 @@ def scalar(
 
 
 def positive(name: str, value: Any) -> Scalar:
-    """Returns a number that must be above 0."""
     return scalar(name, value, 0.0, above=True)
 
 
@@ -218,7 +216,6 @@ def positive_size(name: str, value: Any) -> int | None:
 
 
 def one_of(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
-    """Checks an option that has a fixed set of values."""
     if not isinstance(value, str | None) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"`{name}` must be one of {listed}. Received {describe(value)}.")
@@ -250,7 +247,6 @@ def instance(name: str, value: Any, kind: type | tuple[type, ...], example: str)
 
 
 def function(name: str, value: Any, arguments: str) -> None:
-    """Checks a user's function."""
     if not callable(value):
         raise TypeError(
             f"`{name}` must be a function `{name}({arguments})`. Received {describe(value)}."

@@ -1,15 +1,14 @@
 """Helpers for `custom_vjp` rules that are told which inputs are being differentiated."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from fusedjax._base import varying
-
-Tree = TypeVar("Tree")
+from fusedjax._base.varying import Tree
 
 
 def unwrap(primals: Tree) -> tuple[Tree, Any]:
@@ -31,7 +30,6 @@ def pack_flags(flags: Tree) -> Tree:
 
 
 def unpack_flags(packed: Tree) -> Tree:
-    """Undoes `pack_flags`."""
     return jax.tree.map(lambda array: array.shape[-1] == 1, packed)
 
 

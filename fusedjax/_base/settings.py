@@ -34,7 +34,6 @@ def number(settings: Settings, name: str, default: float | None = None) -> float
 
 
 def flag(settings: Settings, name: str, default: bool = False) -> bool:
-    """Returns a boolean."""
     value = _read(settings, name, default)
     if not isinstance(value, bool):
         raise ValueError(f"The config's `{name}` must be true or false. Received {value!r}.")
@@ -53,7 +52,6 @@ def check_supported(settings: Settings, name: str, *supported: Any) -> None:
 
 
 def check_multiple(name: str, value: int, unit_name: str, unit: int) -> None:
-    """Checks that one size divides another."""
     if value % unit:
         raise ValueError(
             f"The config's `{name}` must be a multiple of {unit_name}, {unit}. Received {value}."

@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 
 from fusedjax._base import varying
 from fusedjax._base.axes import Dims, Names, flat
-
-Tree = TypeVar("Tree")
+from fusedjax._base.varying import Tree
 
 
 def psum(tree: Tree, names: Names) -> Tree:

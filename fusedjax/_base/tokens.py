@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base import checks
+from fusedjax._base.varying import Tree
 
 UNCOUNTED = -1
 
@@ -19,10 +20,14 @@ def mask(where: Any, shape: tuple[int, ...]) -> jax.Array:
     return checks.per_token("where", where, shape) != 0
 
 
-def keep(counted: jax.Array, values: jax.Array) -> jax.Array:
-    """Zeroes the rows of `values` that do not count, NaN included."""
-    counted = counted.reshape(counted.shape + (1,) * (values.ndim - counted.ndim))
-    return jnp.where(counted, values, jnp.zeros((), values.dtype))
+def keep(counted: jax.Array, tree: Tree) -> Tree:
+    """Zeroes the rows of each array in `tree` that do not count, NaN included."""
+
+    def zeroed(values: jax.Array) -> jax.Array:
+        rows = counted.reshape(counted.shape + (1,) * (values.ndim - counted.ndim))
+        return jnp.where(rows, values, jnp.zeros((), values.dtype))
+
+    return jax.tree.map(zeroed, tree)
 
 
 def as_rows(array: jax.Array, batch_axes: int) -> jax.Array:

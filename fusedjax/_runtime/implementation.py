@@ -56,7 +56,6 @@ UNFUSED_MATMUL = Objection("Triton's matmul is no faster with nothing fused into
 
 
 def matmul_precision() -> str | None:
-    """Returns JAX's current default precision for matmuls."""
     return jax.default_matmul_precision.value
 
 
@@ -122,7 +121,6 @@ def would_gather() -> Objection:
 
 
 def check_name(implementation: Implementation) -> None:
-    """Checks the `implementation` argument."""
     checks.one_of("implementation", implementation, (None, "xla", "triton"))
 
 
@@ -261,10 +259,8 @@ def _unfit_assembler(gpu: Gpu) -> Objection | None:
 
 
 def _has_unused_gpu() -> bool:
-    turned_off = jax.config.values["jax_platforms"] or os.environ.get("CUDA_VISIBLE_DEVICES") in (
-        "",
-        "-1",
-    )
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    turned_off = jax.config.values["jax_platforms"] or is_hidden
     return sys.platform == "linux" and not turned_off and os.path.exists("/dev/nvidiactl")
 
 

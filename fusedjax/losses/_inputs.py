@@ -1,7 +1,5 @@
 """Turns the arguments of a public call into what the chunk loops take."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,11 +9,10 @@ from fusedjax._base.axes import Names
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.tokens import TokenLayout
+from fusedjax._base.varying import Tree
 from fusedjax.losses.head import Head, check_fit, vocab_axis, vocabulary_of
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.log_probs.transform import Transform
-
-Tree = TypeVar("Tree")
 
 
 def head_inputs(

@@ -19,11 +19,11 @@ from fusedjax.losses._reduction import Reducer, Reduction
 from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head.formula import FormulaLoss
-from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.lm_head.one_pass import Extras, Outcome
 from fusedjax.ops.log_probs.api import StatisticsOptions, logits_as_rows, logits_statistics
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.ops.log_probs.transform import Transform
-from fusedjax.parallel._logits import on_logits
+from fusedjax.parallel._tokens import on_logits
 
 
 def cross_entropy(
@@ -176,10 +176,11 @@ def of_hidden(
     terms = with_arrays(terms or _Terms(), wide)
     flat_weights = _token_weights(layout, weights, flat_labels, wide)
     loss = FormulaLoss(_chunk_formula, terms.needs, call.chunk_size)
-    arguments = choice, rows, projection, flat_labels
     if reducer.reduction == "none":
-        return layout.unflatten(_formula(loss.statistics(*arguments), terms) * flat_weights)
-    total, _ = loss.total(*arguments, flat_weights, counted=flat_labels >= 0, shared=terms)
+        statistics = loss.statistics(choice, rows, projection, flat_labels)
+        return layout.unflatten(_formula(statistics, terms) * flat_weights)
+    extras = Extras((flat_labels, None), terms)
+    total, _ = loss.total(choice, rows, projection, extras, flat_labels >= 0, flat_weights)
     return reducer.finish(shard, total, flat_weights)
 
 

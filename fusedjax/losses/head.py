@@ -160,7 +160,6 @@ def with_weights(head: Head, kernel: jax.Array, bias: jax.Array | None, size: in
 
 
 def vocab_axis(head: Head) -> int:
-    """Returns the axis of the weights that the tokens lie along."""
     return 0 if head.is_tied else 1
 
 

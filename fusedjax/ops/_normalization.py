@@ -26,11 +26,6 @@ class NormArrays(NamedTuple):
     gate: jax.Array | None = None
     residual: jax.Array | None = None
 
-    @property
-    def widest_dtype(self) -> np.dtype:
-        """What all of them promote to."""
-        return jnp.result_type(*(each.dtype for each in self if each is not None))
-
 
 class Moments(NamedTuple):
     """The statistics of each row or group. Without a mean, the variance is the mean square."""
@@ -105,8 +100,12 @@ def _normed_and_gain(
     return (x - drift) * gain, gain
 
 
-def check_parameter(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array | None:
-    """Returns a scale or a bias, which has one entry for each place along an axis of `x`."""
+def check_operands(x: jax.Array, scale: Any, bias: Any, axis: int) -> NormArrays:
+    """Checks that `scale` and `bias` have one entry for each place along an axis of `x`."""
+    return NormArrays(x, _parameter("scale", scale, x, axis), _parameter("bias", bias, x, axis))
+
+
+def _parameter(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array | None:
     if value is None:
         return None
     array = checks.float_array(name, value)
@@ -119,12 +118,11 @@ def check_parameter(name: str, value: Any, x: jax.Array, axis: int) -> jax.Array
     return array
 
 
-def check_result_dtype(dtype: DTypeLike | None, x: jax.Array) -> np.dtype:
-    """Returns the dtype of a norm's result."""
-    return x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
-
-
-def check_epsilon(epsilon: Any, operands: NormArrays, dtype: np.dtype) -> jax.Array:
-    """Returns `epsilon` as an array, in the dtype that the norm computes in."""
+def check_dtype_and_epsilon(
+    dtype: DTypeLike | None, epsilon: Any, operands: NormArrays
+) -> tuple[np.dtype, jax.Array]:
+    """Returns the result's dtype, and `epsilon` in the one that the norm computes in."""
+    dtype = operands.x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
     value = derivatives.refuse_gradient("`epsilon`", checks.scalar("epsilon", epsilon, 0.0))
-    return jnp.asarray(value, wide_dtype(jnp.result_type(operands.widest_dtype, dtype)))
+    widest = jnp.result_type(*(each.dtype for each in operands if each is not None), dtype)
+    return dtype, jnp.asarray(value, wide_dtype(widest))

@@ -135,7 +135,6 @@ class Placement:
         return tuple(spread)
 
     def check_divides(self, what: str, size: int, names: Names, fix: str) -> None:
-        """Checks that an axis can be split evenly."""
         if size % self.devices(names):
             raise ValueError(
                 f"{what} must be a multiple of the {self.devices(names)} devices along {names}. "

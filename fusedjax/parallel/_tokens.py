@@ -1,4 +1,4 @@
-"""Runs a loss on each device's tokens."""
+"""Runs a loss on each device's tokens, and on its part of their logits if it takes any."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fusedjax._base import checks, varying
+from fusedjax._base import checks, concrete, shard, varying
 from fusedjax._base.axes import Axes, Dims, Names, among, flat, without
 from fusedjax._base.shard import Shard
-from fusedjax.parallel._placement import Placement
+from fusedjax.parallel._placement import Placement, typed_dims
 
 Arguments = dict[str, Any]
 
@@ -26,6 +26,62 @@ def on_tokens(
     if placement.mesh.empty:
         return loss(Shard(), **per_token, **options)
     return TokenSplit.of(placement, per_token).run(loss, options)
+
+
+def on_logits(
+    loss: Callable[..., Any],
+    axes: Axes | None,
+    logits: Arguments,
+    per_token: Arguments,
+    *,
+    needs_whole_logits: bool = False,
+    **options: Any,
+) -> Any:
+    """Returns `loss(shard, **logits, **per_token, **options)`.
+
+    Where the vocabulary is split, the other `logits` get the columns of the first. `per_token`
+    has `labels` and `where`, whose values are checked once `loss` has checked their shapes.
+    """
+    logits = {name: checks.float_array(name, value) for name, value in logits.items()}
+    placement, first = Placement.of(axes, (logits, per_token)), next(iter(logits.values()))
+    labels, where = per_token["labels"], per_token["where"]
+    if placement.mesh.empty or not all(each.ndim for each in logits.values()):
+        result = loss(Shard(), **logits, **per_token, **options)
+        concrete.check_labels(labels, where, first.shape[-1])
+        return result
+
+    tokens = TokenSplit.of(placement, per_token, **logits)
+    tokens = tokens.spread(placement.guess("a loss splits its logits' tokens along them all"))
+    given, typed = (
+        without(each, tokens.names) for each in (placement.role("vocab"), typed_dims(first)[-1])
+    )
+    vocab = placement.split("the vocabulary", typed, given, first)
+    if needs_whole_logits:
+        tokens, vocab = tokens.spread(vocab), among(vocab, placement.mesh.manual_axes)
+    columns = first.shape[-1]
+    placement.check_divides("The logits' vocabulary", columns, vocab, "Pad it with `-inf`.")
+    tokens.check_common(vocab)
+    dims = {name: (*tokens.dims_of(each)[:-1], vocab) for name, each in logits.items()}
+    if without(vocab, placement.mesh.manual_axes):
+        logits = {
+            name: placement.resize(each, each.ndim - 1, columns, dims[name])
+            for name, each in logits.items()
+        }
+
+    def gathering(own: Shard, logits: dict[str, jax.Array], **rest: Any) -> Any:
+        split = {name: among(vocab, varying.axes_of(each)) for name, each in logits.items()}
+        if needs_whole_logits:
+            logits = {
+                name: shard.gather(each, split[name], each.ndim - 1)
+                for name, each in logits.items()
+            }
+        parallel = () if needs_whole_logits else split["logits"]
+        return loss(dataclasses.replace(own, vocab=parallel), **logits, **rest)
+
+    result = tokens.run(gathering, options, logits=(logits, [dims[name] for name in sorted(dims)]))
+    shards = jax.lax.axis_size(among(vocab, placement.mesh.manual_axes))
+    concrete.check_labels(labels, where, columns * shards)
+    return result
 
 
 def check_varies(what: str, axes: Axes | None, arrays: Any, *roles: str) -> None:
@@ -76,7 +132,6 @@ class TokenSplit:
 
     @property
     def names(self) -> Names:
-        """All the mesh axes that split the tokens."""
         return flat(self.dims)
 
     def spread(self, names: Names) -> Self:
@@ -112,8 +167,8 @@ class TokenSplit:
 
         def function(trees: list[Any], per_token: Arguments, options: Arguments) -> Any:
             axes = varying.axes_of((trees, per_token))
-            shard = Shard(tuple(among(names, axes) for names in self.dims))
-            return loss(shard, **dict(zip(others, trees, strict=True)), **per_token, **options)
+            own = Shard(tuple(among(names, axes) for names in self.dims))
+            return loss(own, **dict(zip(others, trees, strict=True)), **per_token, **options)
 
         arguments = ([tree for tree, _ in others.values()], self.per_token, options)
         leaves, structure = jax.tree.flatten(arguments)

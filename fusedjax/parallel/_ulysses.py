@@ -72,7 +72,6 @@ def _has_axes(value: Any) -> bool:
 
 
 def _count_devices(names: tuple[str, ...]) -> int:
-    """Returns how many devices share a sequence."""
     mesh = jax.sharding.get_abstract_mesh()
     if not set(names) <= set(mesh.manual_axes):
         raise ValueError(

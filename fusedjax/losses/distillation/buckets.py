@@ -5,8 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import LOG_FLOOR
+from fusedjax.ops.log_probs.softmax import LOG_FLOOR, Normalizer
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 # Stored probabilities cannot show a remainder below float32's epsilon, and their rounding can fake

@@ -32,7 +32,7 @@ from fusedjax.ops.lm_head.one_pass import Extras, LossInputs, Outcome
 from fusedjax.ops.log_probs.api import logits_as_rows
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
-from fusedjax.parallel._logits import on_logits
+from fusedjax.parallel._tokens import on_logits
 
 _MOST_MASS = 1.05  # Even log-probabilities stored in bfloat16 stay below it.
 
@@ -64,6 +64,8 @@ def distillation_loss(
 ) -> tuple[jax.Array, Metrics]:
     """Returns `hard_weight * hard_loss + soft_weight * soft_loss`, each a mean over the tokens.
 
+    The keyword options are those of `cross_entropy`, and `denominator` divides both means.
+
     Args:
         logits: The student's, `[..., vocab]`. Entries may be `-inf`.
         teacher_logits: `[..., vocab]`, or a `TopKTeacher`. They get no gradient. If the
@@ -72,10 +74,6 @@ def distillation_loss(
             counts in neither term, and an id past the vocabulary is an error, or
             gives NaN if it is traced.
         objective: Such as `objectives.jsd()`.
-        where: Booleans or 0/1, `[...]`. A token that does not count gives 0 and gets no gradient.
-        denominator: Replaces the means' divisor, so that micro-batches add up to the whole batch.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
     Returns:
         The loss, in float32 unless an input is float64, and metrics without gradients:
@@ -335,10 +333,8 @@ def _top_k_rows(
         tail = checks.float_array("teacher.tail_log_prob", tail)
         checks.same_shape("teacher.tail_log_prob", tail, "log_probs[..., :1]", (*layout.shape, 1))
         tail = layout.flatten(jax.lax.stop_gradient(tail))
-    stored, asked = (
-        checks.positive("teacher.temperature", teacher.temperature),
-        objective.temperature,
-    )
+    stored = checks.positive("teacher.temperature", teacher.temperature)
+    asked = objective.temperature
     if any(isinstance(each, jax.core.Tracer) for each in (stored, asked)):
         log_probs = jnp.where(jnp.isclose(stored, asked, atol=0), log_probs, jnp.nan)
     elif not np.isclose(stored, asked, atol=0):

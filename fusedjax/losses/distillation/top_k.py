@@ -23,7 +23,7 @@ from fusedjax.losses.head import Head
 from fusedjax.ops.lm_head.backends import alignment, backend_for
 from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows
-from fusedjax.ops.log_probs.normalizer import Normalizer
+from fusedjax.ops.log_probs.softmax import Normalizer
 
 
 @jax.tree_util.register_pytree_with_keys_class

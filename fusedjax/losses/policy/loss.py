@@ -23,7 +23,7 @@ from fusedjax.losses.policy.objective import PolicyObjective
 from fusedjax.losses.policy.rollout import Batch, Rollout, check_rollout
 from fusedjax.losses.policy.terms import Own
 from fusedjax.ops.lm_head.formula import FormulaLoss
-from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.lm_head.one_pass import Extras, Outcome
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.parallel._tokens import on_tokens
 
@@ -202,10 +202,8 @@ def _of_hidden(
 
     kept = batch.rollout.mask
     divisor, bonus_scale = _divisors(shard.rows, objective, batch, kept, reducer)
-    extras = {"per_token": own.flatten(layout), "shared": (objective, bonus_scale)}
-    total, metrics = loss.total(
-        choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
-    )
+    extras = Extras((flat_labels, own.flatten(layout)), (objective, bonus_scale))
+    total, metrics = loss.total(choice, rows, projection, extras, counted, counted.astype(wide))
     return reductions.divide(shard.sum(total), divisor), _token_means(shard, metrics, mask)
 
 
@@ -257,8 +255,7 @@ def _formula(
         if objective.entropy_coef is not None:
             bonus = objective.entropy_coef * tokens.keep(is_kept, entropy)
             losses -= bonus if bonus_scale is None else bonus * bonus_scale
-    mask = batch.rollout.mask
-    return jax.tree.map(lambda values: tokens.keep(mask, values), Outcome(losses, metrics))
+    return tokens.keep(batch.rollout.mask, Outcome(losses, metrics))
 
 
 def _divisors(

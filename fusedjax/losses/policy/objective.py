@@ -77,7 +77,6 @@ def counts(
 
 
 def uses_entropy(objective: PolicyObjective) -> bool:
-    """Returns whether the loss depends on the entropy."""
     return objective.entropy_coef is not None or objective.top_entropy_quantile is not None
 
 
@@ -141,8 +140,7 @@ def token_losses(
         if objective.beta is not None:
             # A schedule that reaches 0 turns even an infinite penalty off.
             is_on = (objective.beta != 0) | jnp.isfinite(kl)
-            kept = jax.tree.map(lambda values: tokens.keep(is_on, values), (log_probs, rollout))
-            losses += objective.beta * _kl(objective, *kept)
+            losses += objective.beta * _kl(objective, *tokens.keep(is_on, (log_probs, rollout)))
     return losses, metrics
 
 

@@ -65,7 +65,6 @@ class Rollout:
 
 
 def check_rollout(rollout: Any) -> Rollout:
-    """Checks the `rollout` argument."""
     checks.instance("rollout", rollout, Rollout, "a `Rollout(mask, advantages, ...)`")
     return rollout
 
@@ -110,14 +109,11 @@ class Batch:
 
     def only(self, counted: jax.Array) -> Self:
         """Makes `counted` the mask, and zeroes the other tokens' numbers, NaN included."""
-        fields = {
-            name: jax.tree.map(lambda each: tokens.keep(counted, each), getattr(self.rollout, name))
-            for name in _PER_ROW_OR_TOKEN + _PER_TOKEN
-        }
+        names = _PER_ROW_OR_TOKEN + _PER_TOKEN
+        fields = {name: tokens.keep(counted, getattr(self.rollout, name)) for name in names}
         return self.with_fields(mask=counted, **fields)
 
     def with_fields(self, **fields: jax.Array) -> Self:
-        """Replaces fields of the rollout."""
         return dataclasses.replace(self, rollout=dataclasses.replace(self.rollout, **fields))
 
     def flatten(self, layout: TokenLayout) -> Self:

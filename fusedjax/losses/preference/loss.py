@@ -21,7 +21,7 @@ from fusedjax.losses.preference import objective as formulas
 from fusedjax.losses.preference.objective import Pair, PreferenceObjective
 from fusedjax.losses.preference.reference import per_token_reference
 from fusedjax.ops.lm_head.formula import FormulaLoss
-from fusedjax.ops.lm_head.one_pass import Outcome
+from fusedjax.ops.lm_head.one_pass import Extras, Outcome
 from fusedjax.ops.log_probs.softmax import OptionalStatistics, Statistics
 from fusedjax.parallel._tokens import on_tokens
 
@@ -156,10 +156,8 @@ def _of_hidden(
 
     divisor, nll_scale = _divisors(shard, mask, wide, reducer)
     per_token = jax.tree.map(layout.flatten, _PairTokens.of(mask, reference))
-    extras = {"per_token": per_token, "shared": (objective, nll_scale)}
-    total, flat = loss.total(
-        choice, rows, projection, flat_labels, counted.astype(wide), counted=counted, **extras
-    )
+    extras = Extras((flat_labels, per_token), (objective, nll_scale))
+    total, flat = loss.total(choice, rows, projection, extras, counted, counted.astype(wide))
     log_probs = layout.unflatten(flat)
     _, metrics = _of_log_probs(shard, log_probs, reference, mask, objective, Reducer())
     return reductions.divide(shard.sum(total), divisor), metrics

@@ -30,7 +30,6 @@ class Pair(NamedTuple):
 
     @property
     def margin(self) -> jax.Array:
-        """How far the chosen one is ahead."""
         return self.chosen - self.rejected
 
 

@@ -50,8 +50,10 @@ def _divergences(options: DivergenceOptions, pair: LogitPair) -> jax.Array:
 def _forward(options: DivergenceOptions, pair: LogitPair) -> tuple[jax.Array, Any]:
     def compare(gpu: Gpu | None, pair: LogitPair) -> Comparison:
         if gpu is None:
-            return options.divergence.compare(*_logits(pair), options.vocab).only(pair.counted)
-        return _kernels(gpu, options, pair).compare().only(pair.counted)
+            found = options.divergence.compare(*_logits(pair), options.vocab)
+        else:
+            found = _kernels(gpu, options, pair).compare()
+        return tokens.keep(pair.counted, found)
 
     comparison = options.choice.run(compare, pair)
     return comparison.loss, (pair, comparison)
@@ -75,7 +77,8 @@ _divergences.defvjp(_forward, _backward)
 
 
 def _kernels(gpu: Gpu, options: DivergenceOptions, pair: LogitPair) -> Any:
-    from fusedjax.ops.divergence.kernel import DivergenceKernels, Side, StoredLogits
+    from fusedjax.ops.divergence.kernel import DivergenceKernels, Side
+    from fusedjax.ops.log_probs.kernel_stored import StoredLogits
 
     own, target = (Side(StoredLogits(raw, raw.shape[1]), pair.gain) for raw in pair[:2])
     labels = pair.counted.astype(jnp.int32) - 1

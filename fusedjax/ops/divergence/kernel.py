@@ -26,8 +26,7 @@ from fusedjax.ops.log_probs.kernel_tile import (
     load_rows,
     to_logits,
 )
-from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import Coefficients
+from fusedjax.ops.log_probs.softmax import Coefficients, Normalizer
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 

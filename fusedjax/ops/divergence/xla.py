@@ -6,14 +6,13 @@ then enters only squared, so a small divergence keeps its digits.
 """
 
 import dataclasses
-from typing import Literal, NamedTuple, Self
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fusedjax._base import tokens
-from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import LOG_FLOOR
+from fusedjax.ops.log_probs.softmax import LOG_FLOOR, Normalizer
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
 
@@ -27,10 +26,6 @@ class Comparison(NamedTuple):
     teacher: Normalizer
     loss: jax.Array
     total_pull: jax.Array
-
-    def only(self, counted: jax.Array) -> Self:
-        """Zeroes the rows that do not count."""
-        return jax.tree.map(lambda values: tokens.keep(counted, values), self)
 
     def bound(self) -> jax.Array:
         """Returns, for each row, a size that no entry of the gradient exceeds."""

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.launch import Arrays, Launch
+from fusedjax._runtime.launch import Launch
 from fusedjax.ops._kernel_tile import like, silu_and_slope
 from fusedjax.ops.gated import xla
 
@@ -73,28 +73,21 @@ def _gated_kernel(
 def forward(gpu: Gpu, gate: jax.Array, up: jax.Array, is_gelu: bool) -> jax.Array:
     """Returns the activation of `gate`, times `up`."""
     product = jax.ShapeDtypeStruct(gate.shape, jnp.result_type(gate.dtype, up.dtype))
+    inputs = {"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": None}
     outputs = {"result_ptr": product, "d_gate_ptr": None}
-    return _run(gpu, gate, up, None, outputs, is_gelu)["result_ptr"]
+    return _launch(gpu, gate.size, is_gelu)(inputs, outputs)["result_ptr"]
 
 
 def backward(
     gpu: Gpu, gate: jax.Array, up: jax.Array, cotangent: jax.Array, is_gelu: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the gradients of `gate` and `up`."""
+    inputs = {"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": cotangent}
     outputs = {"result_ptr": like(up), "d_gate_ptr": like(gate)}
-    results = _run(gpu, gate, up, cotangent, outputs, is_gelu)
+    results = _launch(gpu, gate.size, is_gelu)(inputs, outputs)
     return results["d_gate_ptr"], results["result_ptr"]
 
 
-def _run(
-    gpu: Gpu,
-    gate: jax.Array,
-    up: jax.Array,
-    cotangent: jax.Array | None,
-    outputs: dict[str, jax.ShapeDtypeStruct | None],
-    is_gelu: bool,
-) -> Arrays:
-    block = 2 ** min(18, (gate.size // 4).bit_length()) if gpu.interpreted else _BLOCK
-    constants = {"SIZE": gate.size, "BLOCK": block, "IS_GELU": is_gelu}
-    launch = Launch(_gated_kernel, gpu, triton.cdiv(gate.size, block), constants, num_warps=_WARPS)
-    return launch({"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": cotangent}, outputs)
+def _launch(gpu: Gpu, size: int, is_gelu: bool) -> Launch:
+    block = 2 ** min(18, (size // 4).bit_length()) if gpu.interpreted else _BLOCK
+    constants = {"SIZE": size, "BLOCK": block, "IS_GELU": is_gelu}
+    return Launch(_gated_kernel, gpu, triton.cdiv(size, block), constants, num_warps=_WARPS)

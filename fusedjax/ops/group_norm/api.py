@@ -14,9 +14,8 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.checks import Scalar
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.ops import _normalization as normalization
 from fusedjax.ops._layer import Layer, ShardedChoice
-from fusedjax.ops._normalization import Moments, NormArrays
+from fusedjax.ops._normalization import Moments, NormArrays, check_dtype_and_epsilon, check_operands
 from fusedjax.ops.group_norm import xla
 from fusedjax.parallel._activations import Roles
 
@@ -55,13 +54,8 @@ def group_norm(
     x = checks.float_array("x", x)
     axis = _check_axis(channel_axis, x)
     groups = _check_groups(num_groups, x, axis)
-    operands = NormArrays(
-        x,
-        normalization.check_parameter("scale", scale, x, channel_axis),
-        normalization.check_parameter("bias", bias, x, channel_axis),
-    )
-    dtype = normalization.check_result_dtype(dtype, x)
-    epsilon = normalization.check_epsilon(epsilon, operands, dtype)
+    operands = check_operands(x, scale, bias, channel_axis)
+    dtype, epsilon = check_dtype_and_epsilon(dtype, epsilon, operands)
     roles = Roles(1, whole=tuple(range(1, x.ndim)))
     choice = ShardedChoice.of(implementation, _check_axes(axes), epsilon.dtype, [x], roles)
     if x.size == 0:

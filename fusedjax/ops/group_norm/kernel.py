@@ -169,7 +169,6 @@ def backward(
     moments: Moments,
     d_y: jax.Array,
 ) -> NormArrays:
-    """Returns the gradients."""
     x, scale = operands.x, operands.scale
     tuning = Tuning.of(gpu, x, groups, axis, is_backward=True)
     tiles = GroupTiles.of(gpu, x, groups, axis, tuning)

@@ -42,17 +42,13 @@ class FormulaLoss:
         choice: Choice,
         rows: jax.Array,
         projection: Projection,
-        labels: jax.Array,
-        weights: jax.Array,
-        *,
+        extras: Extras,
         counted: jax.Array,
-        per_token: Any = None,
-        shared: Any,
+        weights: jax.Array,
     ) -> tuple[jax.Array, Any]:
         """Returns the weighted sum of the formula, in one pass, and each token's report."""
-        inputs = LossInputs(rows, projection, Extras((labels, per_token), shared))
-        options = one_pass.LoopOptions(self, choice)
-        return one_pass.total_loss(options, *one_pass.alike(inputs, counted, weights))
+        inputs = one_pass.alike(LossInputs(rows, projection, extras), counted, weights)
+        return one_pass.total_loss(one_pass.LoopOptions(self, choice), *inputs)
 
     def statistics(
         self, choice: Choice, rows: jax.Array, projection: Projection, labels: jax.Array

@@ -86,7 +86,6 @@ class HeadGradients(NamedTuple):
         return self._replace(weight=weight, bias=bias)
 
     def times(self, factor: jax.Array | None) -> Self:
-        """Scales each gradient."""
         return self if factor is None else jax.tree.map(lambda each: each * factor, self)
 
     def unaligned(self, projection: Projection) -> Self:

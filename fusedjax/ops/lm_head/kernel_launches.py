@@ -20,8 +20,13 @@ from fusedjax.ops.lm_head.projection import Projection
 from fusedjax.ops.log_probs import kernel_tile
 from fusedjax.ops.log_probs.kernel import LogitsKernels
 from fusedjax.ops.log_probs.kernel_stored import StoredLogits
-from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Softmax, row_maximum
+from fusedjax.ops.log_probs.softmax import (
+    Coefficients,
+    Normalizer,
+    OptionalStatistics,
+    Softmax,
+    row_maximum,
+)
 from fusedjax.ops.matmul.tiling import Tiling
 
 # How far a row's maximum may lie from its shift before exponentials, or the row scales that

@@ -43,29 +43,25 @@ class Projection:
 
     def scores(self, rows: jax.Array) -> jax.Array:
         """Returns the raw scores, `[rows, columns]`, never rounded to the activations' dtype."""
-        scores = _contract(rows, 1, self.weight, 1 - self.vocab_axis)
+        scores = _contract(rows, self.weight, (1, 1 - self.vocab_axis))
         return scores if self.bias is None else scores + self.bias[None]
 
     def hidden_gradient(self, gradient: jax.Array) -> jax.Array:
         """Pulls the scores' gradient back to the rows."""
-        return _contract(gradient, 1, self.weight, self.vocab_axis)
+        return _contract(gradient, self.weight, (1, self.vocab_axis))
 
     def weight_gradient(
         self, rows: jax.Array, gradient: jax.Array, dtype: DTypeLike | None = None
     ) -> jax.Array:
         """Pulls the scores' gradient back to the weights, in their layout."""
         left, right = (rows, gradient) if self.vocab_axis else (gradient, rows)
-        return _contract(left, 0, right, 0, dtype)
+        return _contract(left, right, (0, 0), dtype)
 
 
 def _contract(
-    left: jax.Array,
-    left_axis: int,
-    right: jax.Array,
-    right_axis: int,
-    dtype: DTypeLike | None = None,
+    left: jax.Array, right: jax.Array, axes: tuple[int, int], dtype: DTypeLike | None = None
 ) -> jax.Array:
-    dimensions = (((left_axis,), (right_axis,)), ((), ()))
+    dimensions = ((axes[:1], axes[1:]), ((), ()))
     return jax.lax.dot_general(
         left, right, dimensions, preferred_element_type=dtype or wide_dtype(left.dtype)
     )

@@ -87,12 +87,13 @@ def _softmax(options: RecomputeOptions, *inputs: Any) -> Softmax:
         # The Triton kernel keeps no logits. XLA's get half of the usual room.
         bytes_per_row = 0 if gpu else 2 * prepared.columns * wide_dtype(hidden.dtype).itemsize
 
-        def step(chunk: Chunk) -> Softmax:
+        def step(_: None, chunk: Chunk) -> tuple[None, Softmax]:
             rows, chunk_labels = chunk.take((hidden, labels))
-            return backend_for(gpu, prepared, rows).softmax(chunk_labels, options.needs)
+            return None, backend_for(gpu, prepared, rows).softmax(chunk_labels, options.needs)
 
         size = chunk_rows(labels.size, options.chunk_size, bytes_per_row)
-        return Schedule.of(labels >= 0, size).map(step)
+        schedule = Schedule.of(labels >= 0, size)
+        return restore(labels >= 0, schedule.scan(step, lambda: None)[1])
 
     return options.choice.run_loop(loop, *inputs)
 
@@ -111,23 +112,14 @@ def _is_short(schedule: Schedule, prepared: Projection) -> bool:
 
 
 def _from_matrix(
-    wanted: WantedGradients,
-    hidden: jax.Array,
-    projection: Projection,
-    prepared: Projection,
-    counted: jax.Array,
-    rows: jax.Array,
-    matrix: jax.Array,
-) -> tuple[jax.Array | None, Projection]:
-    """Returns the cotangents, given the gradient of all the scores of a batch's only chunk."""
+    wanted: WantedGradients, prepared: Projection, counted: jax.Array, rows: Any, matrix: jax.Array
+) -> HeadGradients:
+    """Returns what `finish` takes with the gradient of all the scores of a batch's only chunk."""
     zeros = HeadGradients.zeros(prepared, wanted._replace(weight=False))
     found = zeros.add_chunk(prepared, rows, ScoreGradient(matrix)).unaligned(prepared)
     if wanted.hidden:
         found = found._replace(hidden=restore(counted, prepared.hidden_gradient(matrix)))
-    if not wanted.weight:
-        return found.finish(hidden, projection, wanted)
-    found = found._replace(weight=rows.astype(jnp.float32))
-    return found.finish(hidden, projection, wanted, matrix)
+    return found._replace(weight=rows.astype(jnp.float32)) if wanted.weight else found
 
 
 def _gradients(
@@ -165,7 +157,8 @@ def _gradients(
         window = jnp.stack([0, jnp.where(is_active, stop, 0)], dtype=jnp.int32)
         matrix = backend_for(gpu, prepared, rows).gradient(chunk_labels, terms, window)
         rows = jnp.where(is_active, rows, 0)
-        return _from_matrix(wanted, hidden, projection, prepared, labels >= 0, rows, matrix)
+        factors = _from_matrix(wanted, prepared, labels >= 0, rows, matrix)
+        return factors.finish(hidden, projection, wanted, matrix if wanted.weight else None)
 
     def visit_block(found: HeadGradients, owned_start: jax.Array) -> tuple[HeadGradients, None]:
         # The last block overlaps the one before it, so that all have one size and one program.

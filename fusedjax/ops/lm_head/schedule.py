@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base import tokens, varying
+from fusedjax._base.varying import Tree
 from fusedjax._runtime import hardware
 
 Carry = TypeVar("Carry")
-Tree = TypeVar("Tree")
 
 # What a default chunk may spend on logits.
 _LOGITS_BYTES = 2**30
@@ -46,7 +46,6 @@ def holds_span(span: int, requested: int | None, bytes_per_row: int) -> bool:
 
 
 def ceil_div(top: int, bottom: int) -> int:
-    """Divides, rounding up."""
     return -(-top // bottom)
 
 

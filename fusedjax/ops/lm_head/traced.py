@@ -59,7 +59,6 @@ def run(
 
 
 def evaluate(function: OfLogits, chunk: ChunkInputs) -> Outcome:
-    """Returns `function(logits, extras)`."""
     return function(_logits(_scaled_scores(chunk), chunk), chunk.extras)
 
 

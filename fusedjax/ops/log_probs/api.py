@@ -23,7 +23,7 @@ from fusedjax.ops.log_probs.softmax import (
 )
 from fusedjax.ops.log_probs.transform import Transform, gain_gradient, refuse_cap_gradient
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
-from fusedjax.parallel._logits import on_logits
+from fusedjax.parallel._tokens import on_logits
 
 
 @overload
@@ -181,7 +181,7 @@ def _softmax(options: StatisticsOptions, gpu: Gpu | None, *inputs: Any) -> Softm
         softmax = Softmax.of_logits(_logits(raw, labels, transform), labels, needs, vocab)
     else:
         softmax = _kernels(gpu, raw, transform).softmax(labels, needs, vocab)
-    return softmax.only(labels >= 0)
+    return tokens.keep(labels >= 0, softmax)
 
 
 def _gradient(
@@ -199,7 +199,8 @@ def _gradient(
 
 
 def _kernels(gpu: Gpu, raw: jax.Array, transform: Transform) -> Any:
-    from fusedjax.ops.log_probs.kernel import LogitsKernels, StoredLogits
+    from fusedjax.ops.log_probs.kernel import LogitsKernels
+    from fusedjax.ops.log_probs.kernel_stored import StoredLogits
 
     return LogitsKernels(gpu, StoredLogits(raw, raw.shape[1]), transform)
 

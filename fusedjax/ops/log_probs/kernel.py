@@ -21,8 +21,13 @@ from fusedjax.ops.log_probs.kernel_tile import (
     to_exponents,
     to_logits,
 )
-from fusedjax.ops.log_probs.normalizer import Normalizer
-from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Partials, Softmax
+from fusedjax.ops.log_probs.softmax import (
+    Coefficients,
+    Normalizer,
+    OptionalStatistics,
+    Partials,
+    Softmax,
+)
 from fusedjax.ops.log_probs.transform import Transform
 from fusedjax.ops.log_probs.vocabulary import Vocabulary
 
@@ -107,7 +112,6 @@ class LogitsKernels(NamedTuple):
     transform: Transform
 
     def softmax(self, labels: jax.Array, needs: OptionalStatistics, vocab: Vocabulary) -> Softmax:
-        """Reduces each row."""
         return Softmax.of_partials(*self._reduce(vocab.columns(labels), needs), labels, vocab)
 
     def normalizer(self, labels: jax.Array) -> Normalizer:

@@ -73,15 +73,13 @@ class Coefficients(NamedTuple):
     constant: jax.Array | None
 
     def times(self, factor: jax.Array | None) -> Self:
-        """Scales the gradient."""
         if factor is None:
             return self
         return jax.tree.map(lambda term: term * factor, self)._replace(maximum=self.maximum)
 
     def only(self, counted: jax.Array) -> Self:
         """Zeroes the gradient of rows that do not count. Their maximum stays, against overflow."""
-        kept = jax.tree.map(lambda term: tokens.keep(counted, term), self)
-        return kept._replace(maximum=self.maximum)
+        return tokens.keep(counted, self)._replace(maximum=self.maximum)
 
     def bound(self) -> jax.Array:
         """Returns, for each row, a size that no entry of the gradient exceeds."""
@@ -168,10 +166,6 @@ class Softmax(NamedTuple):
         log_prob = (self.label_logit - self.maximum) - self.log_total
         return Statistics(log_prob, self.maximum + self.log_total, self.entropy, self.mean_logit)
 
-    def only(self, counted: jax.Array) -> Self:
-        """Zeroes the rows that do not count, which makes their statistics 0 too."""
-        return jax.tree.map(lambda values: tokens.keep(counted, values), self)
-
     def coefficients(
         self, cotangents: Statistics, transform: Transform, vocab_size: int
     ) -> Coefficients:
@@ -194,6 +188,39 @@ class Softmax(NamedTuple):
         label *= transform.flattening(self.label_logit)
         terms = Coefficients(self.maximum, label, linear * inverse_total, entropic, constant)
         return terms.times(transform.cap)
+
+
+class Normalizer(NamedTuple):
+    """The logsumexp of rows with no label, in two parts so that large logits lose no digits."""
+
+    maximum: jax.Array
+    log_total: jax.Array
+
+    @classmethod
+    def of_logits(cls, logits: jax.Array, vocab: Vocabulary) -> Self:
+        """Reduces whole rows with XLA."""
+        maximum = vocab.max(logits.max(axis=1))
+        return cls(maximum, jnp.log(vocab.sum(jnp.exp(logits - maximum[:, None]).sum(axis=1))))
+
+    @classmethod
+    def of_partials(cls, partials: Partials, kept_out: jax.Array | float = -jnp.inf) -> Self:
+        """Joins this shard's tiles, and the logit that was kept out of them, if any."""
+        logit = jnp.zeros_like(partials.total[0]) + kept_out
+        softmax = Softmax.of_partials(partials, logit, jnp.zeros_like(logit, int), Vocabulary.of(1))
+        return cls(softmax.maximum, softmax.log_total)
+
+    def joined(self, vocab: Vocabulary) -> Self:
+        """Turns this shard's into that of the whole vocabulary."""
+        if not vocab.axes:
+            return self
+        maximum = vocab.max(self.maximum)
+        # A shard of nothing but banned logits has no total.
+        log_total = jnp.where(self.maximum == -jnp.inf, 0, self.log_total)
+        total = vocab.sum(jnp.exp((self.maximum - maximum) + log_total))
+        return type(self)(maximum, jnp.log(total))
+
+    def log_softmax(self, logits: jax.Array) -> jax.Array:
+        return (logits - self.maximum[:, None]) - self.log_total[:, None]
 
 
 def row_maximum(

@@ -35,15 +35,13 @@ class Transform(NamedTuple):
         return cls(ratio(scale, temperature), None)
 
     def scaled(self, raw: jax.Array) -> jax.Array:
-        """Applies the gain."""
         return raw if self.gain is None else raw * self.gain
 
     def capped(self, scaled: jax.Array) -> jax.Array:
-        """Applies the cap."""
         return scaled if self.cap is None else self.cap * jnp.tanh(scaled)
 
     def logits(self, raw: jax.Array) -> jax.Array:
-        """Applies both."""
+        """Applies the gain, and then the cap."""
         if self.gain is None:
             return raw
         logits = self.capped(self.scaled(raw))

@@ -38,7 +38,6 @@ class Vocabulary:
 
     @property
     def shards(self) -> int:
-        """How many shares there are."""
         return jax.lax.axis_size(self.axes)
 
     def first(self, size: int) -> Self:
@@ -77,7 +76,6 @@ class Vocabulary:
         return jnp.where(self.owns(ids), ids - self.start(), jnp.where(ids < 0, ids, _ELSEWHERE))
 
     def sum(self, tree: Tree) -> Tree:
-        """Adds up the shards' arrays."""
         return shard.psum(tree, self.axes)
 
     def max(self, array: jax.Array) -> jax.Array:

@@ -97,14 +97,10 @@ def rotate(
     `named` is the attention layer's implementation, and cuDNN has no rotation of its own.
     """
     implementation = None if named == "cudnn" else named
-    frequencies, amplitude = rotary.frequencies, rotary.amplitude
-    if positions.ndim == 2:
-        return _rotate(x, positions[None], frequencies, amplitude, None, axes, implementation)
-    kinds, positions = (
-        _kinds_of_pairs(sections, True, len(frequencies)),
-        jnp.moveaxis(positions, 2, 0),
-    )
-    return _rotate(x, positions, frequencies, amplitude, kinds, axes, implementation)
+    is_multimodal = positions.ndim != 2
+    kinds = _kinds_of_pairs(sections, True, len(rotary.frequencies)) if is_multimodal else None
+    positions = jnp.moveaxis(positions, 2, 0) if is_multimodal else positions[None]
+    return _rotate(x, positions, rotary.frequencies, rotary.amplitude, kinds, axes, implementation)
 
 
 def _rotate(

@@ -85,9 +85,8 @@ def gated_rms_norm(
 
     `gate` has the shape of `x`. The other arguments are those of `rms_norm`.
     """
-    return _row_norm(
-        _operands(x, scale, gate=gate), epsilon, dtype, axes, implementation, offset=offset
-    )
+    operands = _operands(x, scale, gate=gate)
+    return _row_norm(operands, epsilon, dtype, axes, implementation, offset=offset)
 
 
 def layer_norm(
@@ -108,9 +107,8 @@ def layer_norm(
         >>> [round(each, 3) for each in layer_norm(jnp.array([1.0, 7.0]), None, None).tolist()]
         [-1.0, 1.0]
     """
-    return _row_norm(
-        _operands(x, scale, bias), epsilon, dtype, axes, implementation, is_centred=True
-    )
+    operands = _operands(x, scale, bias)
+    return _row_norm(operands, epsilon, dtype, axes, implementation, is_centred=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,9 +156,8 @@ class AddedRowNorm(RowNorm):
     ) -> NormArrays:
         from fusedjax.ops.row_norm import kernel as kernels
 
-        return self._to_terms(
-            kernels.backward(gpu, self.options, kept, epsilon, statistics, *cotangent)
-        )
+        gradients = kernels.backward(gpu, self.options, kept, epsilon, statistics, *cotangent)
+        return self._to_terms(gradients)
 
     def backward_through_xla(
         self, kept: NormArrays, epsilon: jax.Array, cotangent: Pair
@@ -180,12 +177,9 @@ def _summed(arrays: NormArrays) -> NormArrays:
 
 def _operands(x: Any, scale: Any, bias: Any = None, **same_shaped: Any) -> NormArrays:
     x = checks.feature_array("x", x)
-    return NormArrays(
-        x,
-        normalization.check_parameter("scale", scale, x, -1),
-        normalization.check_parameter("bias", bias, x, -1),
-        **{name: checks.float_array_like(name, each, "x", x) for name, each in same_shaped.items()},
-    )
+    operands = normalization.check_operands(x, scale, bias, -1)
+    rest = {name: checks.float_array_like(name, each, "x", x) for name, each in same_shaped.items()}
+    return operands._replace(**rest)
 
 
 def _row_norm(
@@ -199,8 +193,7 @@ def _row_norm(
     is_centred: bool = False,
 ) -> Any:
     x, residual = operands.x, operands.residual
-    dtype = normalization.check_result_dtype(dtype, x)
-    epsilon = normalization.check_epsilon(epsilon, operands, dtype)
+    dtype, epsilon = normalization.check_dtype_and_epsilon(dtype, epsilon, operands)
     options = RowOptions(dtype, is_centred, checks.static_number("offset", offset))
     last = x.ndim - 1
     roles = Roles(2, heads=2, whole=(last,)) if x.ndim == 4 else Roles(last, whole=(last,))
