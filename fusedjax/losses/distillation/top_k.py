@@ -17,14 +17,13 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.shard import Shard
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import UNFUSED_MATMUL, Choice, Implementation, choose
-from fusedjax.losses._inputs import head_inputs
-from fusedjax.losses._sharding import on_head
+from fusedjax.losses._sharding import HeadCall, on_head
 from fusedjax.losses.distillation.buckets import unlisted_logsumexp
 from fusedjax.losses.head import Head
-from fusedjax.ops.lm_head.backends import backend_for
+from fusedjax.ops.lm_head.backends import alignment, backend_for
 from fusedjax.ops.lm_head.projection import Projection
-from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows, restore
-from fusedjax.ops.log_probs.normalizer import Normalizer
+from fusedjax.ops.lm_head.schedule import Chunk, Schedule, ceil_div, chunk_rows
+from fusedjax.ops.log_probs.softmax import Normalizer
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -87,16 +86,14 @@ def linear_top_k(
 ) -> TopKTeacher:
     """Returns a head's `k` likeliest tokens at each position, without ever holding all its logits.
 
+    `hidden` and `head` are the teacher's. The arguments that are not listed here are those of
+    `linear_cross_entropy`.
+
     Args:
-        hidden: The teacher's final hidden states, `[..., features]`.
-        head: Its output projection: a `Head`, or its `[features, vocab]` weights.
         k: How many tokens to keep.
         temperature: Divides the logits. Give the one that you will distil at.
         where: Booleans or 0/1, `[...]`. Other positions are skipped, and their ids are -1.
-        chunk_size: How many tokens are worked on at once. It changes nothing but rounding.
-        axes: How the arrays are split over a mesh, if their types do not say.
-        implementation: What computes the logits: `"triton"`, `"xla"`, or `None` for the faster,
-            which is XLA.
+        implementation: What computes the logits, as in `linear_loss`.
 
     Returns:
         Log-probabilities and ids, each `[..., k]` with the likeliest first, and the
@@ -107,40 +104,22 @@ def linear_top_k(
         [[1, 2]]
     """
     temperature = checks.positive("temperature", temperature)
-    teacher = on_head(
-        _of_hidden,
-        axes,
-        hidden,
-        head,
-        {"where": where},
-        k=k,
-        temperature=temperature,
-        chunk_size=checks.positive_size("chunk_size", chunk_size),
-        implementation=implementation,
-    )
+    call = HeadCall.of(hidden, head, chunk_size, implementation)
+    teacher = on_head(_of_hidden, axes, call, {"where": where}, k=k, temperature=temperature)
     return dataclasses.replace(teacher, temperature=temperature)
 
 
-def _of_hidden(
-    shard: Shard,
-    hidden: jax.Array,
-    head: Head,
-    where: Any,
-    k: int,
-    temperature: Scalar,
-    chunk_size: int | None,
-    implementation: Implementation,
-) -> TopKTeacher:
-    layout, rows, projection = head_inputs(hidden, head, temperature, shard.vocab)
+def _of_hidden(_: Shard, call: HeadCall, where: Any, k: int, temperature: Scalar) -> TopKTeacher:
+    layout, rows, projection = call.inputs(temperature)
     vocab = projection.vocab
     if k is None or (checks.positive_size("k", k) or 0) > vocab.size:
         raise ValueError(
             f"`k` must be from 1 to the vocabulary's {vocab.size} tokens. Received {k}."
         )
     counted = layout.flatten(tokens.mask(where, layout.shape))
-    choice = choose(implementation, rows.dtype, UNFUSED_MATMUL)
+    choice = choose(call.implementation, rows.dtype, UNFUSED_MATMUL)
     own, counted = vocab.vary(jax.lax.stop_gradient((rows, projection)), counted)
-    rows = _top_k(choice, int(k), chunk_size, *own, counted)
+    rows = _top_k(choice, int(k), call.chunk_size, *own, counted)
     log_probs, indices, tail = map(layout.unflatten, rows)
     return TopKTeacher(log_probs, indices, tail_log_prob=tail, vocab_size=vocab.size)
 
@@ -148,12 +127,11 @@ def _of_hidden(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
     def loop(gpu: Gpu | None, hidden: jax.Array, head: Projection, counted: jax.Array) -> Any:
-        backend, vocab = backend_for(gpu), head.vocab
-        prepared = head.prepared(hidden.dtype, backend.alignment)
+        prepared, vocab = head.prepared(hidden.dtype, alignment(gpu)), head.vocab
         bytes_per_row = 2 * wide_dtype(hidden.dtype).itemsize * vocab.width
 
-        def step(_: None, chunk: Chunk) -> tuple[None, Any]:
-            scores = backend.scores(prepared, chunk.take(hidden))[:, : vocab.width]
+        def step(chunk: Chunk) -> tuple[jax.Array, ...]:
+            scores = backend_for(gpu, prepared, chunk.take(hidden)).scores()[:, : vocab.width]
             logits = vocab.fill_padding(head.transform.logits(scores), -jnp.inf)
             largest, indices = _largest(logits, min(k, vocab.width))
             if vocab.axes:
@@ -161,10 +139,10 @@ def _top_k(choice: Choice, k: int, chunk_size: int | None, *inputs: Any) -> Any:
                 largest, places = jax.lax.top_k(largest, k)
                 indices = jnp.take_along_axis(indices, places, axis=1)
             log_probs, tail = _normalised(largest, unlisted_logsumexp(logits, indices, vocab))
-            return None, (log_probs, indices, tail)
+            return log_probs, indices, tail
 
         schedule = Schedule.of(counted, chunk_rows(counted.size, chunk_size, bytes_per_row))
-        log_probs, indices, tail = restore(counted, schedule.scan(step, lambda: None)[1])
+        log_probs, indices, tail = schedule.map(step)
         return log_probs, jnp.where(counted[:, None], indices, -1), tail
 
     return choice.run_loop(loop, *inputs)

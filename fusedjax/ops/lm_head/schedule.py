@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base import tokens, varying
+from fusedjax._base.varying import Tree
 from fusedjax._runtime import hardware
 
 Carry = TypeVar("Carry")
-Tree = TypeVar("Tree")
 
 # What a default chunk may spend on logits.
 _LOGITS_BYTES = 2**30
@@ -46,7 +46,6 @@ def holds_span(span: int, requested: int | None, bytes_per_row: int) -> bool:
 
 
 def ceil_div(top: int, bottom: int) -> int:
-    """Divides, rounding up."""
     return -(-top // bottom)
 
 
@@ -158,6 +157,11 @@ class Schedule:
             state = blank()
         (carry, outputs), _ = jax.lax.scan(visit_or_skip, state, items)
         return carry, jax.tree.map(lambda array: array[: self.counted.size], outputs)
+
+    def map(self, function: Callable[[Chunk], Tree]) -> Tree:
+        """Returns `function`'s rows in the tokens' order, and zeros where they do not count."""
+        _, outputs = self.scan(lambda _, chunk: (None, function(chunk)), lambda: None)
+        return restore(self.counted, outputs)
 
     def flatten(self, tree: Tree) -> Tree:
         """Turns each `[chunks, rows, ...]` array into `[tokens, ...]`, counted tokens first."""
