@@ -9,24 +9,28 @@ import jax.numpy as jnp
 from flax import nnx
 
 import fusedjax
-from fusedjax import objectives
+from fusedjax import Packing, objectives
 
 OBJECTIVE = objectives.dpo(beta=0.1)
 
-# Tokens and a mask of their completions, each `[pairs, 2, length]` with the chosen row first.
-Batch = tuple[Any, Any]
+Batch = tuple[Packing, Any]  # Packed pairs, and a mask of their completions
 Metrics = dict[str, Any]
 LossFn = Callable[[Any, Any, Batch], tuple[jax.Array, Metrics]]
 
 
+def as_batch(tokens: Any, is_completion: Any, length: int) -> Batch:
+    """Packs `[pairs, 2, tokens]`, chosen first. `length` must hold a prompt and both answers."""
+    # Rows with padding would also need `segment_ids`.
+    return fusedjax.pack(tokens, length=length, rows=len(tokens)), is_completion
+
+
 def fused_loss(model: Any, reference: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
     """Returns the loss and its metrics, without ever holding either model's logits."""
-    tokens, is_completion = batch
-    labels = fusedjax.shift_labels(tokens, where=is_completion)
-    # Rows that are padded on the left would need `segment_ids` in both models' calls.
-    ref_log_probs = fusedjax.linear_log_probs(reference(tokens), reference.head, labels)
+    packing, is_completion = batch
+    labels = fusedjax.shift_labels(packing.unpack(packing.tokens), where=is_completion)
+    ref_log_probs = fusedjax.linear_log_probs(reference(packing), reference.head, labels)
     return fusedjax.linear_preference_loss(
-        model(tokens), model.head, labels, OBJECTIVE, ref_log_probs=ref_log_probs
+        model(packing), model.head, labels, OBJECTIVE, ref_log_probs=ref_log_probs
     )
 
 

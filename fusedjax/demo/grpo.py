@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 import fusedjax
-from fusedjax import Rollout, models, objectives
+from fusedjax import Packing, Rollout, models, objectives
 
 GROUP_SIZE = 8
 MAX_NEW_TOKENS = 5
@@ -19,45 +19,45 @@ TEMPERATURE = 1.0
 MINI_BATCHES = 2  # Only the first is on-policy, so the others may be clipped.
 OBJECTIVE = objectives.grpo(epsilon_low=0.2, epsilon_high=0.2, beta=0.05)
 
-Batch = tuple[jax.Array, jax.Array, Rollout]  # Tokens, labels, and what lines up with the labels.
+Batch = tuple[Packing, jax.Array, Rollout]  # Tokens, labels, and what lines up with the labels.
 Metrics = dict[str, Any]
 LossFn = Callable[[Any, Any, Batch], tuple[jax.Array, Metrics]]
 RewardFn = Callable[[list[int], list[int]], float]
 
 
-def log_probs_of(model: Any, tokens: jax.Array, labels: jax.Array) -> jax.Array:
+def log_probs_of(model: Any, packing: Packing, labels: jax.Array) -> jax.Array:
     """Returns each label's log-probability, computed as the loss computes it."""
-    # Prompts that are padded on the left would need `segment_ids` here and in the loss.
-    return fusedjax.linear_log_probs(model(tokens), model.head, labels, temperature=TEMPERATURE)
+    return fusedjax.linear_log_probs(model(packing), model.head, labels, temperature=TEMPERATURE)
 
 
 def fused_loss(model: Any, reference: Any, batch: Batch) -> tuple[jax.Array, Metrics]:
     """Returns the loss and its metrics, without ever holding either model's logits."""
-    tokens, labels, rollout = batch
-    rollout = dataclasses.replace(rollout, ref_log_probs=log_probs_of(reference, tokens, labels))
+    packing, labels, rollout = batch
+    rollout = dataclasses.replace(rollout, ref_log_probs=log_probs_of(reference, packing, labels))
     return fusedjax.linear_policy_loss(
-        model(tokens), model.head, labels, rollout, OBJECTIVE, temperature=TEMPERATURE
+        model(packing), model.head, labels, rollout, OBJECTIVE, temperature=TEMPERATURE
     )
 
 
 @jax.jit
-def as_batch(model: Any, tokens: jax.Array, sampled: Rollout) -> Batch:
+def as_batch(model: Any, packing: Packing, sampled: Rollout) -> Batch:
     """Lines a rollout up with the labels, and adds the policy's own log-probabilities."""
+    tokens = packing.unpack(packing.tokens)
     labels, rollout = fusedjax.shift_labels(tokens, where=sampled.mask), sampled.shift()
     # The sampler rounds differently. As `old_log_probs`, its numbers would look like a change in
     # the policy, and be clipped. So they only weigh each token, by the gap between the two.
-    old = log_probs_of(model, tokens, labels)
+    old = log_probs_of(model, packing, labels)
     assert rollout.sampler_log_probs is not None
     ratio = fusedjax.sampler_ratio(
         old, rollout.sampler_log_probs, rollout.mask, mode="token_truncate"
     )
-    return tokens, labels, dataclasses.replace(rollout, old_log_probs=old, sampler_ratio=ratio)
+    return packing, labels, dataclasses.replace(rollout, old_log_probs=old, sampler_ratio=ratio)
 
 
 def collect(
     model: Any, prompts: np.ndarray, prompt_mask: np.ndarray, reward_fn: RewardFn, key: jax.Array
-) -> tuple[Batch, np.ndarray]:
-    """Samples a group of completions of each prompt. Returns them, and their rewards."""
+) -> tuple[list[Batch], np.ndarray]:
+    """Samples a group of completions of each prompt. Returns mini-batches, and the rewards."""
     prompts, prompt_mask = prompts.repeat(GROUP_SIZE, 0), prompt_mask.repeat(GROUP_SIZE, 0)
     tokens, mask, log_probs = models.generate(
         model,
@@ -70,7 +70,23 @@ def collect(
     pairs = zip(unpadded(prompts, prompt_mask), unpadded(tokens, mask), strict=True)
     rewards = np.array([reward_fn(prompt, completion) for prompt, completion in pairs], np.float32)
     advantages = fusedjax.group_advantages(rewards, group_size=GROUP_SIZE)
-    return as_batch(model, tokens, Rollout(mask, advantages, sampler_log_probs=log_probs)), rewards
+    is_real = np.asarray(mask) | np.pad(prompt_mask != 0, ((0, 0), (0, MAX_NEW_TOKENS)))
+    sampled = tokens, is_real, Rollout(mask, advantages, sampler_log_probs=log_probs)
+    batches = []
+    for part in range(MINI_BATCHES):
+        own, own_is_real, rollout = jax.tree.map(lambda x, at=part: x[at::MINI_BATCHES], sampled)
+        batches.append(as_batch(model, pack_groups(own, own_is_real), rollout))
+    return batches, rewards
+
+
+def pack_groups(tokens: Any, is_real: np.ndarray) -> Packing:
+    """Packs a mini-batch. A row has room for a prompt and its longest completions."""
+    completions = GROUP_SIZE // MINI_BATCHES
+    length = tokens.shape[1] + (completions - 1) * MAX_NEW_TOKENS
+    length += -length % 8  # So that a mesh can split it
+    return fusedjax.pack(
+        tokens, length=length, rows=len(tokens) // completions, segment_ids=is_real
+    )
 
 
 def unpadded(tokens: Any, mask: Any) -> list[list[int]]:
@@ -103,8 +119,7 @@ def train(
     reference = jax.tree.map(jnp.copy, model)
     for step, (prompts, prompt_mask) in enumerate(batches):
         step_key = jax.random.fold_in(key, step)
-        batch, rewards = collect(model, prompts, prompt_mask, reward_fn, step_key)
-        for part in range(MINI_BATCHES):
-            rows = jax.tree.map(lambda x, part=part: x[part::MINI_BATCHES], batch)
-            model, optimizer, metrics = train_step(model, optimizer, reference, rows, loss_fn)
+        mini_batches, rewards = collect(model, prompts, prompt_mask, reward_fn, step_key)
+        for batch in mini_batches:
+            model, optimizer, metrics = train_step(model, optimizer, reference, batch, loss_fn)
         yield model, {"reward": rewards.mean(), **metrics}

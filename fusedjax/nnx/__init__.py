@@ -1,5 +1,6 @@
 """Layers for Flax NNX. The norms replace Flax's by a change of import, or by `swap_layers`."""
 
+from fusedjax._flax.attention import attention_fn
 from fusedjax.nnx.delta_net import GatedDeltaNet
 from fusedjax.nnx.head import LMHead
 from fusedjax.nnx.mlp import GatedMLP
@@ -12,5 +13,6 @@ __all__ = [
     "LMHead",
     "LayerNorm",
     "RMSNorm",
+    "attention_fn",
     "swap_layers",
 ]

@@ -20,6 +20,7 @@ from fusedjax._flax.activations import check_input
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.ops.causal_conv.api import causal_conv1d
 from fusedjax.ops.delta_rule.api import gated_delta_rule
+from fusedjax.ops.packing.api import Packing, checked_trees
 from fusedjax.ops.row_norm.api import gated_rms_norm
 
 _LECUN_NORMAL = lecun_normal()
@@ -125,7 +126,12 @@ class GatedDeltaNet(nnx.Module):
 
     @overload
     def __call__(
-        self, x: ArrayLike, *, segment_ids: ArrayLike | None = None, state: None = None
+        self,
+        x: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        state: None = None,
+        packing: Packing | None = None,
     ) -> jax.Array: ...
 
     @overload
@@ -134,7 +140,12 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[jax.Array, DeltaState]: ...
 
     def __call__(
-        self, x: ArrayLike, *, segment_ids: ArrayLike | None = None, state: DeltaState | None = None
+        self,
+        x: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        state: DeltaState | None = None,
+        packing: Packing | None = None,
     ) -> jax.Array | tuple[jax.Array, DeltaState]:
         """Maps `[..., length, features]` to the same shape, and returns any state's successor.
 
@@ -142,12 +153,16 @@ class GatedDeltaNet(nnx.Module):
             x: The input.
             segment_ids: `[..., length]`. A run of one id is a sequence. 0 is padding, and gives 0.
             state: From `init_state` or an earlier call. Each row's first sequence continues it.
+            packing: From `pack`, in place of those two.
         """
         x = mlp.keep_tokens_split(self, check_input(x, self.features))
         segment_ids = checks.segment_ids(segment_ids, x.shape[:-1])
+        trees = checked_trees(packing, x.shape[:-1], segment_ids=segment_ids, state=state)
+        # The ops never read padding, but the projections' gradients would.
         if segment_ids is not None:
-            # The ops never read padding, but the projections' gradients would.
             x = tokens.keep(segment_ids != 0, x)
+        elif trees is not None:
+            x = tokens.keep(trees.is_real, x)
         if state is not None:
             checks.instance("state", state, DeltaState, "from `init_state` or an earlier call")
         conv, recurrent = state or (None, None)
@@ -163,6 +178,7 @@ class GatedDeltaNet(nnx.Module):
             activation="silu",
             segment_ids=segment_ids,
             state=conv,
+            packing=packing,
             **options,
         )
         keys = self.num_key_heads * self.key_dim
@@ -174,6 +190,7 @@ class GatedDeltaNet(nnx.Module):
             *self._gates(self.in_proj_a(x), self.in_proj_b(x)),
             segment_ids=segment_ids,
             state=recurrent,
+            packing=packing,
             **options,
         )
         gate = _heads(projected(self.in_proj_z), self.value_dim)

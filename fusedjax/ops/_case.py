@@ -26,14 +26,14 @@ class Case(NamedTuple):
         call: Takes `lib`, and every array by name. `lib` is fusedjax with an `implementation`
             filled in, or the reference, and `lib.xp` is `jax.numpy` or `torch`. By default, the
             op gets the inputs by position and the constants by name.
-        constants: The arrays that get no gradient.
+        constants: The arrays, or pytrees of them, that get no gradient.
         parity_dtypes: Those in which it meets the usual tolerances against the reference.
     """
 
     name: str
     inputs: Mapping[str, Shape | jax.ShapeDtypeStruct]
     call: Callable[..., Any] | None = None
-    constants: Mapping[str, np.ndarray] = {}
+    constants: Mapping[str, Any] = {}
     parity_dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
 
     def run(self, lib: Any, **arrays: Any) -> Any:

@@ -67,7 +67,9 @@ def test_grpo_s_first_step_is_on_policy_however_the_sampler_rounds(monkeypatch):
     monkeypatch.setattr(models, "generate", rounded_differently)
     monkeypatch.setattr(hardware, "default_dtype", lambda: np.dtype("float32"))
     model, _ = experiments.sorting_with_grpo("llama").start()
-    batch, _ = grpo.collect(model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0))
+    (batch, _), _ = grpo.collect(
+        model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0)
+    )
     _, metrics = jax.jit(grpo.fused_loss)(model, model, batch)
     assert metrics["clip_ratio"] == 0
     rollout = batch[-1]
@@ -77,9 +79,11 @@ def test_grpo_s_first_step_is_on_policy_however_the_sampler_rounds(monkeypatch):
 @pytest.mark.slow
 def test_every_step_updates_its_model_and_optimizer_in_place():
     model, _ = state = experiments.sorting_with_grpo("llama").start()
-    batch, _ = grpo.collect(model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0))
-    rows, other = batch[0], jax.tree.map(np.array, model)
-    pairs = next(tokens.shuffled_pairs([np.asarray(rows)]))
+    (batch, _), _ = grpo.collect(
+        model, *next(sorting.prompts(1, 4)), sorting.reward, jax.random.key(0)
+    )
+    rows, other = batch[0].tokens, jax.tree.map(np.array, model)
+    pairs = dpo.as_batch(*next(tokens.shuffled_pairs([np.asarray(rows)])), 64)
     for demo, arguments in [
         (training, [rows]),
         (grpo, [other, batch]),

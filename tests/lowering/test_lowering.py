@@ -18,7 +18,6 @@ from fusedjax._self_check import comparison
 from fusedjax._self_check.discovery import CASES, HARD_SIZES
 from fusedjax.losses.cases import every_loss
 from fusedjax.ops._case import CARDS
-from fusedjax.ops.attention.api import causal_attention, choose_attention
 from tests.losses.head.transformations import TRANSFORMS, data_mesh
 from tests.losses.post_training.losses import LOSSES
 from tests.parallel.meshes import LAYOUTS, Layout, program
@@ -101,13 +100,12 @@ def test_every_kernel_has_a_hard_size():
         (80, 16, "float16", True),
         (75, 16, "float16", False),
         (90, 16, "float32", False),
-        (90, 264, "bfloat16", False),
+        (90, 520, "bfloat16", False),
     ],
 )
 def test_attention_s_default(capability, head_dim, dtype, takes_kernels):
-    def run(query, key, starts):
-        choice = choose_attention(None, fusedjax.Axes(), query, is_masked=True)
-        return causal_attention(query, key, key, choice, starts=starts)
+    def run(query, key, ids):
+        return fusedjax.attention(query, key, key, segment_ids=ids, axes=fusedjax.Axes())
 
     shapes = *2 * [((1, 9, 1, head_dim), dtype)], ((1, 9), "int32")
     lowered = lower(capability, run, *shapes)

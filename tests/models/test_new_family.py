@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from fusedjax import linear_log_probs, models
+from fusedjax import linear_log_probs, models, pack
 from fusedjax.models import families
 from tests.models.helpers import assert_close, random_tokens, tiny_model
 from tests.test_docs import examples, read, run
@@ -33,6 +33,11 @@ def toy_tests(monkeypatch):
 def test_the_new_family_passes_its_tests(toy_tests, tmp_path):
     toy_tests.test_packed_rows_and_a_cache_match_a_plain_call()
     toy_tests.test_a_save_has_the_checkpoints_names_and_loads(tmp_path)
+
+
+def test_a_mixer_that_does_not_read_packings_refuses_one(toy_tests):
+    with pytest.raises(NotImplementedError, match="able to read a packing"):
+        tiny_model(**toy_tests.TOY)(pack([[1, 2], [1, 3]], length=3))
 
 
 def test_the_new_family_samples_after_padded_prompts(toy_tests):

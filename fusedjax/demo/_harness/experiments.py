@@ -84,10 +84,15 @@ def word_order_with_dpo(
     source, train_tokens, held_out = _words(file)
     start = _starter(config, 1e-2, steps, axes)
     reference, _ = start()
-    held_out_pairs = next(tokens.shuffled_pairs([held_out], seed=1))
+
+    def packed(rows: Any, seed: int = 0) -> Any:
+        length = 2 * _LENGTH - _LENGTH // 4  # A quarter of each row is its prompt.
+        return (dpo.as_batch(*each, length) for each in tokens.shuffled_pairs(rows, seed))
+
+    held_out_pairs = next(packed([held_out], seed=1))
 
     def batches() -> Any:
-        return tokens.shuffled_pairs(tokens.batches(train_tokens, steps, rows, _LENGTH))
+        return packed(tokens.batches(train_tokens, steps, rows, _LENGTH))
 
     def evaluate(model: Decoder) -> dict[str, float]:
         _, metrics = jax.jit(dpo.fused_loss)(model, reference, held_out_pairs)

@@ -1,11 +1,14 @@
-"""The post-training demos' losses the usual way, in plain JAX, to run beside fusedjax's."""
+"""The post-training demos' losses the usual way, in plain JAX, to run beside fusedjax's.
+
+They also run each row by itself, and share no prompt.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fusedjax.demo import grpo
+from fusedjax.demo import dpo, grpo
 
 # Written out, not read from the objectives, so that the two runs share no arithmetic.
 _GRPO_EPSILON, _GRPO_BETA = 0.2, 0.05
@@ -17,7 +20,8 @@ _Result = tuple[jax.Array, dict[str, Any]]
 
 def grpo_loss(model: Any, reference: Any, batch: grpo.Batch) -> _Result:
     """Returns the clipped surrogate with a KL penalty, averaged within each completion."""
-    tokens, _, rollout = batch
+    packing, _, rollout = batch
+    tokens = packing.unpack(packing.tokens)
     mask, advantages = rollout.mask[:, :-1], rollout.advantages[:, None]
     log_probs = _of_next(_log_softmax(model, tokens, grpo.TEMPERATURE), tokens)
     ref_log_probs = _of_next(_log_softmax(reference, tokens, grpo.TEMPERATURE), tokens)
@@ -30,9 +34,10 @@ def grpo_loss(model: Any, reference: Any, batch: grpo.Batch) -> _Result:
     return terms.mean(1, where=mask).mean(), {"kl": kl.mean(where=mask)}
 
 
-def dpo_loss(model: Any, reference: Any, batch: tuple[jax.Array, jax.Array]) -> _Result:
+def dpo_loss(model: Any, reference: Any, batch: dpo.Batch) -> _Result:
     """Returns the sigmoid loss."""
-    tokens, is_completion = batch
+    packing, is_completion = batch
+    tokens = packing.unpack(packing.tokens)
     log_probs, ref_log_probs = (
         _of_next(_log_softmax(each, tokens), tokens) for each in (model, reference)
     )

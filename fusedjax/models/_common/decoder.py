@@ -1,5 +1,6 @@
 """The decoder's call, its cache and its head. A family's subclass says which layers it has."""
 
+import dataclasses
 from typing import Any, ClassVar, TypedDict, Unpack, overload
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 
 from fusedjax._base import checks, masks
 from fusedjax._base.axes import Axes
-from fusedjax._base.sequences import sequence_starts
+from fusedjax._runtime.implementation import Implementation
 from fusedjax.losses.head import Head
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common import inputs, parameter_roles
@@ -24,6 +25,7 @@ from fusedjax.models._common.layers.remat import run_layer
 from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharded_embedding import embed
 from fusedjax.models._common.sharding import ModelMesh, SplitRules, keep_split
+from fusedjax.ops.packing.api import Packing, check_whole, checked_trees, rearrange
 
 
 class _CallOptions(TypedDict, total=False):
@@ -64,6 +66,7 @@ class Decoder(nnx.Module):
         initializer = normal(config.initializer_range)
         factory = self._FACTORY(config, dtype, param_dtype, axes, initializer, rngs)
         self.axes = axes
+        self.implementation: Implementation = None
         self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
         self.embed_tokens = factory.embed(config.vocab_size, config.hidden_size)
         indices = range(config.num_hidden_layers)
@@ -95,7 +98,11 @@ class Decoder(nnx.Module):
 
     @overload
     def __call__(
-        self, tokens: ArrayLike | None = None, *, cache: None = None, **inputs: Unpack[_CallOptions]
+        self,
+        tokens: ArrayLike | Packing | None = None,
+        *,
+        cache: None = None,
+        **inputs: Unpack[_CallOptions],
     ) -> jax.Array: ...
 
     @overload
@@ -105,7 +112,7 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        tokens: ArrayLike | None = None,
+        tokens: ArrayLike | Packing | None = None,
         *,
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
@@ -117,7 +124,8 @@ class Decoder(nnx.Module):
 
         Args:
             tokens: Ids, `[..., length]`. One outside the vocabulary is an error or, under `jit`,
-                gives NaN.
+                gives NaN. A `Packing` goes with no other argument, and gives the hidden states of
+                the batch that was packed.
             segment_ids: `[..., length]`. A run of one id is a sequence, and attends only to
                 itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
             positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
@@ -132,6 +140,9 @@ class Decoder(nnx.Module):
                 skipped and takes no room. A token for which there is no room is an error or,
                 under `jit`, gives NaN.
         """
+        if isinstance(tokens, Packing):
+            others = {"segment_ids": segment_ids, "positions": positions, "embeddings": embeddings}
+            return self._call_packed(tokens, **others, vision=vision, cache=cache)
         sizes = self.config.hidden_size, self._POSITION_KINDS
         given = Inputs.checked(tokens, segment_ids, positions, embeddings, *sizes)
         if vision is not None:
@@ -149,7 +160,7 @@ class Decoder(nnx.Module):
         return hidden if cache is None else (hidden, cache)
 
     def _make_layer(self, factory: LayerFactory, index: int) -> Any:
-        """Returns a module with the `__call__` and the `init_state` of a `DecoderLayer`."""
+        """Returns a module with the public members of a `DecoderLayer`."""
         raise NotImplementedError
 
     def _make_towers(self, factory: LayerFactory) -> None:
@@ -172,8 +183,51 @@ class Decoder(nnx.Module):
     def _rules(self, mesh: ModelMesh) -> SplitRules:
         return parameter_roles.on_mesh(self._SPLIT_RULES, mesh, self.config)
 
+    def _call_packed(self, packing: Packing, **excluded: Any) -> jax.Array:
+        check_whole(packing)
+        checked_trees(packing, packing.shape, **excluded)
+        if blind := [type(each).__name__ for each in self.layers if not each.takes_packings]:
+            raise NotImplementedError(
+                f"Every layer must be able to read a packing, and a `{blind[0]}` cannot. Pass the "
+                "tokens and `segment_ids` instead."
+            )
+        given = Inputs(jnp.asarray(packing.tokens), jnp.int32(packing.ends >= 0), None, None)
+        mesh = ModelMesh.for_call(self, given.per_token)
+        if packing.vision is not None:
+            # An image's features and positions come from the whole of its own row.
+            given = Inputs.behind(packing, self.axes)
+            given = given._replace(vision=self._checked_vision(packing.vision, given))
+        packing = dataclasses.replace(packing, vision=None)
+        if mesh is None:
+            return self._forward_packed(given, packing)
+        given.check_values(self.config.vocab_size, None)
+        dims = [(*mesh.token_dims(packing.places.shape), ())]
+        return mesh.call(Decoder._forward_packed, self, dims, given, packing)
+
+    def _forward_packed(self, given: Inputs, packing: Packing) -> jax.Array:
+        rows, options = given.as_rows(self.axes), (self.axes, self.implementation)
+        x, positions = self._embed(rows), packing.positions
+        if rows.vision is not None:
+            positions = rows.layout(x.shape[1]).positions
+            x, positions = (
+                rearrange(each, 2, packing.origins, *options) for each in (x, positions)
+            )
+        packing = jax.tree.map(lambda each: keep_split(self.axes, each, "batch"), packing)
+        x = self._whole_rows(x, SequenceLayout(jnp.asarray(positions), packing=packing))
+        return rearrange(self.norm(x), 2, packing.places, *options)
+
     def _forward(self, given: Inputs, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
-        ids, segments, _, x, vision = rows = given.as_rows(self.axes)
+        rows = given.as_rows(self.axes)
+        x = self._embed(rows)
+        if cache is None:
+            x = self._whole_rows(x, rows.layout(x.shape[1]))
+        else:
+            x, cache = self._continued_rows(x, rows, cache)
+        is_padding = None if rows.segment_ids is None else rows.segment_ids == 0
+        return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
+
+    def _embed(self, rows: Inputs) -> jax.Array:
+        ids, segments, _, x, vision = rows
         is_padding = None if segments is None else segments == 0
         if x is None:
             assert ids is not None
@@ -183,22 +237,9 @@ class Decoder(nnx.Module):
         if segments is not None:
             x = jnp.where(segments[..., None] == masks.UNREADABLE, jnp.nan, x)
         x = _zero_padding(x, is_padding).astype(self.dtype)
-        x = keep_split(self.axes, x, "batch", "sequence")
-        if cache is None:
-            x = self._whole_rows(x, rows.with_documents())
-        else:
-            x, cache = self._continued_rows(x, rows, cache)
-        return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
+        return keep_split(self.axes, x, "batch", "sequence")
 
-    def _whole_rows(self, x: jax.Array, rows: Inputs) -> jax.Array:
-        segment_ids, positions = rows.segment_ids, rows.rotary_positions
-        starts = None if segment_ids is None else sequence_starts(segment_ids)
-        if positions is None and rows.vision is not None:
-            positions = rows.vision.positions(x.shape[1], segment_ids, starts)
-        elif positions is None:
-            index = jnp.arange(x.shape[1])[None]
-            positions = index if starts is None else index - starts
-        layout = SequenceLayout(positions, segment_ids, starts=starts)
+    def _whole_rows(self, x: jax.Array, layout: SequenceLayout) -> jax.Array:
         for layer in self.layers:
             x, _ = run_layer(layer, x, layout, None, remat=self.remat)
         return x

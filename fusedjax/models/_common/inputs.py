@@ -8,10 +8,12 @@ import numpy as np
 
 from fusedjax._base import checks
 from fusedjax._base.axes import Axes
+from fusedjax._base.sequences import sequence_starts
 from fusedjax._base.tokens import as_rows
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.sharding import keep_split, on_host
+from fusedjax.ops.packing.api import Packing
 
 # How many kinds of position there are when the text's come before time, height and width.
 _WITH_TEXT = 4
@@ -24,12 +26,15 @@ class VisionInputs(Protocol):
     def places(self) -> Any:
         """The index of each placeholder that it fills, or -1, `[..., count]`."""
 
+    def contents(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns 0 for text, and for a placeholder a number that only equal images share."""
+
     def positions(self, length: int, segment_ids: Any, starts: Any) -> jax.Array:
         """Returns each token's positions, `[batch, length, kinds]`."""
 
 
 class SequenceLayout(NamedTuple):
-    """Where the tokens lie: `starts` is for packed rows, and `slots` for a cache.
+    """Where the tokens lie: `starts` goes with `segment_ids`, and `slots` with a cache.
 
     `positions` is `[batch, length]`, with a last axis of 3 if they are multimodal.
     """
@@ -38,6 +43,12 @@ class SequenceLayout(NamedTuple):
     segment_ids: jax.Array | None = None
     starts: jax.Array | None = None
     slots: jax.Array | None = None
+    packing: Packing | None = None
+
+    @property
+    def sequences(self) -> dict[str, Any]:
+        """The arguments that tell an op which tokens come before each."""
+        return {"segment_ids": self.segment_ids, "packing": self.packing}
 
 
 class Inputs(NamedTuple):
@@ -65,6 +76,13 @@ class Inputs(NamedTuple):
         ids = ids.astype(int) if ids is not None and x is None else None
         segments = checks.segment_ids(segments, shape)
         return cls(ids, segments, None if places is None else positions(places, shape, kinds), x)
+
+    @classmethod
+    def behind(cls, packing: Packing, axes: Axes | None) -> Self:
+        """Returns the batch that was packed."""
+        ids, depths = (packing.unpack(x, axes=axes) for x in (packing.tokens, packing.positions))
+        segments = jnp.cumsum(depths == 0, axis=-1, dtype=jnp.int32)
+        return cls(ids, jnp.where(packing.places < 0, 0, segments), None, None)
 
     @property
     def per_token(self) -> jax.Array:
@@ -106,6 +124,17 @@ class Inputs(NamedTuple):
         # Within an image one kind may stand still or go back, but then another advances.
         is_restart = (kinds <= jnp.roll(kinds, 1, axis=1)).all(2)
         return self._replace(segment_ids=1 + jnp.cumsum(is_restart, axis=1, dtype=jnp.int32))
+
+    def layout(self, length: int) -> SequenceLayout:
+        """Returns the layout of whole rows."""
+        segment_ids, positions = self.with_documents().segment_ids, self.rotary_positions
+        starts = None if segment_ids is None else sequence_starts(segment_ids)
+        if positions is None and self.vision is not None:
+            positions = self.vision.positions(length, segment_ids, starts)
+        elif positions is None:
+            index = jnp.arange(length)[None]
+            positions = index if starts is None else index - starts
+        return SequenceLayout(positions, segment_ids, starts=starts)
 
     @property
     def rotary_positions(self) -> jax.Array | None:

@@ -37,6 +37,8 @@ class _ZeroCenteredFactory(LayerFactory):
 class DeltaLayer(DecoderLayer):
     """A layer with Gated DeltaNet in place of attention. Its cache does not grow with the row."""
 
+    takes_packings = True
+
     def _make_mixer(self, factory: LayerFactory, **options: Any) -> None:
         config: Any = factory.config
         self.linear_attn = GatedDeltaNet(
@@ -61,7 +63,7 @@ class DeltaLayer(DecoderLayer):
     def _mix(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
         segment_ids = layout.segment_ids
         if state is None:
-            return self.linear_attn(x, segment_ids=segment_ids), None
+            return self.linear_attn(x, **layout.sequences), None
         if segment_ids is None or x.shape[1] <= 1:
             return self.linear_attn(x, segment_ids=segment_ids, state=state)
         # A cache skips padding wherever it lies, but to the ops a gap would start a new sequence.

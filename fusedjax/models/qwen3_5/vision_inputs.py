@@ -1,6 +1,7 @@
 """A batch's images and videos, and where their patches lie in the tokens' rows."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from fusedjax._base import checks
 from fusedjax.models._common.sharding import on_host
 from fusedjax.models.qwen3_5.config import PatchFormat
+from fusedjax.ops.packing.sequences import find_sequences
 
 
 @jax.tree_util.register_dataclass
@@ -43,11 +45,7 @@ class Vision:
     ) -> "Vision":
         """Returns `vision` as JAX arrays, if it is for this model and these tokens."""
         checks.instance("vision", vision, Vision, "what `models.prepare_vision` returns")
-        if vision.places.shape[:-1] != shape[:-1]:
-            raise ValueError(
-                f"`vision` must have the tokens' rows, {shape[:-1]}. Received "
-                f"{vision.places.shape[:-1]}. Repeat or slice it too, with `jax.tree.map`."
-            )
+        _check_rows(vision, shape)
         received = vision.patches.shape[-1], vision.merge_size
         if received != (expected.width, expected.spatial_merge_size):
             raise ValueError(
@@ -67,6 +65,21 @@ class Vision:
                     "prompt with text."
                 )
         return jax.tree.map(jnp.asarray, vision)
+
+    def contents(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Returns 0 for each token of text, and else a number that only equal frames share."""
+        _check_rows(self, shape)
+        rows, (budget, width) = math.prod(shape[:-1]), self.patches.shape[-2:]
+        patches, grids = self.patches.reshape(-1, width), self.grids.reshape(-1, 2)
+        numbers, square = np.zeros((rows, shape[-1]), np.int32), self.merge_size**2
+        known: dict[tuple[bytes, bytes], int] = {}
+        for start, size in find_sequences(self.frames.reshape(rows, budget)):
+            frame = grids[start].tobytes(), patches[start : start + size].tobytes()
+            places = self.places.ravel()[start // square : (start + size) // square]
+            # The model reports a place that is outside its row.
+            places = places[(places >= 0) & (places < shape[-1])]
+            numbers[start // budget, places] = known.setdefault(frame, len(known) + 1)
+        return numbers.reshape(shape)
 
     def spread(self, per_square: jax.Array, per_token: jax.Array) -> jax.Array:
         """Returns `per_token`, `[batch, length, n]`, with each square's entry at its token."""
@@ -100,6 +113,14 @@ class Vision:
         if starts is not None:
             before -= jnp.take_along_axis(before, starts[..., None], axis=1)
         return before + jnp.pad(within, ((0, 0), (0, 0), (1, 0)))
+
+
+def _check_rows(vision: Vision, shape: tuple[int, ...]) -> None:
+    if vision.places.shape[:-1] != shape[:-1]:
+        raise ValueError(
+            f"`vision` must have the tokens' rows, {shape[:-1]}. Received "
+            f"{vision.places.shape[:-1]}. Repeat or slice it too, with `jax.tree.map`."
+        )
 
 
 def strays(xp: Any, places: Any, patch: PatchFormat, length: int, ids: Any, segments: Any) -> Any:

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax._base.sequences import sequence_ends, sequence_starts
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.models._common.layers.remat import run_layer
-from fusedjax.models._common.sharded_attention import attend
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models.qwen3_5.config import VisionConfig
 from fusedjax.models.qwen3_5.vision_inputs import Vision
 from fusedjax.nnx import LayerNorm
+from fusedjax.ops.attention.api import attention
 from fusedjax.ops.rope.api import rope
 
 
@@ -48,8 +47,8 @@ class VisionAttention(nnx.Module):
         self.qkv = factory.linear(config.hidden_size, 3 * config.hidden_size, use_bias=True)
         self.proj = factory.linear(config.hidden_size, config.hidden_size, use_bias=True)
 
-    def __call__(self, x: jax.Array, coordinates: jax.Array, bounds: dict[str, Any]) -> jax.Array:
-        """Takes each patch's row and column, `[2, batch, patches]`, and its frame's `bounds`."""
+    def __call__(self, x: jax.Array, coordinates: jax.Array, frames: jax.Array) -> jax.Array:
+        """Takes each patch's row and column, `[2, batch, patches]`, and the number of its frame."""
         head_dim = x.shape[-1] // self.heads
         shape, roles = (*x.shape[:2], self.heads, head_dim), ("batch", "sequence", "heads")
         projected = jnp.split(self.qkv(x).astype(x.dtype), 3, axis=-1)
@@ -58,7 +57,8 @@ class VisionAttention(nnx.Module):
         frequencies = np.tile(self.theta ** -(np.arange(pairs) / pairs), 2)
         turn = partial(rope, frequencies=frequencies, sections=(pairs, pairs), axes=self.axes)
         query, key = turn(query, coordinates), turn(key, coordinates)
-        output = attend(self.axes, query, key, value, **bounds, implementation=self.implementation)
+        options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
+        output = attention(query, key, value, causal=False, segment_ids=frames, **options)
         return self.proj(jax.lax.collapse(output, 2))
 
 
@@ -83,8 +83,8 @@ class VisionBlock(nnx.Module):
         self.norm2 = _norm(config, factory)
         self.mlp = VisionMLP((size, config.intermediate_size, size), factory, is_exact=False)
 
-    def __call__(self, x: jax.Array, coordinates: jax.Array, bounds: dict[str, Any]) -> jax.Array:
-        x += self.attn(self.norm1(x), coordinates, bounds).astype(x.dtype)
+    def __call__(self, x: jax.Array, coordinates: jax.Array, frames: jax.Array) -> jax.Array:
+        x += self.attn(self.norm1(x), coordinates, frames).astype(x.dtype)
         x += self.mlp(self.norm2(x)).astype(x.dtype)
         return keep_split(self.axes, x, "batch", "sequence")
 
@@ -119,10 +119,9 @@ class VisionTower(nnx.Module):
         x = self.patch_embed(keep_split(self.axes, vision.patches, "batch", "sequence"))
         x += self._position_embeddings(vision).astype(x.dtype)
         x = keep_split(self.axes, x, "batch", "sequence")
-        bounds = {"starts": sequence_starts(vision.frames), "ends": sequence_ends(vision.frames)}
         coordinates = jnp.moveaxis(vision.coordinates, 2, 0)
         for block in self.blocks:
-            x = run_layer(block, x, coordinates, bounds, remat=remat)
+            x = run_layer(block, x, coordinates, vision.frames, remat=remat)
         return self.merger(x)
 
     def _position_embeddings(self, vision: Vision) -> jax.Array:

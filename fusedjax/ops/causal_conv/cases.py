@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from fusedjax.ops._case import ROWS, SEGMENT_IDS, Case, HardSize, float32
+from fusedjax.ops._case import ROWS, SEGMENT_IDS, TOKENS, Case, HardSize, float32
+from fusedjax.ops.packing.cases import sample_packing
 
 
 def _call(lib: Any, x: Any, kernel: Any, **options: Any) -> Any:
-    return lib.causal_conv1d(x, kernel, activation="silu", **options)
+    output, state = lib.causal_conv1d(x, kernel, activation="silu", **options)
+    return output if state is None else (output, state)
 
 
 def _large(channels: int, width: int, *, is_packed: bool = True) -> list[Case]:
@@ -27,7 +29,12 @@ def _large(channels: int, width: int, *, is_packed: bool = True) -> list[Case]:
 
 
 _INPUTS = {"x": ROWS, "kernel": (4, 1, ROWS[-1])}
-CASES = [Case("causal_conv1d", _INPUTS, _call, {"segment_ids": SEGMENT_IDS})]
+CASES = [
+    Case("causal_conv1d", _INPUTS, _call, {"segment_ids": SEGMENT_IDS}),
+    Case(
+        "causal_conv1d, trees", _INPUTS, _call, {"packing": sample_packing(*TOKENS)}, ("float32",)
+    ),
+]
 HARD_SIZES = [
     HardSize([90], "bfloat16", _large(2048, 4, is_packed=False)),
     HardSize([90], "float32", _large(576, 3)),

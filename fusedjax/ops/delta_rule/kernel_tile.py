@@ -64,10 +64,11 @@ class Sizes(NamedTuple):
         if item_bytes == 4 and precision == "ieee" and not gpu.interpreted:
             # Without tensor cores a matmul is unrolled, and larger ones take minutes to assemble.
             chunk = 16
+        if has_trees := isinstance(layout, Trees):  # A short row of trees is mostly cuts.
+            chunk = min(chunk, max(16, triton.next_power_of_2(length)))
         block_value = max(16, min(chunk, triton.next_power_of_2(value_dim)))
         # On Hopper, Triton starts a step's loads last, so only those two steps ahead overlap work.
         ahead = 2 if is_tuned(gpu, operands.key.dtype) else int(gpu.capability >= 80)
-        has_trees = isinstance(layout, Trees)
         return cls(
             *(batch, length, key_heads, heads, key_dim, value_dim),
             chunk=chunk,
@@ -90,7 +91,7 @@ class Sizes(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """A layout as the kernels read it: the fields of `Spans`, then `Pieces` and `Chunks`, stacked."""
+    """A layout as the kernels read it: `Spans`, and then `Pieces` and `Chunks` stacked."""
 
     numbers: jax.Array | None = None
     offsets: jax.Array | None = None

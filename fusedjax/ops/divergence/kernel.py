@@ -13,13 +13,13 @@ import triton.language as tl
 from jax.typing import DTypeLike
 
 from fusedjax._runtime.hardware import Gpu
+from fusedjax.ops._kernel_tile import LOG2_E
 from fusedjax.ops.divergence.xla import Comparison, Divergence
 from fusedjax.ops.log_probs.kernel import LogitsKernels
 from fusedjax.ops.log_probs.kernel_stored import Blocks, StoredLogits, locate, unpack_far_logits
 from fusedjax.ops.log_probs.kernel_tile import (
     BANNED,
     LN_2,
-    LOG2_E,
     LOG_FLOOR,
     flatten_by_cap,
     gradient_tile,

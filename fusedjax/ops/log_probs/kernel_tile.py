@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from fusedjax.ops._kernel_tile import LOG2_E, tanh
 from fusedjax.ops.log_probs import softmax
 from fusedjax.ops.log_probs.softmax import Coefficients, OptionalStatistics, Partials
 from fusedjax.ops.log_probs.transform import Transform
 
 BANNED = tl.constexpr(-math.inf)
 LN_2 = tl.constexpr(math.log(2))
-LOG2_E = tl.constexpr(math.log2(math.e))
 LOG_FLOOR = tl.constexpr(softmax.LOG_FLOOR)
 
 
@@ -49,23 +49,13 @@ def as_inputs(fields: Coefficients | Transform) -> dict[str, jax.Array | None]:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    # The hardware's own tanh is good to 11 bits, which a cap of 30 turns into 0.015 of a logit.
-    # Near 0 the exponential form cancels, so the Taylor series takes over.
-    square = x * x
-    series = -17.0 / 315.0 + square * (62.0 / 2835.0)
-    series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * series))
-    return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
-
-
-@triton.jit
 def to_logits(raw: tl.tensor, gain_ptr: tl.tensor, cap_ptr: tl.tensor) -> tl.tensor:
     # An fma is rounded here. A plain product would fuse with a later `- maximum`, which at a
     # temperature of 1e-8 would leave the largest logit hundreds away from 0.
     if gain_ptr is not None:
         raw = tl.fma(raw, tl.load(gain_ptr), 0.0)
     if cap_ptr is not None:
-        raw = tl.fma(_tanh(raw), tl.load(cap_ptr), 0.0)
+        raw = tl.fma(tanh(raw), tl.load(cap_ptr), 0.0)
     return raw
 
 

@@ -28,7 +28,7 @@ class Packing:
 
     It is a pytree of arrays, so a jitted function takes it as an argument, and compiles again
     only if their shapes change. A row's trees are laid out depth first, and its padding comes
-    last. Keep the rows whole and in order, since `places` counts through them all.
+    last. For micro-batches, make a packing of each.
 
     Attributes:
         tokens: The ids, `[rows, length]`, with 0 for padding.
@@ -37,6 +37,7 @@ class Packing:
         ends: The index of the last token that has it in its sequence, or -1 for padding.
         origins: Its index in the flattened batch, or that of one of its copies, or -1.
         places: For each token of the batch, its index in the flattened rows, or -1 for padding.
+        shape: `(rows, length)`.
         vision: What `pack` was given.
     """
 
@@ -46,6 +47,7 @@ class Packing:
     ends: Any
     origins: Any
     places: Any
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
     vision: Any = None
 
     def unpack(
@@ -62,6 +64,7 @@ class Packing:
             implementation: That of the gradient: `"triton"`, `"xla"`, or `None` for the faster.
         """
         x = checks.as_array("x", x)
+        check_whole(self)
         if x.shape[:2] != self.tokens.shape:
             raise ValueError(
                 f"`x` must be [rows, length, ...], which starts {self.tokens.shape} for this "
@@ -138,7 +141,9 @@ def _lay_out(
                 places[first : first + own] = row * shape[1] + path[:own]
             used, depth = new.stop, size
         ends[row, path[:depth]] = used - 1
-    return Packing(tokens, positions, parents, ends, origins, places.reshape(ids.shape), vision)
+    return Packing(
+        tokens, positions, parents, ends, origins, places.reshape(ids.shape), shape, vision
+    )
 
 
 def rearrange(
@@ -167,6 +172,16 @@ def _rearrange_locally(choice: Any, token_axes: int, x: jax.Array, places: jax.A
     leading, features = x.shape[:token_axes], x.shape[token_axes:]
     _, taken = take(choice, x.reshape(math.prod(leading), math.prod(features)), places.ravel())
     return taken.reshape(*places.shape, *features)
+
+
+def check_whole(packing: Packing) -> None:
+    """Checks that a packing has all its rows, through which `places` counts."""
+    if packing.tokens.shape != packing.shape:
+        raise ValueError(
+            f"A packing must stay whole, and this one was {packing.shape}. Received tokens of "
+            f"{packing.tokens.shape}. Call `pack` on each micro-batch or shard. Those packings can "
+            "be stacked, and taken one at a time by `scan`, `vmap` or an index."
+        )
 
 
 def checked_trees(packing: Any, shape: tuple[int, ...], **excluded: Any) -> Trees | None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from fusedjax.models._common.sharded_attention import attend
+from fusedjax import attention
 from fusedjax.ops.attention.xla_cached import KeyValues, cached_attention
 from tests.models.helpers import assert_close, random_tokens, shapes_in, tiny_model
 
@@ -84,7 +84,7 @@ def test_attention_over_many_blocks(window):
     rng = np.random.default_rng(0)
     query = rng.standard_normal((2, 23, 4, 6), np.float32)
     key, value = rng.standard_normal((2, 2, 23, 2, 6), np.float32)
-    want = attend(None, query, key, value, starts=None, window=window)
+    want = attention(query, key, value, window=window)
     # The second row starts late. 23 is prime, so the last block of keys overlaps another.
     slots = np.maximum(np.arange(23) - np.array([[0], [9]]), -1)
     arrays = [np.stack([x[0], np.roll(x[1], 9, axis=0)]) for x in (query, key, value)]

@@ -60,7 +60,12 @@ def assert_matches(api, inputs, segment_ids=None, tolerance=None, **options):
 @pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "tolerance"),
-    [(jnp.float32, 8, 1e-5), (jnp.bfloat16, 16, 1e-2), (jnp.float16, 136, 2e-3), (jnp.float16, 512, 2e-3)],
+    [
+        (jnp.float32, 8, 1e-5),
+        (jnp.bfloat16, 16, 1e-2),
+        (jnp.float16, 136, 2e-3),
+        (jnp.float16, 512, 2e-3),
+    ],
 )
 def test_packed_rows(api, small_blocks, dtype, head_dim, tolerance):
     assert_matches(api, problem(SEGMENTS.shape, dtype, head_dim), SEGMENTS, tolerance)
@@ -155,7 +160,9 @@ def test_xla_skips_the_blocks_that_no_query_sees(small_blocks, monkeypatch, opti
 
 def test_memory_grows_with_the_tokens():
     def scratch(length):
-        x, ids = (jax.ShapeDtypeStruct(*each) for each in (((1, length, 1, 8), "f"), ((1, length), "i")))
+        x, ids = (
+            jax.ShapeDtypeStruct(*each) for each in (((1, length, 1, 8), "f"), ((1, length), "i"))
+        )
         loss = jax.grad(lambda x, ids: Api("xla").attention(x, x, x, segment_ids=ids).sum())
         return jax.jit(loss).lower(x, ids).compile().memory_analysis().temp_size_in_bytes
 
@@ -253,7 +260,10 @@ def test_each_tuned_tile(name_implementation, dtype, head_dim, tolerance, length
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
 def test_the_tuned_tiles_with_every_option(name_implementation, causal, head_dim):
-    api, inputs = name_implementation("triton"), problem((2, 900), jnp.bfloat16, head_dim, has_sinks=True)
+    api, inputs = (
+        name_implementation("triton"),
+        problem((2, 900), jnp.bfloat16, head_dim, has_sinks=True),
+    )
     assert_matches(api, inputs, None, 1e-2, causal=causal, window=400, softcap=5.0)
 
 

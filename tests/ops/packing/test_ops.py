@@ -150,13 +150,15 @@ def test_on_a_mesh(name_implementation, name, implementation, way, where):
     api, (op, problem) = name_implementation(implementation), OPS[name]
     tokens = np.concatenate([binary_tree(2, 2), 3 + groups(1, 3, 2, 2)])
     packing = pack(tokens, length=16, rows=2)
-    inputs = problem((2, 16), **{"window": {"heads": (6, 2)}, "delta_rule": {"heads": (2, 2)}}.get(name, {}))
+    inputs = problem(
+        (2, 16), **{"window": {"heads": (6, 2)}, "delta_rule": {"heads": (2, 2)}}.get(name, {})
+    )
     fields = {name: getattr(packing, name) for name in ("tokens", "positions", "parents", "ends")}
     letters = dict.fromkeys(inputs, "bsh") | dict.fromkeys(fields, "bs")
     letters |= {"kernel": "..h", "bias": "h", "sinks": "h"}
 
     def call(axes, **arrays):
-        own = fusedjax.Packing(*map(arrays.pop, fields), None, None)
+        own = fusedjax.Packing(*map(arrays.pop, fields), None, None, packing.shape)
         return op(api, **arrays, packing=own, axes=axes)[0]
 
     problem = call, inputs, fields, letters, "bsh"
@@ -176,7 +178,9 @@ def test_unpacking_on_a_mesh(api, way):
     with jax.set_mesh(LAYOUTS["all"].mesh(way)):
         actual = run(*problem, way, LAYOUTS["all"])
     assert_close(actual, run(*problem))
-    assert actual[1].sharding.shard_shape((4, 6, 3)) == ((2, 3, 3), (4, 6, 3))[jax.device_count() < 8]
+    assert (
+        actual[1].sharding.shard_shape((4, 6, 3)) == ((2, 3, 3), (4, 6, 3))[jax.device_count() < 8]
+    )
 
 
 def test_copies_gradients_are_summed_in_float32(api):
@@ -211,3 +215,9 @@ def test_errors(name):
         call(packing=packing, **wrong)
     with pytest.raises(ValueError, match=r"starts \(1, 4\) for this packing"):
         packing.unpack(np.ones((1, 2, 3)))
+
+
+def test_a_part_of_a_packing_is_refused():
+    part = jax.tree.map(lambda each: each[1:], pack([[1, 2], [3, 4]], length=2))
+    with pytest.raises(ValueError, match="must stay whole"):
+        part.unpack(part.tokens)

@@ -1,6 +1,7 @@
 """The attention layer of a decoder, with a cache of keys and values."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.sharded_attention import attend, attend_with_cache
+from fusedjax.models._common.sharded_cache_attention import attend_with_cache
 from fusedjax.models._common.sharding import ModelMesh, keep_split
+from fusedjax.ops.attention.api import attention
 from fusedjax.ops.attention.xla_cached import KeyValues
 from fusedjax.ops.rope.api import rotate
 
@@ -74,14 +76,15 @@ class Attention(nnx.Module):
             query, key = self.q_norm(query), self.k_norm(key)
         rotation = layout.positions, self.rotary, self.sections, self.axes, self.implementation
         query, key = rotate(query, *rotation), rotate(key, *rotation)
-        arguments, window = (self.axes, query, key, value), self.window
+        arrays, window = (query, key, value), self.window
         if state is None:
-            output = attend(
-                *arguments, starts=layout.starts, window=window, implementation=self.implementation
-            )
+            options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
+            output = attention(*arrays, window=window, **layout.sequences, **options)
         else:
             assert layout.slots is not None
-            output, state = attend_with_cache(*arguments, state, layout.slots, window=window)
+            output, state = attend_with_cache(
+                self.axes, *arrays, state, layout.slots, window=window
+            )
         if self.is_gated:
             output *= jax.nn.sigmoid(gate)
         output = self.o_proj(jax.lax.collapse(output, 2))

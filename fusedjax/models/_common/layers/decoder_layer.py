@@ -37,6 +37,11 @@ class DecoderLayer(nnx.Module):
             normed, x = add_and_normalize(norm, mixed, x)
         return x + self.mlp(normed).astype(x.dtype), state
 
+    @property
+    def takes_packings(self) -> bool:
+        """Whether the mixer reads `layout.packing`. One that did not would mix the branches."""
+        return type(self)._mix is DecoderLayer._mix
+
     def init_state(
         self, batch: int, max_length: int, dtype: np.dtype, mesh: ModelMesh | None
     ) -> Any:
