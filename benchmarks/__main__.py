@@ -103,6 +103,13 @@ def _measure_attention(machine: Results) -> Results:
     return {"attention": machine | {"timed": attention.measure()}}
 
 
+def _measure_prefixes(machine: Results) -> Results:
+    from benchmarks.jobs import prefixes
+
+    print("Measuring shared prefixes", flush=True)
+    return {"prefixes": machine | prefixes.measure()}
+
+
 def _measure_steps(machine: Results) -> Results:
     print("Measuring whole training steps. FLA tunes itself for minutes.", flush=True)
     return {"steps": _with_versions(machine, "fla-core", "transformers") | runs.steps()}
@@ -134,10 +141,11 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
-# The first two need the whole card, of which the others leave much in JAX's pool.
+# The first three need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
     "steps": _measure_steps,
     "scaling": _measure_scaling,
+    "prefixes": _measure_prefixes,
     "head": _measure_head,
     "small": _measure_small,
     "post-training": _measure_post_training,

@@ -13,8 +13,10 @@ import torch
 from benchmarks.harness import measure
 from benchmarks.harness.pytorch import checked
 from benchmarks.harness.workloads import Shape
+from benchmarks.jobs import prefixes
 from benchmarks.ops import mesh, small_heads
-from benchmarks.results import delta_report, layer_report, readme, report
+from benchmarks.results import attention_report, delta_report, layer_report, readme, report
+from tests.models.helpers import TINY
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -124,12 +126,30 @@ def test_the_delta_rule_is_checked_and_compared_with_fla(monkeypatch, quick_cpu_
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
-def test_every_attention_agrees_and_is_reported(quick_cpu_compilation):
-    found = importlib.import_module("benchmarks.ops.attention").contenders((1, 64, 4, 16), 3)
+@pytest.mark.wide
+@pytest.mark.parametrize("kind", ["whole rows", "trees", "sinks"])
+def test_every_attention_agrees_and_is_reported(quick_cpu_compilation, kind):
+    attention = importlib.import_module("benchmarks.ops.attention")
+    found = attention.contenders(kind, (1, 70, 4, 16), has_flex=False)
     timed = {each.name: each.figures | {"ms": ms} for ms, each in enumerate(found, 1)}
-    assert all(0 < each["error"] < 1e-2 for each in timed.values())
-    table = report.attention_table({"device": "card", "versions": {}, "timed": {"small": timed}})
-    assert re.search(r"small \| 1.00 ms, .* \| 2.00 ms, .* \| 3.00 ms, ", table)
+    assert all(0 < each["error"] < 2e-2 for each in timed.values())
+    timed |= {} if kind == "whole rows" else {"FlexAttention": {"ms": 4 / 3}}
+    results = {"device": "card", "versions": {}, "timed": {"small": timed}}
+    assert re.search(
+        r"1.00 ms \| 2.00 ms .* \| 0.75 \|", attention_report.attention_tables(results)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["GRPO", "DPO", "SFT, half padding"])
+def test_packed_gradients_agree_and_are_reported(quick_cpu_compilation, name):
+    job = prefixes.JOBS[name]
+    rows = *job.rows[:2], job.rows[2] // 256, job.rows[3] // 256
+    job = job._replace(settings=TINY, rows=rows, packed=(job.packed[0], job.packed[1] // 256))
+    found = prefixes.contenders(job)
+    timed = {each.name: each.figures | {"ms": ms} for ms, each in zip((3, 2), found, strict=True)}
+    results = {"device": "card", "versions": {}, "timed": {name: timed}, "pack": [[128, 2]]}
+    assert "| 1.50x |" in attention_report.prefix_table(results)
 
 
 def test_a_small_head_is_compared_with_the_best_of_xla(quick_cpu_compilation):

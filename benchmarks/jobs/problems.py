@@ -13,7 +13,7 @@ LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
 DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
-# The sizes of Llama 3.2 1B, and of the text model of Qwen3.5-0.8B
+# The sizes of Llama 3.2 1B, of Qwen3-1.7B, and of the text model of Qwen3.5-0.8B
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -22,6 +22,17 @@ LLAMA = {
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+QWEN3: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
     "tie_word_embeddings": True,
 }
 QWEN3_5 = {
@@ -98,6 +109,19 @@ def random_starts(batch: int, length: int, documents: int) -> np.ndarray:
     for row in is_start:
         row[[0, *rng.choice(np.arange(1, length), documents - 1, replace=False)]] = True
     return is_start
+
+
+def grouped_tokens(
+    prompts: int, group: int, prompt: int, completion: int, vocab: int
+) -> np.ndarray:
+    """Returns random rows, of which each `group` in turn shares a prompt and nothing more."""
+    rows = prompts * group
+    tokens = np.random.default_rng(0).integers(
+        vocab, size=(rows, prompt + completion), dtype=np.int32
+    )
+    tokens[:, [0, prompt]] = np.arange(rows)[:, None]
+    tokens[:, :prompt] = tokens[::group, :prompt].repeat(group, 0)
+    return tokens
 
 
 def milliseconds(step: Callable[[], Any]) -> float:

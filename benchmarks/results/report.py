@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from benchmarks.results import delta_report, layer_report, readme, step_report
+from benchmarks.results import attention_report, delta_report, layer_report, readme, step_report
 from benchmarks.results.markdown import Results, machine, markdown, save_plot
 
 Cell = Callable[[Results], str]
@@ -93,7 +93,9 @@ def tables(results: Results) -> str:
         "## The gated delta rule",
         delta_report.tables(results["delta"]),
         "## Attention",
-        attention_table(results["attention"]) if "attention" in results else _UNMEASURED,
+        attention_report.attention_tables(results["attention"]),
+        "## Shared prefixes",
+        attention_report.prefix_table(results["prefixes"]),
         "## Whole training steps",
         step_report.steps_table(results["steps"]),
         "### Against tokens and vocabulary",
@@ -101,23 +103,6 @@ def tables(results: Results) -> str:
         "## On a mesh of one device",
         mesh_table(results["mesh"]),
     ])  # fmt: skip
-
-
-def attention_table(results: Results) -> str:
-    """Returns the kernels beside the fallback and cuDNN."""
-    labels = {"triton": "Our kernels", "xla": "Our XLA", "cuDNN": "cuDNN"}
-    rows = [
-        [
-            name,
-            *("{ms:.2f} ms, {gib:.2f} GiB, {error:.1e}".format(**timed[each]) for each in labels),
-        ]
-        for name, timed in results["timed"].items()
-    ]
-    legend = (
-        "Each cell gives the time in kernels, the memory and the error. The queries are "
-        "`[batch, length, heads, head_dim]`. For packed rows, cuDNN is given a mask."
-    )
-    return "\n\n".join([machine(results), legend, markdown(["Queries", *labels.values()], rows)])
 
 
 def small_table(results: Results) -> str:

@@ -19,7 +19,7 @@ class Trees(NamedTuple):
     ends: jax.Array
 
     @property
-    def index(self) -> jax.Array:
+    def indices(self) -> jax.Array:
         """Each token's place in its row."""
         return jnp.zeros_like(self.ends) + jnp.arange(self.ends.shape[1], dtype=jnp.int32)[None]
 
@@ -31,19 +31,19 @@ class Trees(NamedTuple):
     @property
     def starts_branch(self) -> jax.Array:
         """Whether each token has a parent that is not the token before it."""
-        return (self.parents >= 0) & (self.parents != self.index - 1)
+        return (self.parents >= 0) & (self.parents != self.indices - 1)
 
     @property
     def is_fork(self) -> jax.Array:
         """Whether each token has several children. The first is the token after it."""
         parents, ends = (jnp.roll(each, -1, axis=1) for each in (self.parents, self.ends))
-        return (parents == self.index) & (ends < self.ends)
+        return (parents == self.indices) & (ends < self.ends)
 
     @property
     def run_starts(self) -> jax.Array:
         """The first token of each token's run. A padding token is a run by itself."""
         is_first = (self.parents < 0) | self.starts_branch
-        return jax.lax.cummax(jnp.where(is_first, self.index, 0), axis=1)
+        return jax.lax.cummax(jnp.where(is_first, self.indices, 0), axis=1)
 
 
 def most_cuts(length: int) -> int:

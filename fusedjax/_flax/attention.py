@@ -68,8 +68,8 @@ def attention_fn(
                 f"a packing. Received shape {jnp.shape(mask)}. Say what a full mask would with "
                 "`causal`, `window` and those, and decode with Flax's own attention."
             )
-        arrays = (each.astype(dtype or each.dtype) for each in (query, key, value))
+        query, key, value = (each.astype(dtype or each.dtype) for each in (query, key, value))
         layout = {"packing" if is_packing else "segment_ids": mask}
-        return attention(*arrays, causal=causal or is_causal, **layout, **options)
+        return attention(query, key, value, causal=causal or is_causal, **layout, **options)
 
     return attend

@@ -10,7 +10,6 @@ import jax
 from fusedjax._base import shard, varying
 from fusedjax._base.axes import Axes, Dims, Names, among
 from fusedjax._base.tokens import as_rows
-from fusedjax._runtime.implementation import Implementation
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement
 
@@ -29,7 +28,7 @@ class RowSplit:
         cls,
         what: str,
         axes: Axes | None,
-        implementation: Implementation,
+        implementation: str | None,
         arrays: list[jax.Array],
         token_axes: int,
     ) -> Self:
@@ -68,7 +67,7 @@ class RowSplit:
 
         def local(*parts: jax.Array) -> Any:
             sequence = among(self.sequence, varying.axes_of(parts))
-            return function(sequence, *structure.unflatten(parts))
+            return function(sequence, *jax.tree.unflatten(structure, parts))
 
         is_typed = bool(self.placement.mesh.explicit_axes) and not self.placement.mesh.manual_axes
         if not (is_typed or self.placement.opens(*dims)):

@@ -18,7 +18,11 @@ from tests.ops.packing.forests import groups, random_batch
 FAMILIES = {
     "llama": functools.partial(tiny_model, num_hidden_layers=2, intermediate_size=38),
     "mistral": functools.partial(
-        tiny_model, model_type="mistral", sliding_window=5, num_hidden_layers=2, intermediate_size=38
+        tiny_model,
+        model_type="mistral",
+        sliding_window=5,
+        num_hidden_layers=2,
+        intermediate_size=38,
     ),
     "qwen3.5": functools.partial(small_qwen, TEXT),
 }
@@ -86,7 +90,10 @@ def with_images(model):
     output = processed(4 * [[2, (4, 6), 3]], length=12)
     output["input_ids"][:, :9] = output["input_ids"][0, :9]
     output["pixel_values"][48:72] = output["pixel_values"][:24]
-    output["pixel_values"][72:], output["image_grid_thw"][3] = output["pixel_values"][:24], (1, 6, 4)
+    output["pixel_values"][72:], output["image_grid_thw"][3] = (
+        output["pixel_values"][:24],
+        (1, 6, 4),
+    )
     return arguments(model, output)
 
 

@@ -81,8 +81,8 @@ class Inputs(NamedTuple):
     def behind(cls, packing: Packing, axes: Axes | None) -> Self:
         """Returns the batch that was packed."""
         ids, depths = (packing.unpack(x, axes=axes) for x in (packing.tokens, packing.positions))
-        segments = jnp.cumsum(depths == 0, axis=-1, dtype=jnp.int32)
-        return cls(ids, jnp.where(packing.places < 0, 0, segments), None, None)
+        starts = jax.lax.broadcasted_iota(jnp.int32, depths.shape, depths.ndim - 1) - depths
+        return cls(ids, jnp.where(packing.places < 0, 0, 1 + starts), None, None)
 
     @property
     def per_token(self) -> jax.Array:

@@ -143,7 +143,10 @@ class Attention(Layer):
     def backward(self, gpu: Gpu, kept: Any, layout: Layout, statistics: Any, cotangent: Any) -> Any:
         from fusedjax.ops.attention import kernel_launches
 
-        return kernel_launches.backward(gpu, *kept, statistics, cotangent, layout, self.options)
+        arrays, output = kept
+        return kernel_launches.backward(
+            gpu, arrays, output, statistics, cotangent, layout, self.options
+        )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

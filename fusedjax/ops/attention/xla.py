@@ -153,7 +153,7 @@ def _over_visible_blocks(
     if blocks == 1:
         return body(row, carry)
     is_seen = (ranges.first.min(-1) < (row + 1) * block) & (ranges.last.max(-1) >= row * block)
-    if ranges.positions is not None:
+    if ranges.positions is not None and options.window:
         queries = jnp.where(ranges.last[row] >= 0, ranges.positions[row], blocks * block)
         is_seen &= queries.min(-1)[None] - ranges.positions.max(-1) < options.window
     so_far = jnp.cumsum(is_seen.any(1), dtype=jnp.int32)
@@ -171,7 +171,7 @@ def _scores(
     block = ranges.first.shape[-1]
     index = (row * block + jnp.arange(block))[None, :, None]
     is_seen = (ranges.first[column][:, None] <= index) & (index <= ranges.last[column][:, None])
-    if ranges.positions is not None:
+    if ranges.positions is not None and options.window:
         distances = ranges.positions[row][:, :, None] - ranges.positions[column][:, None]
         is_seen &= distances < options.window
     scores = wide_dot("bngqd,bnkd->bngqk", query[row], key[column]) * options.scale

@@ -40,6 +40,6 @@ class Seams(NamedTuple):
             sources.append(jnp.where(is_in_run, starts + step, -1))
             offsets.append(look_up(trees.positions, sources[-1]))
         is_branch = look_up(trees.parents, trees.run_starts) >= 0
-        is_seam = is_branch & (trees.index - trees.run_starts < reach)
+        is_seam = is_branch & (trees.indices - trees.run_starts < reach)
         copies = (jnp.stack(each, axis=-1).reshape(batch, -1) for each in (sources, offsets))
         return cls(jnp.where(trees.is_real & ~is_seam, trees.positions, -1), *copies)

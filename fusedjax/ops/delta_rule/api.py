@@ -139,7 +139,7 @@ def _run_rows(
     layer: DeltaRule,
     choice: Choice,
     sequence: Names,
-    layout: jax.Array | Trees | None,
+    given_layout: jax.Array | Trees | None,
     *arrays: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Takes a device's part of the rows, which `sequence` splits."""
@@ -157,8 +157,8 @@ def _run_rows(
         state.astype(wide),
     )
     operands = DeltaArrays(*(as_rows(each, len(batch)) for each in given))
-    layout = whole_rows(layout, sequence, length)
-    layout = Spans.of(layout, layout.shape) if isinstance(layout, jax.Array) else layout
+    whole = whole_rows(given_layout, sequence, length)
+    layout = Spans.of(whole, whole.shape) if isinstance(whole, jax.Array) else whole
     if sequence:
         output, last = _through_ulysses(layer, choice, sequence, operands, layout)
     else:

@@ -22,7 +22,7 @@ class Pieces(NamedTuple):
         reads: The entry of the stack that it starts from, or -1 to go on from the piece before.
         pops: Whether no later piece starts from that entry.
         writes: The entry that keeps its last state, or -1.
-        count: How many of the row's pieces are not empty.
+        used: How many of the row's pieces are not empty.
     """
 
     start: jax.Array
@@ -31,7 +31,7 @@ class Pieces(NamedTuple):
     reads: jax.Array
     pops: jax.Array
     writes: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 class Chunks(NamedTuple):
@@ -51,7 +51,7 @@ def most_chunks(length: int, chunk: int) -> int:
 def find_pieces(trees: Trees, chunk: int) -> Pieces:
     """Returns the pieces, given the most tokens in a chunk."""
     length = trees.ends.shape[1]
-    is_start = (trees.index == 0) | trees.starts_branch | jnp.roll(trees.is_fork, 1, axis=1)
+    is_start = (trees.indices == 0) | trees.starts_branch | jnp.roll(trees.is_fork, 1, axis=1)
     edges = find_marks(is_start, most_cuts(length) + 2)
     start, stop = edges[:, :-1], edges[:, 1:]
     is_used = start < stop

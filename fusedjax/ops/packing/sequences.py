@@ -39,7 +39,7 @@ def find_leaves(symbols: np.ndarray, sequences: list[tuple[int, int]]) -> list[L
     leaves: list[Leaf] = []
     for before, (start, size) in itertools.pairwise([(0, 0), *ordered]):
         shared = _common_prefix(_read(symbols, before), symbols[start : start + size])
-        members = []
+        members: list[tuple[int, int]] = []
         if leaves and shared == leaves[-1].size:
             _, _, shared, members = leaves.pop()
         members.append((start, size))

@@ -122,7 +122,7 @@ def test_the_delta_rule_repairs_repeated_keys_in_a_tree(api):
 @pytest.mark.parametrize("name", OPS)
 def test_under_vmap_and_checkpoint(api, name):
     (op, problem), shape = OPS[name], (2, 1, 40)
-    packings = [pack(each, length=40) for each in (binary_tree(2, 5), groups(1, 3, 9, 8))]
+    packings = [pack(each, length=40) for each in (binary_tree(2, 5), groups(1, 4, 4, 6))]
     inputs = problem(shape)
 
     def gradient(inputs, packing):

@@ -76,14 +76,14 @@ class Attention(nnx.Module):
             query, key = self.q_norm(query), self.k_norm(key)
         rotation = layout.positions, self.rotary, self.sections, self.axes, self.implementation
         query, key = rotate(query, *rotation), rotate(key, *rotation)
-        arrays, window = (query, key, value), self.window
+        window = self.window
         if state is None:
             options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
-            output = attention(*arrays, window=window, **layout.sequences, **options)
+            output = attention(query, key, value, window=window, **layout.sequences, **options)
         else:
             assert layout.slots is not None
             output, state = attend_with_cache(
-                self.axes, *arrays, state, layout.slots, window=window
+                self.axes, query, key, value, state, layout.slots, window=window
             )
         if self.is_gated:
             output *= jax.nn.sigmoid(gate)
