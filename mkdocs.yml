@@ -23,6 +23,8 @@ nav:
       - preference.md
       - distillation.md
       - layers.md
+      - attention.md
+      - packing.md
       - delta_rule.md
       - flax.md
       - models.md

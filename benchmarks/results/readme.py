@@ -21,6 +21,7 @@ def summary(results: Results) -> str:
         *_loss_rows(results["post_training"]),
         *_norm_rows(results["layers"]),
         _delta_row(results["delta"]),
+        _prefix_row(results["prefixes"]),
     ]
     parts = [
         _cross_entropy(results),
@@ -90,6 +91,13 @@ def _delta_row(results: Results) -> tuple[str, str, str]:
     else:
         text += ". That includes the host's time, which is longer for FLA."
     return "The gated delta rule", f"{text} {results.get('note', '')}".strip(), results["device"]
+
+
+def _prefix_row(results: Results) -> tuple[str, str, str]:
+    timed = results["timed"]
+    grpo, dpo = (timed[x]["unshared"]["ms"] / timed[x]["packed"]["ms"] for x in ("GRPO", "DPO"))
+    text = f"{grpo:.1f} times as fast as unshared rows for GRPO, and {dpo:.1f} times for DPO"
+    return "A 1.7B model with each prompt computed once", text, results["device"]
 
 
 def _steps(results: Results) -> str:
