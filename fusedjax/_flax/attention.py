@@ -68,6 +68,13 @@ def attention_fn(
                 f"a packing. Received shape {jnp.shape(mask)}. Say what a full mask would with "
                 "`causal`, `window` and those, and decode with Flax's own attention."
             )
+        shape = () if is_packing or mask is None else jnp.shape(mask)
+        is_square = len(shape) > 1 and shape[-2] == shape[-1]
+        if is_square and not jnp.issubdtype(mask.dtype, jnp.integer):
+            raise ValueError(
+                f"A square `mask` of {mask.dtype} may be a full mask, which this `attention_fn` "
+                f"does not take. Received shape {shape}. If it has segment ids, make it integers."
+            )
         query, key, value = (each.astype(dtype or each.dtype) for each in (query, key, value))
         layout = {"packing" if is_packing else "segment_ids": mask}
         return attention(query, key, value, causal=causal or is_causal, **layout, **options)

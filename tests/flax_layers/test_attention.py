@@ -47,6 +47,12 @@ def test_a_packing_is_a_mask(run):
     assert_close(ours, jax.jit(lambda: run(X[0][tokens], np.tri(3, dtype=bool), {}))())
 
 
+def test_a_full_mask_is_not_taken_for_the_ids_of_as_many_rows():
+    options = {"attention_fn": fusedjax.nnx.attention_fn(causal=False)}
+    with pytest.raises(ValueError, match="may be a full mask"):
+        jax.eval_shape(lambda: in_nnx(X[:, :2], np.tri(2, dtype=bool), options))
+
+
 @pytest.mark.parametrize("run", [in_nnx, in_linen])
 @pytest.mark.parametrize(
     ("mask", "layer", "call", "message"),

@@ -154,9 +154,9 @@ def _convolve_trees(
     trees: Trees,
 ) -> tuple[jax.Array]:
     """As `_convolve`. Every device of a row convolves all its seams, and keeps its own."""
-    batch, length, channels = x.shape
     if x.size == 0:
         return (x,)
+    batch, length, channels = rows_shape = as_rows(x, x.ndim - 2).shape
     seams = Seams.of(whole_rows(trees, sequence, length), max(len(kernel) - 1, 1))
     start = jax.lax.axis_index(sequence) * length if sequence else 0
     sources, first = seams.sources - start, jnp.arange(batch, dtype=jnp.int32)[:, None] * length
@@ -166,7 +166,7 @@ def _convolve_trees(
     weights = kernel[:, 0], bias, None
     mended = apply(layer, choice, (copies, *weights), (seams.offsets, None))
     offsets = jax.lax.dynamic_slice_in_dim(seams.row_offsets, start, length, 1)
-    arrays = flat.reshape(x.shape), *weights
+    arrays = flat.reshape(rows_shape), *weights
     output = _after_earlier_tokens(layer, choice, sequence, arrays, (offsets, None))
     # Each copy that is dropped has a place of its own, past the end.
     outside = len(flat) + jnp.arange(sources.size, dtype=jnp.int32)

@@ -15,7 +15,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.trees import Trees
 from fusedjax._runtime.implementation import Implementation, choose, would_gather
 from fusedjax.ops.packing import host_inputs
-from fusedjax.ops.packing.bundles import Bundle, fill_rows
+from fusedjax.ops.packing.bundles import Bundle, fill_rows, least_length
 from fusedjax.ops.packing.copies import take
 from fusedjax.ops.packing.sequences import find_leaves, find_sequences
 from fusedjax.parallel._placement import Placement, typed_dims
@@ -108,10 +108,7 @@ def pack(
     leaves = find_leaves(host_inputs.symbols(ids, vision), sequences)
     bundles = fill_rows(leaves, length, rows)
     if rows is not None and len(bundles) > rows:
-        needed = len(bundles)
-        longer = -(-needed // rows) * length
-        while len(fill_rows(leaves, longer, rows)) > rows:
-            longer += length
+        needed, longer = len(bundles), least_length(leaves, length, rows)
         raise ValueError(
             f"`rows` must have room for the batch, which takes {needed} rows of {length}. "
             f"Received {rows}. Pass rows={needed} or length={longer}, or pack fewer sequences."
@@ -180,7 +177,7 @@ def check_whole(packing: Packing) -> None:
         raise ValueError(
             f"A packing must stay whole, and this one was {packing.shape}. Received tokens of "
             f"{packing.tokens.shape}. Call `pack` on each micro-batch or shard. Those packings can "
-            "be stacked, and taken one at a time by `scan`, `vmap` or an index."
+            "be stacked, and taken one at a time by `scan` or an index."
         )
 
 

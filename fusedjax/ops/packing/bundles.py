@@ -14,6 +14,8 @@ from fusedjax.ops.packing.sequences import Leaf
 
 # When forks run out before tokens do, prefixes shorter than this are repeated instead.
 _SHORT_PREFIX = 64
+# A trunk that the whole batch shares is repeated to balance the rows, if that adds at most this.
+_MOST_FOR_BALANCE = 0.05
 
 
 class Bundle(NamedTuple):
@@ -44,14 +46,30 @@ class Bundle(NamedTuple):
 
 def fill_rows(leaves: list[Leaf], length: int, rows: int | None) -> list[Bundle]:
     """Returns the best split found that takes at most `rows` rows, or else the shortest."""
-    distinct = sum(leaf.size - leaf.shared for leaf in leaves)
-    enough = -(-distinct // length) if rows is None else rows
+    enough = -(-_distinct(leaves) // length) if rows is None else rows
     found = []
     for attempt in _attempts(leaves, length, rows):
         if len(attempt) <= enough:
             return attempt
         found.append(attempt)
     return min(found, key=len)
+
+
+def least_length(leaves: list[Leaf], too_short: int, rows: int) -> int:
+    """Returns a length in which the leaves fit `rows` rows, within about a tenth of the least."""
+
+    def fits(length: int) -> bool:
+        return len(fill_rows(leaves, length, rows)) <= rows
+
+    longer = max(2 * too_short, -(-_distinct(leaves) // rows))
+    while not fits(longer):
+        too_short, longer = longer, 2 * longer
+    lengths = range(longer, too_short, -max(longer // 16, 1))[::-1]
+    return lengths[bisect.bisect_left(lengths, True, key=fits)]
+
+
+def _distinct(leaves: list[Leaf]) -> int:
+    return sum(leaf.size - leaf.shared for leaf in leaves)
 
 
 def _attempts(leaves: list[Leaf], length: int, rows: int | None) -> Iterator[list[Bundle]]:
@@ -64,17 +82,23 @@ def _attempts(leaves: list[Leaf], length: int, rows: int | None) -> Iterator[lis
         yield [
             row for part in _in_order(each, length) for row in _from_the_deepest_fork(part, length)
         ]
+    yield [*_with_one_fork(leaves, length)]
 
 
 def _from_the_deepest_fork(
     leaves: list[Leaf], length: int, rows: int | None = None
 ) -> list[Bundle]:
     forks: list[tuple[int, list[Bundle]]] = [(0, [])]
+    trunk = min((leaf.shared for leaf in leaves[1:]), default=0)
+    is_trunk_short = trunk * (rows or 0) <= _MOST_FOR_BALANCE * _distinct(leaves)
     for leaf, depth in zip(leaves, [*(each.shared for each in leaves[1:]), 0], strict=False):
         bundles = [Bundle(leaf.size, 0, leaf)]
         while forks[-1][0] > depth:
             deeper, siblings = forks.pop()
-            bundles = _combine(siblings + bundles, deeper, length)
+            spread = rows if deeper == trunk and is_trunk_short else None
+            combined, bundles = _combine(siblings + bundles, deeper, length, spread), []
+            for each in combined:  # One with no cuts to spare can join nothing until the root.
+                (forks[0][1] if each.cuts + 2 > most_cuts(length) else bundles).append(each)
         if forks[-1][0] < depth:
             forks.append((depth, []))
         forks[-1][1].extend(bundles)
@@ -92,6 +116,21 @@ def _in_order(leaves: list[Leaf], length: int) -> Iterator[list[Leaf]]:
             row, size, cuts = [], leaf.size, 0
         row.append(leaf)
     yield row
+
+
+def _with_one_fork(leaves: list[Leaf], length: int) -> Iterator[Bundle]:
+    """Fills rows that share only what all their leaves do, which takes one cut for each leaf."""
+    row: list[Bundle] = []
+    depth = total = 0
+    for leaf in leaves:
+        shared = leaf.shared if len(row) == 1 else min(depth, leaf.shared)
+        size = total + leaf.size - len(row) * shared
+        if row and (size > length or len(row) == most_cuts(length)):
+            yield _join(row, depth)
+            row, total = [], 0
+        row.append(Bundle(leaf.size, 0, leaf))
+        depth, total = shared, total + leaf.size
+    yield _join(row, depth)
 
 
 def _combine(

@@ -134,6 +134,9 @@ def test_under_vmap_and_checkpoint(api, name):
     actual = jax.jit(jax.vmap(gradient, (in_axes, 0)))(inputs, stacked)
     second = {name: each if name in SHARED else each[1] for name, each in inputs.items()}
     assert_close(jax.tree.map(lambda x: x[1], actual), jax.jit(gradient)(second, packings[1]))
+    # Stacked packings also stand for more leading axes.
+    output, _ = jax.eval_shape(functools.partial(op, api), **inputs, packing=stacked)
+    assert output.shape[:3] == shape
 
 
 @pytest.mark.wide(3)

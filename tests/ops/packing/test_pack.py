@@ -67,6 +67,18 @@ def test_groups_are_found_in_any_order_and_spread_evenly():
     assert used(pack(tokens, length=4 * 320, rows=8)) == 8 * [2 * 320]
 
 
+def test_a_first_token_that_all_rows_share_does_not_unbalance_them():
+    tokens = np.pad(groups(8, 8, 64, 32), ((0, 0), (1, 0)), constant_values=7)
+    assert used(pack(tokens, length=1024, rows=8)) == 8 * [321]
+
+
+@pytest.mark.parametrize(("group", "prompt"), [(8, 3), (16, 20), (16, 100), (32, 200)])
+def test_a_row_for_each_group_fits_though_completions_start_alike(group, prompt):
+    tokens = groups(4, group, prompt, 32)
+    tokens[:, prompt : prompt + 5] = np.random.default_rng(0).integers(2, size=(len(tokens), 5))
+    assert_sound(pack(tokens, length=prompt + group * 32, rows=4), tokens)
+
+
 def test_a_tree_too_large_for_a_row_repeats_its_trunk():
     tokens = groups(1, 8, 64, 32)
     packing = pack(tokens, length=64 + 7 * 32)
@@ -132,7 +144,7 @@ def test_a_huge_id_does_not_wrap_round():
     ("tokens", "options", "error", "message"),
     [
         ([[1, 2, 3], [4, 5, 6]], {"length": 2}, ValueError, "3 tokens and is in row 0.*length=3"),
-        (np.c_[:5].repeat(3, 1), {"rows": 2}, ValueError, "5 rows of 4.*rows=5 or length=12"),
+        (np.c_[:5].repeat(3, 1), {"rows": 2}, ValueError, "5 rows of 4.*rows=5 or length=9"),
         ([[1, 2], [3]], {}, ValueError, "different lengths. Pad"),
         ([[1.0]], {}, TypeError, "must be integers"),
         (3, {}, TypeError, "must be integers"),
