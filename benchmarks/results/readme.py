@@ -21,8 +21,9 @@ def summary(results: Results) -> str:
         *_loss_rows(results["post_training"]),
         *_norm_rows(results["layers"]),
         _delta_row(results["delta"]),
-        _prefix_row(results["prefixes"]),
     ]
+    if "prefixes" in results:
+        rows.append(_prefix_row(results["prefixes"]))
     parts = [
         _cross_entropy(results),
         "![Time and memory of fusedjax, XLA, Liger and Cut Cross-Entropy](docs/head.svg)",

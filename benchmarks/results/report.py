@@ -18,7 +18,6 @@ _POST_TRAINING = (
     *(f"{name}, long rows" for name in ("GSPO", "VESPO", "DPO")),
     *("JSD", "JSD with a hard term"),
 )
-_UNMEASURED = "This has not been measured."
 _LAYOUTS = ("", "tied ")
 _LABELS = {
     "cross-entropy": "fusedjax",
@@ -85,7 +84,7 @@ def tables(results: Results) -> str:
         "Each cell gives the time, that time relative to fusedjax's, and the memory.",
         _table([logits], {name: _beside_ours(name) for name in logits["timed"]}),
         "## Small and odd shapes",
-        small_table(results["small"]) if "small" in results else _UNMEASURED,
+        _if_measured(small_table, results.get("small")),
         "## Post-training losses",
         post_training_table(results["post_training"]),
         "## Layers",
@@ -93,16 +92,20 @@ def tables(results: Results) -> str:
         "## The gated delta rule",
         delta_report.tables(results["delta"]),
         "## Attention",
-        attention_report.attention_tables(results["attention"]),
+        _if_measured(attention_report.attention_tables, results.get("attention")),
         "## Shared prefixes",
-        attention_report.prefix_table(results["prefixes"]),
+        _if_measured(attention_report.prefix_table, results.get("prefixes")),
         "## Whole training steps",
         step_report.steps_table(results["steps"]),
         "### Against tokens and vocabulary",
-        step_report.scaling_text(results["scaling"]) if "scaling" in results else _UNMEASURED,
+        _if_measured(step_report.scaling_text, results.get("scaling")),
         "## On a mesh of one device",
         mesh_table(results["mesh"]),
     ])  # fmt: skip
+
+
+def _if_measured(describe: Callable[[Results], str], part: Results | None) -> str:
+    return "This has not been measured." if part is None else describe(part)
 
 
 def small_table(results: Results) -> str:

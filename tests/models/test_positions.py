@@ -98,7 +98,7 @@ def test_on_a_mesh(kind, tmp_path):
 def test_whole_rows_are_still_offered_to_cudnn(monkeypatch):
     offered = []
     monkeypatch.setattr(
-        cudnn, "objections", lambda _, is_masked: offered.append(not is_masked) or [Objection("")]
+        cudnn, "objections", lambda *given: offered.append(not given[-1]) or [Objection("")]
     )
     jax.eval_shape(lambda model: model(TOKENS), tiny_model())
     assert offered

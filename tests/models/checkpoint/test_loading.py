@@ -128,7 +128,7 @@ def test_an_adapter_is_neither_ignored_nor_saved_under(model, folder):
 @pytest.mark.parametrize("name", ["num_hidden_layers", "vocab_size", "intermediate_size"])
 def test_a_config_beyond_its_tensors_is_refused_before_building(name, folder, monkeypatch):
     (folder / "config.json").write_text(json.dumps(TINY | {name: 50_000}))
-    monkeypatch.delattr(families, "build")
+    monkeypatch.delattr(families, "build_abstract")
     with pytest.raises(ValueError, match=f"`{name}`.*Received 50000"):
         models.from_pretrained(folder)
 
