@@ -115,6 +115,11 @@ def _measure_steps(machine: Results) -> Results:
     return {"steps": _with_versions(machine, "fla-core", "transformers") | runs.steps()}
 
 
+def _measure_iteration(machine: Results) -> Results:
+    print("Measuring sampling, and a GRPO iteration", flush=True)
+    return {"iteration": _with_versions(machine, "transformers") | runs.iteration()}
+
+
 def _measure_scaling(machine: Results) -> Results:
     print("Measuring Llama's step against its tokens and vocabulary", flush=True)
     return {"scaling": _with_versions(machine, "transformers") | runs.scaling()}
@@ -141,10 +146,11 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
-# The first three need the whole card, of which the others leave much in JAX's pool.
+# The first four need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
     "steps": _measure_steps,
     "scaling": _measure_scaling,
+    "iteration": _measure_iteration,
     "prefixes": _measure_prefixes,
     "head": _measure_head,
     "small": _measure_small,

@@ -9,6 +9,7 @@ from fusedjax.losses.head import Head
 from fusedjax.losses.labels import shift_labels
 from fusedjax.losses.linear_log_probs import linear_log_probs
 from fusedjax.losses.linear_loss import linear_loss
+from fusedjax.losses.linear_sample import linear_sample
 from fusedjax.losses.policy.corrections import group_advantages, sampler_ratio
 from fusedjax.losses.policy.loss import linear_policy_loss, policy_loss
 from fusedjax.losses.policy.rollout import Rollout
@@ -51,6 +52,7 @@ __all__ = [
     "linear_loss",
     "linear_policy_loss",
     "linear_preference_loss",
+    "linear_sample",
     "linear_top_k",
     "log_probs",
     "objectives",

@@ -9,10 +9,14 @@ import pytest
 from fusedjax._runtime import hardware
 from fusedjax.ops import _layer
 from fusedjax.ops.attention import api as attention
+from fusedjax.ops.decoding import xla as decoding_xla
+from fusedjax.ops.decoding.api import decoding_attention
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import backends
 from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
 from fusedjax.ops.packing import copies
+from fusedjax.ops.sampling import xla as sampling_xla
+from fusedjax.ops.sampling.api import draw
 from tests.parity import Api
 
 # Where FLA is installed, transformers hands it even tensors on the CPU, which it cannot read.
@@ -82,11 +86,15 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(Divergence, "_terms", fail)
             monkeypatch.setattr(attention, "blockwise_attention", fail)
             monkeypatch.setattr(copies, "_add_by_doubling", fail)
+            monkeypatch.setattr(decoding_xla, "step", fail)
+            monkeypatch.setattr(sampling_xla, "_noisy", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
             _layer.apply.clear_cache()
             attention._run_rows.clear_cache()
+            decoding_attention.clear_cache()
+            draw.clear_cache()
         return Api(implementation)
 
     return name

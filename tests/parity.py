@@ -130,6 +130,15 @@ def assert_parity(
     return actual
 
 
+def assert_same_values(api, call, inputs, constants):
+    """Checks the outputs of an op that has no gradient. They must be as exact as float32."""
+    actual = jax.jit(lambda arrays: call(api, **arrays))(inputs | constants)
+    tensors = jax.tree.map(_to_torch, inputs | constants)
+    with torch.device("meta"):
+        expected = call(_Reference(), **tensors)
+    assert_close(actual, expected)
+
+
 def _to_torch(array):
     array = np.asarray(array)
     is_float = jnp.issubdtype(array.dtype, jnp.floating)

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import problems, runs, with_flax
+from benchmarks.jobs import iteration, problems, runs, with_flax
 from benchmarks.jobs.problems import Outcome, Problem
+from benchmarks.results import iteration_report
 from benchmarks.results import step_report as report
 from tests.models.qwen3_5 import helpers as qwen3_5
 
@@ -85,3 +86,29 @@ def test_the_reports_compare_the_steps_and_mark_what_does_not_fit(tmp_path):
     )
     report.plot_scaling(scaling, tmp_path / "plot.svg")
     assert "4,096" in (tmp_path / "plot.svg").read_text("utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+def test_the_iteration_runs_in_both_libraries_and_is_reported(monkeypatch):
+    monkeypatch.setattr(problems, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(iteration, "_COPIED_BYTES", 2**12)
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    job = problems.Iteration(problems.QWEN3 | sizes | heads, 2, 2, 6, 10)
+    peer = importlib.import_module("benchmarks.jobs.with_torch").iteration(job, "cpu")
+    results = {
+        "device": "card",
+        "versions": {},
+        "bandwidth": iteration.bandwidth(),
+        "steps": {"LoRA": iteration.step(job, {"top_k": 5}, has_lora=True)},
+        "queues": {"Queue": iteration.queue(job, 2, 40)},
+        "whole": {"fusedjax": iteration.whole(job, 1), "transformers": peer},
+    }
+    weights = 64 * 16 + 16 * (2 * 32 + 2 * 16 + 3 * 8) + 3 * 16 + 2 * 16
+    assert results["steps"]["LoRA"]["bytes"] == 2 * (weights + 2 * 16 * (2 * 6 + 4 * 5))
+    assert results["whole"]["fusedjax"]["most_gap"] < 0.01
+    assert all(
+        f"\n| {x} | " in iteration_report.tables(results) for x in ("LoRA", "Queue", "fusedjax")
+    )
+    assert "times as fast as transformers" in iteration_report.headline(results)[1]

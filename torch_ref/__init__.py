@@ -22,6 +22,7 @@ from torch_ref.losses.log_probs import linear_log_probs, log_probs
 from torch_ref.losses.policy import linear_policy_loss, policy_loss
 from torch_ref.losses.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.losses.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
+from torch_ref.losses.sample import linear_sample, sampling_probabilities
 from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
 from torch_ref.packing import Packing, unpack
 from torch_ref.recurrent import causal_conv1d, gated_delta_rule
@@ -52,6 +53,7 @@ __all__ = [
     "linear_loss",
     "linear_policy_loss",
     "linear_preference_loss",
+    "linear_sample",
     "linear_top_k",
     "log_probs",
     "objectives",
@@ -60,6 +62,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "sampler_ratio",
+    "sampling_probabilities",
     "shift_labels",
     "swiglu",
     "unpack",

@@ -13,7 +13,7 @@ LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
 DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
-# The sizes of Llama 3.2 1B, of Qwen3-1.7B, and of the text model of Qwen3.5-0.8B
+# The sizes of Llama 3.2 1B, of Llama 3.1 8B, of Qwen3-1.7B, and of the text model of Qwen3.5-0.8B
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -23,6 +23,12 @@ LLAMA = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
+}
+LLAMA_8B = LLAMA | {
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
 }
 QWEN3: dict[str, Any] = {
     "model_type": "qwen3",
@@ -76,6 +82,20 @@ class Problem(NamedTuple):
         is_start, index = random_starts(*self.shape, DOCUMENTS), np.arange(self.shape[1])
         positions = index - np.maximum.accumulate(is_start * index, axis=1)
         return Batch(tokens, advantages, reference, is_start.cumsum(1), positions)
+
+
+class Iteration(NamedTuple):
+    """Prompts to sample from: how many, the rows of each, and the tokens of each part of a row."""
+
+    settings: dict[str, Any] = QWEN3
+    prompts: int = 16
+    group: int = 8
+    prompt: int = 1024
+    completion: int = 512
+
+    def tokens(self) -> np.ndarray:
+        shape = self.prompts, self.prompt
+        return np.random.default_rng(0).integers(self.settings["vocab_size"], size=shape)
 
 
 class Batch(NamedTuple):

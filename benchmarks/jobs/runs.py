@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.jobs.problems import LLAMA, QWEN3_5, Outcome, Problem
+from benchmarks.jobs.problems import LLAMA, LLAMA_8B, QWEN3_5, Iteration, Outcome, Problem
 from benchmarks.results.markdown import Results
 
 _TASKS = ("SFT", "GRPO", "distillation")
@@ -25,6 +25,20 @@ _MODELS = {
 }
 _TOKENS = (1024, 4096, 16_384, 65_536, 163_840)
 _VOCABULARIES = (32_000, 128_256, 262_144)
+# Each has a job, the options of `generate`, and whether every projection has an adapter.
+SAMPLING_STEPS: dict[str, tuple[Any, ...]] = {
+    "Qwen3 1.7B, 128 rows": (Iteration(), {}),
+    "The same with `top_k=50`": (Iteration(), {"top_k": 50}),
+    "The same with `top_p=0.95`": (Iteration(), {"top_p": 0.95}),
+    "The same with LoRA of rank 16": (Iteration(), {}, True),
+    "Qwen3.5 752M, 128 rows": (Iteration(QWEN3_5), {}),
+    "Llama 8B, one row": (Iteration(LLAMA_8B, 1, 1), {}),
+}
+QUEUES = {
+    "128 prompts, in groups of 8": Iteration(prompts=128, completion=256),
+    "1,024 prompts": Iteration(prompts=1024, group=1, completion=256),
+}
+_SLOTS, _MOST_NEW_TOKENS = 128, 4096
 # Two bfloat16 networks round differently at every layer.
 _MOST_LOSS_GAP, _MOST_GRADIENT_GAP = 0.02, 0.3
 
@@ -51,6 +65,22 @@ def scaling() -> Results:
             most = call("most_tokens", base._replace(shape=(16, _LENGTH)), folder)
     points = [[size, each] for size, each in zip(_TOKENS + _VOCABULARIES, timed, strict=True)]
     return {"tokens": points[: len(_TOKENS)], "vocab": points[len(_TOKENS) :], "most_tokens": most}
+
+
+def iteration() -> Results:
+    """Returns the figures of sampling, and of a GRPO iteration in each library."""
+    with _process("iteration") as call:
+        results = {
+            "steps": {name: call("step", *each) for name, each in SAMPLING_STEPS.items()},
+            "queues": {
+                name: call("queue", job, _SLOTS, _MOST_NEW_TOKENS) for name, job in QUEUES.items()
+            },
+            "whole": {"fusedjax": call("whole", Iteration())},
+            "bandwidth": call("bandwidth"),
+        }
+    with _process("with_torch") as call:
+        results["whole"]["transformers"] = call("iteration", Iteration())
+    return results
 
 
 def compared(problem: Problem, outcomes: dict[str, Outcome | None]) -> Results:
@@ -86,11 +116,10 @@ def _process(module: str) -> Iterator[Callable[..., Any]]:
         yield lambda *arguments: pool.submit(_call, module, *arguments).result()
 
 
-def _call(module: str, function: str, problem: Problem, *arguments: Any) -> Any:
+def _call(module: str, function: str, *arguments: Any) -> Any:
     # One pool, taken at the start, has no gaps between its regions.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.95"
-    print(f"{module}.{function}:", problem.settings["model_type"], *problem[1:], flush=True)
-    return getattr(importlib.import_module(f"{__package__}.{module}"), function)(
-        problem, *arguments
-    )
+    jobs = [(job.settings["model_type"], *job[1:]) for job in arguments[:1]]
+    print(f"{module}.{function}", *jobs, flush=True)
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)

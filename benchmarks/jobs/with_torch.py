@@ -3,6 +3,7 @@
 import gc
 import importlib
 import math
+import time
 from typing import Any
 
 import torch
@@ -11,7 +12,15 @@ from liger_kernel import chunked_loss as liger
 
 from benchmarks.harness.measure import GIB
 from benchmarks.harness.pytorch import scratch_bytes
-from benchmarks.jobs.problems import KL_WEIGHT, LEARNING_RATE, Batch, Outcome, Problem, milliseconds
+from benchmarks.jobs.problems import (
+    KL_WEIGHT,
+    LEARNING_RATE,
+    Batch,
+    Iteration,
+    Outcome,
+    Problem,
+    milliseconds,
+)
 
 
 def _sft(model: Any, teacher: None, batch: Batch) -> torch.Tensor:
@@ -72,6 +81,38 @@ def measure(problem: Problem, folder: str, device: str = "cuda") -> Outcome | No
     finally:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def iteration(job: Iteration, device: str = "cuda") -> dict[str, float]:
+    """Times `generate`, and the gradients of its rows a group at a time."""
+    if device == "cuda":
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_qwen3()
+    config = transformers.AutoConfig.for_model(**job.settings)
+    with torch.device(device):
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    prompts = torch.as_tensor(job.tokens(), device=device).repeat_interleave(job.group, 0)
+    loss = liger.LigerFusedLinearGRPOLoss(KL_WEIGHT, loss_type="grpo", compiled=device == "cuda")
+
+    def sample(count: int) -> torch.Tensor:
+        options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "max_new_tokens": count}
+        return model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
+
+    def gradients() -> None:
+        for rows in tokens.to(device).split(job.group):
+            hidden = model.model(input_ids=rows, use_cache=False).last_hidden_state
+            labels = rows[:, job.prompt :]
+            ones = torch.ones(labels.shape, device=device)
+            arguments = model.lm_head.weight, labels, ones, ones[:, 0]
+            reference = -math.log(config.vocab_size) * ones
+            value = loss(hidden[:, job.prompt - 1 : -1], *arguments, ref_per_token_logps=reference)
+            value[0].backward()
+        model.lm_head.weight.grad[0, 0].item()
+
+    sample(2)
+    start = time.perf_counter()
+    tokens = sample(job.completion)
+    sampling_ms = 1000 * (time.perf_counter() - start)
+    return {"sampling_ms": sampling_ms, "gradients_ms": milliseconds(gradients)}
 
 
 def _measure(problem: Problem, folder: str, device: str) -> Outcome:

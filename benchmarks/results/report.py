@@ -5,7 +5,14 @@ from collections.abc import Callable
 
 from matplotlib.figure import Figure
 
-from benchmarks.results import attention_report, delta_report, layer_report, readme, step_report
+from benchmarks.results import (
+    attention_report,
+    delta_report,
+    iteration_report,
+    layer_report,
+    readme,
+    step_report,
+)
 from benchmarks.results.markdown import Results, machine, markdown, save_plot
 
 Cell = Callable[[Results], str]
@@ -95,6 +102,8 @@ def tables(results: Results) -> str:
         _if_measured(attention_report.attention_tables, results.get("attention")),
         "## Shared prefixes",
         _if_measured(attention_report.prefix_table, results.get("prefixes")),
+        "## Sampling",
+        _if_measured(iteration_report.tables, results.get("iteration")),
         "## Whole training steps",
         step_report.steps_table(results["steps"]),
         "### Against tokens and vocabulary",

@@ -49,6 +49,8 @@ def distance(case: Case, dtype: np.dtype) -> float:
 
 def both_passes(case: Case, implementation: Implementation, inputs: dict[str, Any]) -> Any:
     """Returns the case's outputs, and its inputs' gradients."""
+    if not case.has_gradients:
+        return _outputs(case, implementation, inputs)
     outputs, pull_back = jax.vjp(functools.partial(_outputs, case, implementation), inputs)
     return outputs, pull_back(jax.tree.map(_cotangent, outputs))
 

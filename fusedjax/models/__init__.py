@@ -3,7 +3,7 @@
 A model returns hidden states and never logits. Pass them to a loss, with `model.head`.
 """
 
-from fusedjax.models._generation.loop import generate
+from fusedjax.models._generation.api import generate
 from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
 from fusedjax.models.qwen3_5.vision_preparation import prepare_vision
 

@@ -28,6 +28,7 @@ class Case(NamedTuple):
             op gets the inputs by position and the constants by name.
         constants: The arrays, or pytrees of them, that get no gradient.
         parity_dtypes: Those in which it meets the usual tolerances against the reference.
+        has_gradients: Whether the op has a backward pass.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Case(NamedTuple):
     call: Callable[..., Any] | None = None
     constants: Mapping[str, Any] = {}
     parity_dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
+    has_gradients: bool = True
 
     def run(self, lib: Any, **arrays: Any) -> Any:
         """Makes the call."""

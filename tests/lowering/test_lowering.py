@@ -44,6 +44,8 @@ def lower_case(capability, case, dtype):
 
     def both_passes(inputs, constants):
         lib = comparison.Library("triton")
+        if not case.has_gradients:
+            return case.run(lib, **inputs, **constants)
         outputs, pull_back = jax.vjp(lambda each: case.run(lib, **each, **constants), inputs)
         return outputs, pull_back(outputs)
 

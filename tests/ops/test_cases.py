@@ -4,7 +4,7 @@ import pytest
 
 import fusedjax
 from fusedjax._self_check.discovery import CASES
-from tests.parity import assert_parity
+from tests.parity import assert_parity, assert_same_values
 
 
 @pytest.mark.parametrize(
@@ -16,7 +16,8 @@ from tests.parity import assert_parity
     ],
 )
 def test_values_and_gradients(api, case, dtype):
-    assert_parity(api, case.run, case.sample(dtype), dict(case.constants))
+    check = assert_parity if case.has_gradients else assert_same_values
+    check(api, case.run, case.sample(dtype), dict(case.constants))
 
 
 def test_no_public_op_opts_out():

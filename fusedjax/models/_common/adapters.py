@@ -1,6 +1,7 @@
 """Folds Flax's LoRA adapters into the projections that they wrap."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +16,33 @@ class Projection(NamedTuple):
     kernel_variables: list[nnx.Variable]
 
 
+def base_and_adapters(layer: Any) -> tuple[Any, list[nnx.LoRA]]:
+    """Returns the module inside any plain adapters, and those, the innermost first."""
+    # Exact types, because a subclass may scale its adapter or do anything else.
+    if type(layer) is nnx.LoRA and layer.base_module is not None:
+        base, adapters = base_and_adapters(layer.base_module)
+        return base, [*adapters, layer]
+    return layer, [layer.lora] if type(layer) is nnx.LoRALinear else []
+
+
+def is_linear(base: Any) -> bool:
+    """Returns whether the weights of `base`, and its adapter's, say all that it computes."""
+    return type(base) is nnx.Linear or (
+        type(base) is nnx.LoRALinear and type(base.lora) is nnx.LoRA
+    )
+
+
 def merged_projection(layer: nnx.Module, name: str) -> Projection:
     """Returns the one linear map that `layer` computes. Gradients reach its adapters."""
-    # Exact types, because a subclass may scale its adapter or do anything else.
-    if type(layer) is nnx.Linear:
-        return Projection(layer.kernel[...], layer.bias, [layer.kernel])
-    if type(layer) is nnx.LoRALinear and type(layer.lora) is nnx.LoRA:
-        return _with_adapter(Projection(layer.kernel[...], layer.bias, [layer.kernel]), layer.lora)
-    if type(layer) is nnx.LoRA and layer.base_module is not None:
-        return _with_adapter(merged_projection(layer.base_module, name), layer)
-    raise ValueError(
-        f"`{name}` must be an `nnx.Linear`, an `nnx.LoRALinear`, or an `nnx.LoRA` with a "
-        f"`base_module`. Received {type(layer).__name__}, whose weights fusedjax cannot merge. "
-        "Fold them into an `nnx.Linear` first."
-    )
+    base, adapters = base_and_adapters(layer)
+    if not is_linear(base):
+        raise ValueError(
+            f"`{name}` must be an `nnx.Linear`, an `nnx.LoRALinear`, or an `nnx.LoRA` with a "
+            f"`base_module`. Received {type(base).__name__}, whose weights fusedjax cannot merge. "
+            "Fold them into an `nnx.Linear` first."
+        )
+    plain = Projection(base.kernel[...], base.bias, [base.kernel])
+    return functools.reduce(_with_adapter, adapters, plain)
 
 
 def _with_adapter(base: Projection, lora: nnx.LoRA) -> Projection:

@@ -28,6 +28,20 @@ class TokenSlots(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class AttentionState:
+    """Keys and values, each `[batch, key_heads, max_length, head_dim]`. `generate` pages them."""
+
+    keys: jax.Array
+    values: jax.Array
+    window: int | None = dataclasses.field(metadata={"static": True})
+
+
+def is_attention(state: Any) -> bool:
+    return isinstance(state, AttentionState)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Cache:
     """One sequence for each row, without its padding. `model.init_cache` makes one.
 
@@ -52,6 +66,11 @@ def zeros(shape: tuple[int, ...], dtype: Any, mesh: ModelMesh | None) -> jax.Arr
     if mesh is None:
         return jnp.zeros(shape, dtype)
     return mesh.create(jnp.zeros, shape, dtype, leaf_dims(shape, mesh))
+
+
+def shapes(model: Any, batch: int, max_length: int) -> tuple[Any, ...]:
+    """Returns the shapes of the layers' states."""
+    return jax.eval_shape(lambda: model.init_cache(batch, max_length)).layers
 
 
 def leaf_dims(shape: tuple[int, ...], mesh: ModelMesh) -> Dims:
@@ -124,17 +143,17 @@ def check(cache: Any, model: Any, shape: tuple[int, ...]) -> None:
             f"With a cache of {cache.lengths.size} rows, `tokens` must be [{cache.lengths.size}, "
             f"length]. Received shape {shape}. For one token a row, pass `tokens[:, None]`."
         )
-    wanted = jax.eval_shape(lambda: model.init_cache(shape[0], cache.max_length))
-    if _outline(cache) != _outline(wanted):
+    wanted = shapes(model, shape[0], cache.max_length)
+    if _outline(cache.layers) != _outline(wanted):
         raise ValueError(
             f"`cache` must hold this model's state: {_outline(wanted)}. Received "
-            f"{_outline(cache)}. Make it with this model's `init_cache`."
+            f"{_outline(cache.layers)}. Make it with this model's `init_cache`."
         )
 
 
-def _outline(cache: Cache) -> str:
-    kinds = sorted({checks.describe(leaf) for leaf in jax.tree.leaves(cache.layers)})
-    return f"{len(cache.layers)} layers of {' and '.join(kinds)}"
+def _outline(layers: tuple[Any, ...]) -> str:
+    kinds = sorted({checks.describe(leaf) for leaf in jax.tree.leaves(layers)})
+    return f"{len(layers)} layers of {' and '.join(kinds)}"
 
 
 def _overflow(cache: Cache, needed: int) -> ValueError:

@@ -253,10 +253,16 @@ class Decoder(nnx.Module):
         placed = caching.place(cache, x.shape[1], segment_ids, positions)
         layout = SequenceLayout(placed.positions, segment_ids, slots=placed.slots)
         x = jnp.where(placed.is_refused[..., None], jnp.nan, x)
-        states = list(cache.layers)
+        x, states = self._continue(x, layout, cache.layers)
+        return x, caching.advance(cache, placed, states)
+
+    def _continue(
+        self, x: jax.Array, layout: SequenceLayout, before: tuple[Any, ...]
+    ) -> tuple[jax.Array, tuple[Any, ...]]:
+        states = list(before)
         for index, layer in enumerate(self.layers):
             x, states[index] = layer(x, layout, states[index])
-        return x, caching.advance(cache, placed, tuple(states))
+        return x, tuple(states)
 
     def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)

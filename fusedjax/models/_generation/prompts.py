@@ -75,23 +75,21 @@ class Prompts(NamedTuple):
         """The index after each prompt's last token, `[batch, 1]`."""
         return self.tokens.shape[1] - self.is_real[:, ::-1].argmax(1, keepdims=True)
 
-    def split_last(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns the rows without the prompts' last tokens, their mask, and those tokens."""
-        is_earlier = self.is_real[:, :-1] & (jnp.arange(1, self.tokens.shape[1]) < self.ends)
-        last = jnp.take_along_axis(self.tokens, self.ends - 1, axis=1)[:, 0]
-        return self.tokens[:, :-1], is_earlier, last
+    def is_earlier(self) -> jax.Array:
+        """Returns which tokens are real, and not the last of their prompt."""
+        return self.is_real & (jnp.arange(1, self.tokens.shape[1] + 1)[None] < self.ends)
 
     def completed(
-        self, tokens: jax.Array, mask: jax.Array, log_probs: jax.Array, *, pad_id: jax.Array
+        self, tokens: jax.Array, log_probs: jax.Array, counts: jax.Array, *, pad_id: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Moves each row of `[batch, steps]` samples to just after its prompt."""
+        """Moves the first `counts` of each row's `[batch, steps]` samples to after its prompt."""
         steps = tokens.shape[1]
         step = jnp.arange(self.tokens.shape[1] + steps) - self.ends
-        tokens, mask, log_probs = (
+        tokens, log_probs = (
             jnp.take_along_axis(each, step.clip(0, steps - 1), axis=1)
-            for each in (tokens, mask, log_probs)
+            for each in (tokens, log_probs)
         )
-        mask &= (step >= 0) & (step < steps)
+        mask = (step >= 0) & (step < counts[:, None])
         prompts = jnp.where(self.is_real, self.tokens, pad_id)
         prompts = jnp.pad(prompts, ((0, 0), (0, steps)), constant_values=pad_id)
         log_probs = jnp.where(self.is_refused[:, None], jnp.nan, log_probs)

@@ -1,4 +1,4 @@
-"""The ids that end a completion and that pad it: the caller's, or else the checkpoint's."""
+"""The ids that end a completion, pad it and may be in it: the caller's, or the checkpoint's."""
 
 import functools
 from typing import Any
@@ -25,8 +25,9 @@ def end_ids(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Arr
     if given is None:
         given = stored_ids(origin, "eos_token_id", config)
     if isinstance(given, list | tuple) and not given:
-        return jnp.zeros(0, jnp.int32)
-    return _ids("eos_token_id", given, config, "an id or a list of ids", max_ndim=1).reshape(-1)
+        given = np.zeros(0, np.int32)
+    with jax.ensure_compile_time_eval():  # So that they are known under `jit` too.
+        return _ids("eos_token_id", given, config, "an id or a list of ids", max_ndim=1).reshape(-1)
 
 
 def pad_id(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Array:
@@ -35,6 +36,33 @@ def pad_id(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Arra
         stored = (stored_ids(origin, name, config) for name in ("pad_token_id", "eos_token_id"))
         given = next((ids[0] for ids in stored if ids), 0)
     return _ids("pad_token_id", given, config, "one id", max_ndim=0)
+
+
+def has_token(
+    given: Any, origin: OriginalFiles, config: DecoderConfig, ends: jax.Array
+) -> np.ndarray | None:
+    """Returns which ids of the head stand for a token, or `None` if all do."""
+    size = checks.positive_size("vocab_size", given)
+    if size is not None:
+        return None if size >= config.vocab_size else np.arange(config.vocab_size) < size
+    tokenizer = tuple(each for each in origin.companions if each[0] in _NUMBERING)
+    if (known := _known_ids(tokenizer)) is None:
+        return None
+    mask = np.zeros(config.vocab_size, bool)
+    mask[known[known < config.vocab_size]] = True
+    if not isinstance(ends, jax.core.Tracer):  # Or a row that ends with a new token never would.
+        mask[np.asarray(ends)] = True
+    return None if mask.all() else mask
+
+
+@functools.lru_cache(maxsize=8)
+def _known_ids(companions: tuple[tuple[str, bytes], ...]) -> np.ndarray | None:
+    """Returns the tokenizer's ids, if a file lists its whole vocabulary."""
+    if not dict(companions).keys() & {"tokenizer.json", "vocab.json"}:
+        return None
+    listed = (_vocabulary(file, _parse(file, data, "`vocab_size`")) for file, data in companions)
+    ids = [each for vocabulary in listed for each in vocabulary.values() if type(each) is int]
+    return np.array([each for each in ids if 0 <= each < 2**31], np.int32) if ids else None
 
 
 def _ids(name: str, given: Any, config: DecoderConfig, form: str, max_ndim: int) -> jax.Array:
@@ -104,8 +132,10 @@ def _vocabulary(file: str, contents: dict[str, Any]) -> dict[str, int]:
     return vocabulary | {each["content"]: each["id"] for each in contents.get("added_tokens") or ()}
 
 
-def _parse(file: str, data: bytes) -> dict[str, Any]:
+def _parse(
+    file: str, data: bytes, instead: str = "`eos_token_id` and `pad_token_id`"
+) -> dict[str, Any]:
     try:
         return parse_json(f"The checkpoint's {file}", data)
     except ValueError as error:
-        raise ValueError(f"{error} Or pass `eos_token_id` and `pad_token_id`.") from error
+        raise ValueError(f"{error} Or pass {instead}.") from error

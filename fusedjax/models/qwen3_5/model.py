@@ -10,8 +10,9 @@ from fusedjax.models._common import cache as caching
 from fusedjax.models._common import parameter_roles
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.inputs import Inputs, SequenceLayout
-from fusedjax.models._common.layers.decoder_layer import DecoderLayer, ZeroCenteredRMSNorm
+from fusedjax.models._common.layers.decoder_layer import DecoderLayer
 from fusedjax.models._common.layers.factory import LayerFactory
+from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.models._common.sharding import ModelMesh, SplitRules
 from fusedjax.models.qwen3_5.checkpoint import Qwen35Format
 from fusedjax.models.qwen3_5.config import LINEAR, Qwen35Config

@@ -215,16 +215,15 @@ def _delta_recurrent_kernel(
     value_ptr: tl.tensor,
     log_decay_ptr: tl.tensor,
     beta_ptr: tl.tensor,
-    state_ptr: tl.tensor,
     numbers_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
+    last_state_ptr: tl.tensor,  # Updated in place, or a decoding loop would copy it at every step
     result_ptr: tl.tensor,
-    last_state_ptr: tl.tensor,
     SIZES: tl.constexpr,  # With chunks of one token
 ) -> None:
     block, row_head, row, head, key_head = find_walk(SIZES)
     state_places, state_mask = state_tile(row_head, block, SIZES)
-    state = load_wide(state_ptr + state_places, state_mask)
+    state = load_wide(last_state_ptr + state_places, state_mask)
     for place in range(SIZES.length):
         token, exists, is_real = find_tokens(offsets_ptr, row, place, SIZES.length, SIZES)
         query, key = load_keys(query_ptr, key_ptr, token, is_real, key_head, SIZES)
@@ -240,6 +239,7 @@ def _delta_recurrent_kernel(
         state += key * (beta * (value - tl.sum(key * state, 0)[None, :]))
         output = SIZES.scale * tl.sum(query * state, 0)[None, :]
         tl.store(result_ptr + places, tl.where(is_real[:, None], output, 0.0), mask=mask)
+    tl.debug_barrier()  # Several threads may read a place that one of them writes.
     tl.store(last_state_ptr + state_places, state, mask=state_mask)
 
 
@@ -255,8 +255,8 @@ def forward(
     else:
         sizes = sizes._replace(chunk=1, chunks=sizes.length)
         results = walk_launch(_delta_recurrent_kernel, gpu, sizes)(
-            token_inputs(operands, tables, *DeltaArrays._fields, "numbers"),
-            {"result_ptr": like(operands.value), "last_state_ptr": like(operands.state)},
+            token_inputs(operands, tables, *DeltaArrays._fields[:-1], "numbers"),
+            {"result_ptr": like(operands.value), "last_state_ptr": operands.state},
         )
     return results["result_ptr"], results["last_state_ptr"]
 

@@ -103,6 +103,13 @@ def rotate(
     return _rotate(x, positions, rotary.frequencies, rotary.amplitude, kinds, axes, implementation)
 
 
+def turns(positions: jax.Array, rotary: Rotary, dtype: np.dtype) -> jax.Array:
+    """Returns the cosines and sines of `[tokens]` positions, `[tokens, 2, pairs]`, for a kernel."""
+    frequencies = jnp.asarray(rotary.frequencies, wide_dtype(dtype))
+    radians = Angles(positions[None], frequencies, None).radians()
+    return jnp.stack([jnp.cos(radians), jnp.sin(radians)], axis=1) * rotary.amplitude
+
+
 def _rotate(
     x: jax.Array,
     positions: jax.Array,

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import Head, linear_log_probs, models, shift_labels
+from fusedjax.models._generation import capacity
 from fusedjax.models._generation import loop as generation
 from fusedjax.models.llama.model import Llama
 from tests.models.helpers import assert_close, random_tokens, randomised, shapes_in, tiny_model
@@ -64,7 +65,7 @@ def test_a_row_stops_after_any_of_its_end_tokens():
     tokens, mask, log_probs = generate(model, eos_token_id=ends, pad_token_id=ends[0])
     is_end = np.isin(free, ends) & free_mask
     np.testing.assert_array_equal(mask, free_mask & (is_end.cumsum(1) - is_end == 0))
-    assert {1, 3, 6} <= set(mask.sum(1).tolist())
+    assert {1, 6} < set(mask.sum(1).tolist())
     np.testing.assert_array_equal(tokens[mask], free[mask])
     assert (tokens[free_mask & ~mask] == ends[0]).all()
     assert_close(log_probs, free_log_probs * mask)
@@ -83,7 +84,7 @@ def test_the_loop_ends_with_its_last_row_and_each_step_has_its_own_key():
         model, [[1]] * 3, KEY, max_new_tokens=900, temperature=1e9, eos_token_id=[*range(9)]
     )
     jax.effects_barrier()
-    assert len(steps) == 1 + mask.sum(1).max() < 200
+    assert mask.sum(1).max() <= len(steps) < mask.sum(1).max() + capacity.ROUND < 200
     assert len(np.unique(tokens[mask])) > mask.sum() / 2
 
 
@@ -178,7 +179,7 @@ def test_prompts_without_a_mask_go_on_as_in_transformers(end_id, tmp_path):
 
 def test_new_weights_keys_and_numbers_do_not_recompile():
     first = generate(tiny_model())[0]
-    compiled = generation._generate._cache_size()
+    compiled = generation.sample_all._cache_size()
     np.testing.assert_array_equal(generate(tiny_model(), jax.random.PRNGKey(0))[0], first)
     for tokens, _, _ in [
         generate(tiny_model(seed=1)),
@@ -187,7 +188,7 @@ def test_new_weights_keys_and_numbers_do_not_recompile():
         generate(tiny_model(), temperature=0, pad_token_id=5),
     ]:
         assert (tokens != first).any()
-    assert generation._generate._cache_size() == compiled
+    assert generation.sample_all._cache_size() == compiled
 
 
 class CappedLlama(Llama):
@@ -283,7 +284,7 @@ def test_any_leading_axes(shape):
 def test_a_long_prompt_makes_no_logits_and_no_square_array():
     model, prompts = tiny_model(vocab_size=4001), np.ones((1, 8193), np.int32)
     jaxpr = jax.make_jaxpr(lambda: models.generate(model, prompts, KEY, max_new_tokens=4096))()
-    assert max(map(np.prod, shapes_in(jaxpr.jaxpr))) == 4 * 512 * 512
+    assert max(map(np.prod, shapes_in(jaxpr.jaxpr))) <= 4 * 512 * 512
 
 
 @pytest.mark.wide(4)
@@ -309,6 +310,14 @@ def test_a_long_prompt_makes_no_logits_and_no_square_array():
         ({"segment_ids": [[1, 1, 0.5], [1, 1, 1]]}, "Received 0.5"),
         ({"top_p": 0}, "`top_p` must be finite and above 0"),
         ({"top_p": 90}, "`top_p` must be between 0 and 1"),
+        ({"min_p": 2}, "`min_p` must be between 0 and 1"),
+        ({"repetition_penalty": 0}, "`repetition_penalty` must be finite and above 0"),
+        ({"suppress_tokens": [5, 131]}, "`suppress_tokens` must be from 0 to 130. Received 131"),
+        ({"suppress_tokens": [0, 1], "vocab_size": 2}, "must leave a token"),
+        ({"group_size": 0}, "`group_size` must be at least 1"),
+        ({"max_running": 0}, "`max_running` must be at least 1"),
+        ({"cache_tokens": 31}, "a whole row, which takes 32 here. Received 31"),
+        ({"progress": "yes"}, "`progress` must be True or False"),
         ({"eos_token_id": [1, 131]}, "`eos_token_id` must be from 0 to 130. Received 131"),
         ({"eos_token_id": [[1, 2]]}, "an id or a list of ids"),
         ({"pad_token_id": -100}, "`pad_token_id` must be from 0 to 130"),

@@ -1,6 +1,7 @@
 """Qwen3.5's packing, cache, meshes and errors, against its own plain pass."""
 
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -83,13 +84,17 @@ def test_a_mesh_gives_one_device_s_loss_and_gradients(model, kind, sizes, tmp_pa
     output = processed([[1, (2, 2, 4), 2, (6, 4), 2], [13]], length=20)
     output["attention_mask"][1, 6:13] = 2
     inputs = arguments(model, output)
-    want = step(model, inputs)
     models.save_pretrained(model, tmp_path)
-    with jax.set_mesh(make_mesh(kind, **sizes)):
-        split = models.from_pretrained(tmp_path, axes=AXES, remat=True)
-        got = step(split, jax.device_put(inputs, jax.P(AXES.batch)))
-    assert_close(got[0], want[0])
-    assert_all_close(by_name(got[1]), by_name(want[1]), 2e-5)
+    # In float32, rounding alone moves the decays' small gradient by over 2e-5 on some processors.
+    load = functools.partial(
+        models.from_pretrained, tmp_path, dtype="float64", param_dtype="float64"
+    )
+    with jax.enable_x64(True):
+        want = step(load(), inputs)
+        with jax.set_mesh(make_mesh(kind, **sizes)):
+            got = step(load(axes=AXES, remat=True), jax.device_put(inputs, jax.P(AXES.batch)))
+    assert_close(got[0], want[0], 1e-10)
+    assert_all_close(by_name(got[1]), by_name(want[1]), 1e-10)
 
 
 @needs_eight_devices

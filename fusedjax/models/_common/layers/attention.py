@@ -10,13 +10,18 @@ from flax import nnx
 
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common import cache as caching
+from fusedjax.models._common.cache import AttentionState
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.factory import LayerFactory
+from fusedjax.models._common.layers.merged import MergedPart
+from fusedjax.models._common.layers.norms import norm_terms
+from fusedjax.models._common.paged import Paged
 from fusedjax.models._common.sharded_cache_attention import attend_with_cache
 from fusedjax.models._common.sharding import ModelMesh, keep_split
 from fusedjax.ops.attention.api import attention
 from fusedjax.ops.attention.xla_cached import KeyValues
-from fusedjax.ops.rope.api import rotate
+from fusedjax.ops.decoding.pages import Extras
+from fusedjax.ops.rope.api import rotate, turns
 
 
 class Attention(nnx.Module):
@@ -52,16 +57,40 @@ class Attention(nnx.Module):
 
     def init_state(
         self, batch: int, max_length: int, dtype: np.dtype, mesh: ModelMesh | None
-    ) -> KeyValues:
+    ) -> AttentionState:
         # Each device has the key heads of its own queries.
         heads = self.key_heads if mesh is None else math.lcm(self.key_heads, mesh.devices("heads"))
         shape = batch, heads, max_length, self.head_dim
         # Zeros, which a weight of 0 cancels as it could not cancel NaN.
-        return KeyValues(caching.zeros(shape, dtype, mesh), caching.zeros(shape, dtype, mesh))
+        keys, values = (caching.zeros(shape, dtype, mesh) for _ in range(2))
+        return AttentionState(keys, values, self.window)
 
-    def __call__(
-        self, x: jax.Array, layout: SequenceLayout, state: KeyValues | None
-    ) -> tuple[jax.Array, KeyValues | None]:
+    def __call__(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
+        """`state` is `None`, an `AttentionState` or, inside `generate`, a `Paged`."""
+        output, state = self._fused_step(x, layout, state) or self._in_parts(x, layout, state)
+        return keep_split(self.axes, self.o_proj(output), "batch", "sequence"), state
+
+    def _fused_step(
+        self, x: jax.Array, layout: SequenceLayout, state: Any
+    ) -> tuple[jax.Array, Paged] | None:
+        """Leaves the norms, RoPE and the gate to a decoding step's kernels, if they can do all."""
+        if not (isinstance(state, Paged) and state.tables and isinstance(self.q_proj, MergedPart)):
+            return None
+        query, key = norm_terms(self.q_norm), norm_terms(self.k_norm)
+        if query is None or key is None or query[1:] != key[1:]:
+            return None
+        heads = self.q_proj.whole(x).reshape(len(x), 1, -1, self.head_dim)
+        extras = Extras(query.scale, key.scale, turns(layout.positions[:, 0], self.rotary, x.dtype))
+        options = {"is_gated": self.is_gated, "epsilon": query.epsilon, "offset": query.offset}
+        return self._step(state, [heads], extras, **options)
+
+    def _step(
+        self, state: Paged, heads: list[jax.Array], extras: Extras, **options: Any
+    ) -> tuple[jax.Array, Paged]:
+        options["scale"] = self.head_dim**-0.5
+        return state.stepped(self.axes, self.implementation, heads, extras, **options)
+
+    def _in_parts(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
         def heads(projected: jax.Array, parts: int = 1) -> jax.Array:
             shape = projected.shape[-1] // (parts * self.head_dim), parts * self.head_dim
             # A float32 adapter widens its projection's output.
@@ -76,16 +105,24 @@ class Attention(nnx.Module):
             query, key = self.q_norm(query), self.k_norm(key)
         rotation = layout.positions, self.rotary, self.sections, self.axes, self.implementation
         query, key = rotate(query, *rotation), rotate(key, *rotation)
-        window = self.window
-        if state is None:
-            options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
-            output = attention(query, key, value, window=window, **layout.sequences, **options)
-        else:
-            assert layout.slots is not None
-            output, state = attend_with_cache(
-                self.axes, query, key, value, state, layout.slots, window=window
-            )
+        output, state = self._attend(query, key, value, layout, state)
+        output = jax.lax.collapse(output, 2)
         if self.is_gated:
-            output *= jax.nn.sigmoid(gate)
-        output = self.o_proj(jax.lax.collapse(output, 2))
-        return keep_split(self.axes, output, "batch", "sequence"), state
+            output *= jax.lax.collapse(jax.nn.sigmoid(gate), 2)
+        return output, state
+
+    def _attend(
+        self, query: jax.Array, key: jax.Array, value: jax.Array, layout: SequenceLayout, state: Any
+    ) -> tuple[jax.Array, Any]:
+        if isinstance(state, AttentionState):
+            assert layout.slots is not None
+            held = KeyValues(state.keys, state.values)
+            output, held = attend_with_cache(
+                self.axes, query, key, value, held, layout.slots, window=self.window
+            )
+            return output, AttentionState(*held, self.window)
+        if state is not None and state.tables:
+            return self._step(state, [query, key, value], Extras())
+        options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
+        output = attention(query, key, value, window=self.window, **layout.sequences, **options)
+        return output, None if state is None else state.filled(self.axes, key, value)

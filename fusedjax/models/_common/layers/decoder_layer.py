@@ -1,19 +1,17 @@
-"""The usual layer of a decoder, and the norms that it fuses with its residual."""
+"""The usual layer of a decoder."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.factory import LayerFactory
+from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.nnx.norms import add_and_normalize
-from fusedjax.ops.row_norm.api import add_rms_norm, rms_norm
 
 
 class DecoderLayer(nnx.Module):
@@ -53,24 +51,3 @@ class DecoderLayer(nnx.Module):
 
     def _mix(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
         return self.self_attn(x, layout, state)
-
-
-class ZeroCenteredRMSNorm(nnx.Module):
-    """An RMSNorm that multiplies by `1 + scale`, so that weight decay draws that towards 1."""
-
-    def __init__(self, features: int, factory: LayerFactory) -> None:
-        self.scale = nnx.Param(jnp.zeros(features, factory.param_dtype))
-        self.epsilon = factory.config.rms_norm_eps
-        self.dtype, self.axes = factory.dtype, factory.axes
-        self.implementation: Implementation = None
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.scale[...], **self._options())
-
-    def after_adding(self, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the norm of `x + residual`, and that sum."""
-        return add_rms_norm(x, residual, self.scale[...], **self._options())
-
-    def _options(self) -> dict[str, Any]:
-        names = ("epsilon", "dtype", "axes", "implementation")
-        return {"offset": 1.0} | {name: getattr(self, name) for name in names}

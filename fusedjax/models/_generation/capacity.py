@@ -1,0 +1,220 @@
+"""How many rows run at once, and how many pages they share, given the device's memory."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import psutil
+from flax import nnx
+
+from fusedjax.models._common import cache as caching
+from fusedjax.models._common.cache import AttentionState
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.sharding import ModelMesh
+from fusedjax.ops.sampling.api import MOST_LOGITS
+
+PAGE = 64
+# The tokens that a piece of the prompts holds, unless one prompt is longer
+PIECE = 4096
+# A round of steps needs no scheduling and no word from the host, but a row's end waits for it.
+ROUND = 8
+_LEAST_PAGE = 16
+# The rest is left for the allocator's gaps, and for what XLA needs beyond our count.
+_USABLE_SHARE = 0.8
+_GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacity:
+    """The sizes that a call is compiled for. Counts are for each shard of the batch.
+
+    Attributes:
+        prompts: How many the shard serves.
+        length: That of the padded prompts.
+        steps: The most tokens of a completion.
+        slots: How many rows run at once.
+        pages: Those of the widest window's pools.
+        windows: Those of the attention layers, the widest first.
+        packs: Whether a piece holds its prompts in one row. A recurrent state needs a row each.
+        merges: Whether projections of one input are copied side by side.
+    """
+
+    shards: int
+    prompts: int
+    group: int
+    length: int
+    steps: int
+    slots: int
+    pages: int
+    windows: tuple[int | None, ...]
+    packs: bool
+    merges: bool
+
+    @property
+    def page(self) -> int:
+        longest = max(self.length, self.steps, _LEAST_PAGE)
+        return min(PAGE, 1 << (longest - 1).bit_length())
+
+    @property
+    def round(self) -> int:
+        return math.ceil(self.steps / math.ceil(self.steps / ROUND))
+
+    @property
+    def piece_prompts(self) -> int:
+        """The most prompts of a piece."""
+        most = math.ceil(self.slots / self.group)
+        return most if self.packs else min(most, max(PIECE // self.length, 1))
+
+    @property
+    def piece_shape(self) -> tuple[int, int]:
+        if not self.packs:
+            return self.piece_prompts, self.length
+        return 1, min(self.piece_prompts * self.length, max(PIECE, self.length))
+
+    @property
+    def entries(self) -> int:
+        """How many prompts are held at once. Each slot may hold the last row of another group."""
+        return min(self.prompts, self.slots + self.piece_prompts)
+
+    def columns(self, window: int | None) -> tuple[int, int]:
+        """Returns the most pages that a prompt holds, and a slot."""
+        ring = math.inf if window is None else math.ceil((window - 1) / self.page) + 1
+        prompt, own = (int(min(math.ceil(n / self.page), ring)) for n in (self.length, self.steps))
+        return prompt, own
+
+    def most_pages(self, window: int | None) -> int:
+        """Returns the pages with which no row ever waits for one."""
+        prompt, own = self.columns(window)
+        return self.entries * prompt + self.slots * own
+
+    def pool_pages(self, window: int | None) -> int:
+        """A narrower window never needs more pages than the widest."""
+        return min(self.pages, self.most_pages(window))
+
+
+class _Costs(NamedTuple):
+    """Bytes on one device.
+
+    Attributes:
+        token: Those of a token's keys and values, for each window.
+        state: Those of a row's other states.
+        weights: Those of the model in its dtype.
+        activations: Those of a token on its way through a layer.
+        vocab_size: That of a row of logits.
+    """
+
+    token: dict[int | None, float]
+    state: float
+    weights: float
+    is_cast: bool
+    activations: float
+    vocab_size: int
+
+    def of(self, plan: Capacity) -> float:
+        pools = sum(size * plan.pool_pages(window) for window, size in self.token.items())
+        states = self.state * (2 * plan.slots + plan.entries + 2 * plan.piece_prompts)
+        work = self.activations * max(math.prod(plan.piece_shape), plan.slots)
+        logits = 16 * min(plan.slots * self.vocab_size, MOST_LOGITS)
+        results = 24 * plan.shards * plan.prompts * plan.group * (plan.length + plan.steps)
+        weights = self.weights * (self.is_cast or plan.merges)
+        return pools * plan.page + states + work + logits + results + weights
+
+
+def plan_for(
+    model: Decoder,
+    mesh: ModelMesh | None,
+    shape: tuple[int, int],
+    group: int,
+    steps: int,
+    *,
+    max_running: int | None,
+    cache_tokens: int | None,
+    has_vision: bool,
+) -> Capacity:
+    """Returns the largest sizes that fit, for prompts of `[count, length]`.
+
+    Sizes go down by halves, so that a small change in the free memory seldom compiles again.
+    """
+    shards = 1 if mesh is None else mesh.devices("batch")
+    costs, free = _costs(model, mesh, shape[1] + steps), _USABLE_SHARE * free_bytes(mesh)
+    prompts = math.ceil(shape[0] / shards)
+    slots = min(prompts * group, math.inf if max_running is None else max(max_running // shards, 1))
+    windows = sorted(costs.token, key=lambda window: -(window or math.inf)) or [None]
+    # Side by side, split heads would no longer be in order on each device.
+    can_merge = mesh is None or mesh.devices("heads") == 1
+    merges = can_merge and (costs.is_cast or costs.weights <= free / 3)
+    packs = not (costs.state or has_vision)
+    widest = Capacity(
+        shards, prompts, group, shape[1], steps, int(slots), 0, tuple(windows), packs, merges
+    )
+    for plan in _smaller_and_smaller(widest, cache_tokens):
+        if costs.of(plan) <= free:
+            return plan
+    fix = "`cache_tokens`" if cache_tokens else "`max_new_tokens`"
+    raise MemoryError(
+        f"`generate` needs about {costs.of(plan) / _GIB:.3g} GiB on a device even with one row "
+        f"running, and can use {free / _GIB:.3g}. Received {shape[0] * group} rows of {shape[1]} + "
+        f"{steps} tokens. Lower {fix}, the prompts' length or the number of rows."
+    )
+
+
+def free_bytes(mesh: ModelMesh | None) -> float:
+    """Returns what the default device has left."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    memory = psutil.virtual_memory()
+    limit = statistics.get("bytes_limit", memory.total)
+    if mesh is not None and jax.process_count() > 1:
+        return limit / 3  # They must all compile one program, whatever each has in use.
+    return limit - statistics["bytes_in_use"] if "bytes_limit" in statistics else memory.available
+
+
+def _smaller_and_smaller(plan: Capacity, cache_tokens: int | None) -> Iterator[Capacity]:
+    prompt, own = plan.columns(plan.windows[0])
+    given = cache_tokens and cache_tokens // plan.shards // plan.page
+    if given is not None and given < prompt + own:
+        raise ValueError(
+            f"`cache_tokens` must hold a whole row, which takes "
+            f"{(prompt + own) * plan.page * plan.shards} here. Received {cache_tokens}. Raise it, "
+            "or lower `max_new_tokens`."
+        )
+    while True:
+        pages = min(plan.most_pages(plan.windows[0]), given or math.inf)
+        # Rows seldom all run to the end. With less than a quarter of that, many would wait.
+        wanted = math.ceil(plan.slots / plan.group) * prompt + plan.slots * math.ceil(own / 4)
+        least = max(wanted, prompt + own)
+        while pages > least and given is None:
+            yield dataclasses.replace(plan, pages=int(pages))
+            pages //= 2
+        yield dataclasses.replace(plan, pages=int(pages) if given else least)
+        if plan.slots == 1:
+            return
+        plan = dataclasses.replace(plan, slots=math.ceil(plan.slots / 2))
+
+
+def _costs(model: Decoder, mesh: ModelMesh | None, length: int) -> _Costs:
+    def devices(role: str) -> int:
+        return 1 if mesh is None else mesh.devices(role)
+
+    def size(tree: Any) -> float:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) / devices("heads")
+
+    token: dict[int | None, float] = {}
+    state = 0.0
+    for each in jax.tree.leaves(caching.shapes(model, 1, length), is_leaf=caching.is_attention):
+        if isinstance(each, AttentionState):
+            token[each.window] = token.get(each.window, 0) + size(each) / length
+        else:
+            state += size(each)
+    parameters = jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
+    config, itemsize = model.config, np.dtype(model.dtype).itemsize
+    return _Costs(
+        token,
+        state,
+        sum(each.size for each in parameters) * itemsize / devices("heads") / devices("features"),
+        any(each.dtype != model.dtype for each in parameters if each.ndim > 1),
+        2 * itemsize * (3 * config.intermediate_size / devices("heads") + 8 * config.hidden_size),
+        config.vocab_size,
+    )

@@ -1,0 +1,65 @@
+"""The copy of a model that `generate` runs."""
+
+import copy
+from typing import Any
+
+import jax
+from flax import nnx
+
+from fusedjax._base.axes import Axes
+from fusedjax.losses.head import Head, as_head, with_weights
+from fusedjax.models._common.adapters import base_and_adapters, is_linear
+from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.layers.attention import Attention
+from fusedjax.models._common.layers.merged import MergedPart, MergedProjections
+from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
+from fusedjax.nnx import GatedDeltaNet, GatedMLP, RMSNorm
+
+# Each group of projections has one input.
+_GROUPS: dict[type, tuple[tuple[str, ...], ...]] = {
+    Attention: (("q_proj", "k_proj", "v_proj"), ("o_proj",)),
+    GatedMLP: (("gate_proj", "up_proj"), ("down_proj",)),
+    GatedDeltaNet: (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("out_proj",)),
+}
+
+
+def for_sampling(model: Decoder, merges: bool) -> Decoder:
+    """Returns a copy without dropout, whose weights are cast once and not at every step."""
+    model = nnx.clone(model)
+    model.eval()
+    for layer in [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)]:
+        if _is_plain_linear(layer, model):
+            layer.kernel.set_value(layer.kernel[...].astype(model.dtype))  # type: ignore[attr-defined]
+        # With few rows, a launch costs more than the work, and XLA fuses these with their inputs.
+        if isinstance(layer, RMSNorm | ZeroCenteredRMSNorm | GatedMLP):
+            layer.implementation = layer.implementation or "xla"
+        # cuDNN can be named for the training of whole rows, but takes no padding and no pages.
+        if getattr(layer, "implementation", None) == "cudnn":
+            layer.implementation = None  # type: ignore[attr-defined]
+        for names in _GROUPS.get(type(layer), ()) if merges else ():
+            _merge(layer, names, model)
+    return model
+
+
+def head_for_sampling(model: Decoder) -> Head:
+    """Returns the head in the model's dtype. A step's rows are split by the batch alone."""
+    head = copy.copy(as_head(model.head))
+    if head.axes is not None:
+        head.axes = Axes(**vars(head.axes) | {"sequence": None})
+    return with_weights(head, head.kernel.astype(model.dtype), head.bias)
+
+
+def _merge(owner: nnx.Module, names: tuple[str, ...], model: Decoder) -> None:
+    layers = [getattr(owner, name) for name in names]
+    bases, adapters = zip(*map(base_and_adapters, layers), strict=True)
+    if all(_is_plain_linear(each, model) for each in bases) and (len(names) > 1 or any(adapters)):
+        whole = MergedProjections(layers, model.dtype)
+        for index, name in enumerate(names):
+            setattr(owner, name, MergedPart(whole, index))
+
+
+def _is_plain_linear(layer: Any, model: Decoder) -> bool:
+    if not is_linear(layer):
+        return False
+    is_default = layer.dot_general is jax.lax.dot_general and layer.precision is None
+    return is_default and layer.dtype == model.dtype

@@ -1,0 +1,1 @@
+"""Draws a token for each row of hidden states."""
