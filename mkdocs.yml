@@ -28,6 +28,7 @@ nav:
       - delta_rule.md
       - flax.md
       - models.md
+      - sampling.md
       - checkpoints.md
       - qwen3_5.md
       - parallel.md

@@ -58,7 +58,6 @@ def collect(
     model: Any, prompts: np.ndarray, prompt_mask: np.ndarray, reward_fn: RewardFn, key: jax.Array
 ) -> tuple[list[Batch], np.ndarray]:
     """Samples a group of completions of each prompt. Returns mini-batches, and the rewards."""
-    prompts, prompt_mask = prompts.repeat(GROUP_SIZE, 0), prompt_mask.repeat(GROUP_SIZE, 0)
     tokens, mask, log_probs = models.generate(
         model,
         prompts,
@@ -66,7 +65,9 @@ def collect(
         max_new_tokens=MAX_NEW_TOKENS,
         segment_ids=prompt_mask,
         temperature=TEMPERATURE,
+        group_size=GROUP_SIZE,
     )
+    prompts, prompt_mask = prompts.repeat(GROUP_SIZE, 0), prompt_mask.repeat(GROUP_SIZE, 0)
     pairs = zip(unpadded(prompts, prompt_mask), unpadded(tokens, mask), strict=True)
     rewards = np.array([reward_fn(prompt, completion) for prompt, completion in pairs], np.float32)
     advantages = fusedjax.group_advantages(rewards, group_size=GROUP_SIZE)

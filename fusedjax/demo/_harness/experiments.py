@@ -31,7 +31,6 @@ def sorting_with_grpo(
     )
     # Small weights and a head of its own make the first policy nearly uniform, so it explores.
     config |= {"initializer_range": 0.05, "tie_word_embeddings": False, "eos_token_id": sorting.END}
-    # As many rows as a step samples, so that both share one compiled sampler.
     prompts, prompt_mask = held_out = next(sorting.prompts(1, rows * grpo.GROUP_SIZE, seed=1))
     mesh.check_length(prompts.shape[1] + grpo.MAX_NEW_TOKENS)
 

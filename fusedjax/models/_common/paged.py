@@ -72,7 +72,7 @@ class Paged:
         def local(pool: Pool, heads: list[jax.Array], sinks: Any, *rest: Any) -> Any:
             tables, turns, scales = rest
             projected = jax.lax.collapse(jnp.concatenate(heads, axis=1), 1)
-            extras = Extras(*scales, turns=turns, sinks=sinks)
+            extras = Extras._make((*scales, turns, sinks))
             return decoding_attention(choice, static, projected, pool, tables, extras)
 
         heads = [heads[0][:, 0], *(repeat_heads(each[:, 0], key_heads, 1) for each in heads[1:])]

@@ -129,15 +129,17 @@ def generate(
     rules = Rules(checked_key(key, temperature), settings, end_ids, pad_id)
     steps = checks.size("max_new_tokens", max_new_tokens)
     group = checks.size("group_size", group_size)
-    limits = {"max_running": max_running, "cache_tokens": cache_tokens}
-    limits = {name: checks.positive_size(name, value) for name, value in limits.items()}
+    limits = capacity.Limits(
+        checks.positive_size("max_running", max_running),
+        checks.positive_size("cache_tokens", cache_tokens),
+    )
     checks.flag("progress", progress)
     if not math.prod(shape):
         empty = (jnp.zeros((0, shape[-1] + steps), each) for each in (jnp.int32, bool, dtype))
         results: Any = tuple(empty)
     else:
-        sizes = (len(prompts.tokens), shape[-1]), group, steps
-        plan = capacity.plan_for(model, mesh, *sizes, **limits, has_vision=vision is not None)
+        sizes = len(prompts.tokens), shape[-1]
+        plan = capacity.plan_for(model, mesh, sizes, group, steps, limits, vision is not None)
         inputs = prompts, vision, rules, Program(plan, progress)
         if mesh is None:
             results = sample_all(model, *inputs)

@@ -95,6 +95,13 @@ class Capacity:
         return min(self.pages, self.most_pages(window))
 
 
+class Limits(NamedTuple):
+    """What the caller has fixed."""
+
+    max_running: int | None = None
+    cache_tokens: int | None = None
+
+
 class _Costs(NamedTuple):
     """Bytes on one device.
 
@@ -102,8 +109,8 @@ class _Costs(NamedTuple):
         token: Those of a token's keys and values, for each window.
         state: Those of a row's other states.
         weights: Those of the model in its dtype.
+        is_cast: Whether the parameters are in another, so that they must be copied.
         activations: Those of a token on its way through a layer.
-        vocab_size: That of a row of logits.
     """
 
     token: dict[int | None, float]
@@ -129,15 +136,14 @@ def plan_for(
     shape: tuple[int, int],
     group: int,
     steps: int,
-    *,
-    max_running: int | None,
-    cache_tokens: int | None,
+    limits: Limits,
     has_vision: bool,
 ) -> Capacity:
     """Returns the largest sizes that fit, for prompts of `[count, length]`.
 
     Sizes go down by halves, so that a small change in the free memory seldom compiles again.
     """
+    max_running, cache_tokens = limits
     shards = 1 if mesh is None else mesh.devices("batch")
     costs, free = _costs(model, mesh, shape[1] + steps), _USABLE_SHARE * free_bytes(mesh)
     prompts = math.ceil(shape[0] / shards)

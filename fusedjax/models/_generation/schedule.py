@@ -96,7 +96,7 @@ class Schedule:
         starting = jnp.minimum(waiting + order * plan.group + 1, free_slots)
         rows = self._roomy(self.ages, self.members >= 0).sum() + starting * self._roomy(0, True)
         fits &= held + jnp.maximum(rows, own_columns) <= plan.pages
-        return Piece(*(jnp.where(fits, each, -1) for each in (prompts, entries)), starts, sizes)
+        return Piece(jnp.where(fits, prompts, -1), jnp.where(fits, entries, -1), starts, sizes)
 
     def with_piece(self, piece: Piece) -> Self:
         """Gives the piece's prompts their entries and pages."""

@@ -15,13 +15,13 @@ def _case(name: str, rows: tuple[int, ...], heads: tuple[int, int, int], options
     (prompts, group, prompt_pages, own_pages), (query_heads, key_heads, head_dim) = rows, heads
     slots, rng = prompts * group, np.random.default_rng(0)
     pages = rng.permutation(prompts * prompt_pages + slots * own_pages).astype(np.int32)
-    tables = Tables(
+    arrays: Any = (
         pages[: prompts * prompt_pages].reshape(prompts, -1),
         rng.integers(prompt_pages * options.page, size=prompts, dtype=np.int32),
         rng.permutation(slots).astype(np.int32).reshape(prompts, group),
         pages[prompts * prompt_pages :].reshape(slots, -1),
         rng.integers(own_pages * options.page, size=slots, dtype=np.int32),
-    )  # type: ignore[arg-type]
+    )
 
     def call(lib: Any, projected: Any, keys: Any, values: Any, tables: Any, **extras: Any) -> Any:
         choice = choose_decoding(lib.implementation, projected.dtype, head_dim)
@@ -38,7 +38,7 @@ def _case(name: str, rows: tuple[int, ...], heads: tuple[int, int, int], options
         inputs |= dict.fromkeys(("query_scale", "key_scale"), (head_dim,))
     if options.softcap:
         inputs["sinks"] = float32(query_heads)
-    return Case(name, inputs, call, {"tables": tables}, (), has_gradients=False)
+    return Case(name, inputs, call, {"tables": Tables(*arrays)}, (), has_gradients=False)
 
 
 def _options(head_dim: int, page: int = 64, *, is_plain: bool = False) -> Options:

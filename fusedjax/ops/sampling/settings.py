@@ -67,9 +67,9 @@ class Settings:
             if repetition_penalty is None
             else checks.positive("repetition_penalty", repetition_penalty),
         )
-        arrays = jax.tree.map(lambda each: jnp.asarray(each, dtype), given)
+        temperature, top_p, min_p, penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
         allowed = _allowed(suppress_tokens, is_allowed, vocab_size)
-        return cls(*arrays, is_allowed=allowed, top_k=_checked_top_k(top_k, vocab_size))
+        return cls(temperature, top_p, min_p, penalty, allowed, _checked_top_k(top_k, vocab_size))
 
     @property
     def needs_logits(self) -> bool:

@@ -187,10 +187,9 @@ def test_progress_counts_every_row(capsys):
     assert f"12 of 12 rows, {mask.sum()} tokens" in last
 
 
-def planned(monkeypatch, model, free, **limits):
+def planned(monkeypatch, model, free):
     monkeypatch.setattr(capacity, "free_bytes", lambda _: free)
-    limits = {"max_running": None, "cache_tokens": None} | limits
-    return capacity.plan_for(model, None, (64, 160), 8, 1600, has_vision=False, **limits)
+    return capacity.plan_for(model, None, (64, 160), 8, 1600, capacity.Limits(), has_vision=False)
 
 
 def test_less_memory_gives_fewer_pages_and_then_fewer_slots(monkeypatch):

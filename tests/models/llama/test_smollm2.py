@@ -47,6 +47,33 @@ def test_log_probs_match_transformers(model, tokens):
 
 
 @pytest.mark.slow
+def test_greedy_answers_to_chat_prompts_are_transformers(model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left")
+    questions = [
+        "What is the capital of France?",
+        "Count from 1 to 5.",
+        "Why is the sky blue, do you think?",
+    ]
+    chats = [[{"role": "user", "content": each}] for each in questions]
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    batch = tokenizer.apply_chat_template(chats, **options)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    want = reference.generate(**batch, do_sample=False, max_new_tokens=30)
+    prompts, segment_ids = batch["input_ids"].numpy(), batch["attention_mask"].numpy()
+    got, mask, _ = models.generate(
+        model,
+        prompts,
+        None,
+        segment_ids=segment_ids,
+        temperature=0,
+        max_new_tokens=30,
+        max_running=2,
+    )
+    assert mask.sum(1).min() < mask.sum(1).max()
+    np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_loss(model, tokens):
     tokens = tokens[:, :64]
 
