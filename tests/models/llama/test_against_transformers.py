@@ -147,7 +147,7 @@ def test_transformers_loads_a_save_with_merged_adapters(family, tmp_path, monkey
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize("family", ["llama-tied", "mistral", "qwen2"])
+@pytest.mark.parametrize("family", ["llama-tied", "mistral", "qwen2", "qwen3"])
 def test_greedy_generation(family, tmp_path):
     reference = reference_model(FAMILIES[family])
     mask = np.arange(7) >= np.array([[0], [2], [6]])
