@@ -224,7 +224,7 @@ def test_a_random_schedule_never_shares_a_page_and_ends(seed):
     rng = np.random.default_rng(seed)
     prompts, group, slots = (int(rng.integers(1, most)) for most in (30, 5, 12))
     plan = capacity.Capacity(1, prompts, group, 70, 90, slots, 0, (None, 20), seed % 2 == 0, True)
-    plan = dataclasses.replace(plan, pages=sum(plan.columns(None)) + int(rng.integers(25)))
+    plan = dataclasses.replace(plan, pages=sum(plan.columns(None)) + seed**2 // 2)
     lengths, left = (
         jnp.asarray(rng.integers(70, size=prompts)),
         rng.integers(1, 91, prompts * group),
@@ -249,6 +249,8 @@ def test_a_random_schedule_never_shares_a_page_and_ends(seed):
                 np.testing.assert_array_equal(
                     table >= 0, 16 * np.arange(table.shape[1]) < tokens[:, None]
                 )
+        # The oldest row could otherwise run out of pages with no other row to take them from.
+        assert (now.prompt_pages[0] >= 0).sum() + plan.columns(None)[1] <= plan.pages
         is_running = (rows >= 0) & (ages < left[rows])
         ended += rows[(rows >= 0) & ~is_running].tolist()
         schedule = after_round(schedule, ages, is_running)
