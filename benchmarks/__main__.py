@@ -100,7 +100,7 @@ def _measure_attention(machine: Results) -> Results:
     from benchmarks.ops import attention
 
     print("Measuring attention", flush=True)
-    return {"attention": machine | {"timed": attention.measure()}}
+    return {"attention": machine | {"timed": attention.measure(), "defaults": attention.defaults()}}
 
 
 def _measure_prefixes(machine: Results) -> Results:

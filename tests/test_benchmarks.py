@@ -133,10 +133,10 @@ def test_every_attention_agrees_and_is_reported(quick_cpu_compilation, kind):
     found = attention.contenders(kind, (1, 70, 4, 16), has_flex=False)
     timed = {each.name: each.figures | {"ms": ms} for ms, each in enumerate(found, 1)}
     assert all(0 < each["error"] < 2e-2 for each in timed.values())
-    timed |= {} if kind == "whole rows" else {"FlexAttention": {"ms": 4 / 3}}
-    results = {"device": "card", "versions": {}, "timed": {"small": timed}}
+    timed |= {"cuDNN" if kind == "whole rows" else "FlexAttention": {"ms": 4 / 3}}
+    results = {"device": "card", "versions": {}, "timed": {"small": timed}, "defaults": {}}
     assert re.search(
-        r"1.00 ms \| 2.00 ms .* \| 0.75 \|", attention_report.attention_tables(results)
+        r"1.00 ms\*\* \| 2.00 ms .* \| 0.75 \|", attention_report.attention_tables(results)
     )
 
 

@@ -26,6 +26,7 @@ class Job(NamedTuple):
         rows: The prompts, the rows of each, and the tokens of a prompt and of a completion.
         packed: The `rows` and `length` of the packing.
         is_padded: Whether the rows end at random, and are half padding on average.
+        has_ids: Whether the unshared rows come with `segment_ids`.
     """
 
     settings: dict[str, Any]
@@ -34,13 +35,16 @@ class Job(NamedTuple):
     packed: tuple[int, int]
     calls: int = 1
     is_padded: bool = False
+    has_ids: bool = False
 
 
 JOBS = {
     "GRPO": Job(QWEN3, "GRPO", (2, 8, 1024, 512), (2, 5120), calls=2),
     "GRPO, Qwen3.5": Job(QWEN3_5, "GRPO", (2, 8, 1024, 512), (2, 5120), calls=2),
+    "GRPO, Qwen3.5, twice the rows": Job(QWEN3_5, "GRPO", (4, 8, 1024, 512), (4, 5120), calls=2),
     "DPO": Job(QWEN3, "DPO", (2, 2, 3072, 512), (2, 4096)),
-    "SFT, half padding": Job(QWEN3, "SFT", (8, 1, 0, 4096), (1, 16_384), 2, is_padded=True),
+    "SFT, half padding": Job(QWEN3, "SFT", (8, 1, 0, 4096), (1, 16_384), 2, True, True),
+    "SFT, half padding, no ids": Job(QWEN3, "SFT", (8, 1, 0, 4096), (1, 16_384), 2, True),
     "SFT, no padding": Job(QWEN3, "SFT", (4, 1, 0, 4096), (4, 4096)),
 }
 
@@ -74,7 +78,7 @@ def contenders(job: Job, before_running: Callable[[], Any] = lambda: None) -> li
 
     def unshared() -> list[tuple[Any, ...]]:
         # Without ids, unshared rows take cuDNN. With them, they skip their padding's attention.
-        inputs = {"tokens": tokens} | ({"segment_ids": segment_ids} if job.is_padded else {})
+        inputs = {"tokens": tokens} | ({"segment_ids": segment_ids} if job.has_ids else {})
         split = functools.partial(np.split, indices_or_sections=job.calls)
         return [
             jax.tree.map(lambda x, at=at: split(x)[at], (inputs, labels)) for at in range(job.calls)

@@ -21,10 +21,13 @@ from benchmarks.jobs.problems import DOCUMENTS, grouped_tokens, random_starts
 from benchmarks.ops import layers
 from benchmarks.ops.layers import Case, Shape
 from benchmarks.results.markdown import Results
+from fusedjax._runtime.implementation import recording
 
 # The queries of Llama 3.2 1B, of a model with the commonest head, and of Qwen3.5-0.8B
 _NARROW, _USUAL, _WIDE = (4, 4096, 32, 64), (4, 4096, 32, 128), (4, 4096, 8, 256)
 _GROUP, _SOFTCAP = 4, 50.0
+# XLA launches kernels for every pair of blocks, which are then too many for the profiler.
+_LONGEST_FOR_XLA = 8192
 WHOLE = "whole rows"
 PROBLEMS = [
     *((WHOLE, shape) for shape in (_NARROW, _USUAL, _WIDE)),
@@ -39,12 +42,22 @@ PROBLEMS = [
 
 def measure() -> Results:
     """Returns the figures of each kind of attention and shape of queries."""
-    return {
-        f"{kind}, {' x '.join(f'{size:,}' for size in shape)}": race_on_device(
-            contenders(kind, shape)
-        )
-        for kind, shape in PROBLEMS
-    }
+    return {name(*each): race_on_device(contenders(*each)) for each in PROBLEMS}
+
+
+def name(kind: str, shape: Shape) -> str:
+    return f"{kind}, {' x '.join(f'{size:,}' for size in shape)}"
+
+
+def defaults() -> dict[str, str]:
+    """Returns which contender is our default for each shape of whole rows."""
+    found = {}
+    for shape in (shape for kind, shape in PROBLEMS if kind == WHOLE):
+        with recording() as choices:
+            arrays = 3 * [jax.ShapeDtypeStruct(shape, jnp.bfloat16)]
+            jax.eval_shape(functools.partial(fusedjax.attention, axes=fusedjax.Axes()), *arrays)
+        found[name(WHOLE, shape)] = choices[0].name.replace("cudnn", "cuDNN")
+    return found
 
 
 def contenders(kind: str, shape: Shape, has_flex: bool = True) -> list[Contender]:
@@ -52,7 +65,7 @@ def contenders(kind: str, shape: Shape, has_flex: bool = True) -> list[Contender
     batch, length, heads, head_dim = shape
     options = _options(kind, batch, length)
     # As in training, the layout is data, which XLA cannot work on as it compiles.
-    layout = {name: options[name] for name in ("segment_ids", "packing") if name in options}
+    layout = {each: options[each] for each in ("segment_ids", "packing") if each in options}
 
     def call(library: Any, query: Any, key: Any, value: Any, sinks: Any = None) -> Any:
         if callable(library):
@@ -66,18 +79,19 @@ def contenders(kind: str, shape: Shape, has_flex: bool = True) -> list[Contender
     )
     arrays = layers.make_inputs(case._replace(call=lambda _, *arrays: arrays[0]), shape)
     found, judge = both_implementations(case, *arrays)
+    if length > _LONGEST_FOR_XLA:
+        found = [each for each in found if each.name != "xla"]
     peers: dict[str, Any] = {}
     if kind == WHOLE:
-        in_jax = {"default": None, "cuDNN": functools.partial(stock_flax.attend, segment_ids=None)}
-        for name, library in in_jax.items():
-            contender = jax_contender(name, layers.both_passes(case, library), *arrays)
-            found.append(judge(contender, 2 * MOST_ERROR))
+        through_jax = functools.partial(stock_flax.attend, segment_ids=None)
+        cudnn = jax_contender("cuDNN", layers.both_passes(case, through_jax), *arrays)
+        found.append(judge(cudnn, 2 * MOST_ERROR))
         peers["PyTorch"] = _pytorch
     elif has_flex:
         peers["FlexAttention"] = _flex(options, batch, length)
-    for name, function in peers.items():
+    for peer, function in peers.items():
         run = layers.torch_passes(case, function, *arrays, torch.bfloat16)
-        found.append(judge(Contender(name, run, {}), 5 * MOST_ERROR))
+        found.append(judge(Contender(peer, run, {}), 5 * MOST_ERROR))
     return found
 
 

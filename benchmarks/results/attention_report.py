@@ -2,32 +2,32 @@
 
 from benchmarks.results.markdown import Results, machine, markdown
 
-_OURS = {"default": "Our default", "triton": "Our kernels", "xla": "Our XLA"}
+_OURS = {"triton": "Our kernels", "xla": "Our XLA"}
 
 
 def attention_tables(results: Results) -> str:
     """Returns whole rows beside cuDNN and PyTorch, and the other kinds beside FlexAttention."""
     legend = (
         "The queries are `[batch, length, heads, head_dim]`, and four heads share a key head. "
-        "Times are spent in kernels. The ratio is our default's time over the fastest peer's, "
+        "Times are spent in kernels, and our default's is in bold. The ratio is that time over "
+        "the fastest peer's, "
         "and the error is that of our kernels."
     )
-    tables = [
-        _table(results["timed"], peers) for peers in (("cuDNN", "PyTorch"), ("FlexAttention",))
-    ]
+    tables = [_table(results, peers) for peers in (("cuDNN", "PyTorch"), ("FlexAttention",))]
     return "\n\n".join([machine(results), legend, *tables])
 
 
-def _table(timed: Results, peers: tuple[str, ...]) -> str:
-    rows, ours = [], [name for name in _OURS if name != "default" or "cuDNN" in peers]
-    for name, each in timed.items():
+def _table(results: Results, peers: tuple[str, ...]) -> str:
+    rows, columns = [], (*_OURS, *peers)
+    for name, each in results["timed"].items():
         if peers[0] in each:
-            ratio = each[ours[0]]["ms"] / min(each[peer]["ms"] for peer in peers)
-            times = (f"{each[library]['ms']:.2f} ms" for library in (*ours, *peers))
-            rows.append(
-                [name.capitalize(), *times, f"{ratio:.2f}", f"{each['triton']['error']:.1e}"]
-            )
-    return markdown(["Queries", *map(_OURS.__getitem__, ours), *peers, "Ratio", "Error"], rows)
+            default = results["defaults"].get(name, "triton")
+            ratio = each[default]["ms"] / min(each[peer]["ms"] for peer in peers)
+            cells = {key: f"{each[key]['ms']:.2f} ms" if key in each else "" for key in columns}
+            cells[default] = f"**{cells[default]}**"
+            error = f"{each['triton']['error']:.1e}"
+            rows.append([name.capitalize(), *cells.values(), f"{ratio:.2f}", error])
+    return markdown(["Queries", *_OURS.values(), *peers, "Ratio", "Error"], rows)
 
 
 def prefix_table(results: Results) -> str:

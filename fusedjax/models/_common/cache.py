@@ -68,11 +68,6 @@ def zeros(shape: tuple[int, ...], dtype: Any, mesh: ModelMesh | None) -> jax.Arr
     return mesh.create(jnp.zeros, shape, dtype, leaf_dims(shape, mesh))
 
 
-def shapes(model: Any, batch: int, max_length: int) -> tuple[Any, ...]:
-    """Returns the shapes of the layers' states."""
-    return jax.eval_shape(lambda: model.init_cache(batch, max_length)).layers
-
-
 def leaf_dims(shape: tuple[int, ...], mesh: ModelMesh) -> Dims:
     return mesh.dims(shape, "batch", "heads" if len(shape) == 4 else None)
 
@@ -143,7 +138,7 @@ def check(cache: Any, model: Any, shape: tuple[int, ...]) -> None:
             f"With a cache of {cache.lengths.size} rows, `tokens` must be [{cache.lengths.size}, "
             f"length]. Received shape {shape}. For one token a row, pass `tokens[:, None]`."
         )
-    wanted = shapes(model, shape[0], cache.max_length)
+    wanted = jax.eval_shape(lambda: model.init_cache(shape[0], cache.max_length)).layers
     if _outline(cache.layers) != _outline(wanted):
         raise ValueError(
             f"`cache` must hold this model's state: {_outline(wanted)}. Received "

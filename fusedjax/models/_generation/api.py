@@ -67,6 +67,7 @@ def generate(
         suppress_tokens: Ids that are never drawn.
         vocab_size: No id from this one on is drawn. By default, none is that the checkpoint's
             tokenizer lacks. Pass `len(tokenizer)` if you have added tokens since loading.
+            An end id can always be drawn.
         eos_token_id: The id, or ids, after which a row stops. By default the checkpoint's.
             With `()`, every row runs to `max_new_tokens`.
         pad_token_id: What to fill the rest with. By default the checkpoint's pad id, or its end
@@ -129,23 +130,29 @@ def generate(
     rules = Rules(checked_key(key, temperature), settings, end_ids, pad_id)
     steps = checks.size("max_new_tokens", max_new_tokens)
     group = checks.size("group_size", group_size)
-    limits = capacity.Limits(
-        checks.positive_size("max_running", max_running),
-        checks.positive_size("cache_tokens", cache_tokens),
+    request = capacity.Request(
+        *(len(prompts.tokens), shape[-1], group, steps),
+        max_running=checks.positive_size("max_running", max_running),
+        cache_tokens=checks.positive_size("cache_tokens", cache_tokens),
+        can_end=end_ids.size > 0,
+        vision_bytes=None if vision is None else _bytes_of_a_row(vision),
     )
     checks.flag("progress", progress)
     if not math.prod(shape):
         empty = (jnp.zeros((0, shape[-1] + steps), each) for each in (jnp.int32, bool, dtype))
         results: Any = tuple(empty)
     else:
-        sizes = len(prompts.tokens), shape[-1]
-        plan = capacity.plan_for(model, mesh, sizes, group, steps, limits, vision is not None)
-        inputs = prompts, vision, rules, Program(plan, progress)
+        program = Program(capacity.plan_for(model, mesh, request), progress)
+        inputs = prompts, vision, rules, program
         if mesh is None:
             results = sample_all(model, *inputs)
         else:
             results = mesh.call(sample_all, model, [()] * 3, *inputs)
     return jax.tree.map(lambda each: _as_given(each, shape[:-1], group), results)
+
+
+def _bytes_of_a_row(tree: Any) -> int:
+    return sum(math.prod(each.shape[1:]) * each.dtype.itemsize for each in jax.tree.leaves(tree))
 
 
 def _as_given(rows: jax.Array, batch: tuple[int, ...], group: int) -> jax.Array:

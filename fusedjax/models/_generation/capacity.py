@@ -1,6 +1,7 @@
 """How many rows run at once, and how many pages they share, given the device's memory."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,8 +11,7 @@ import numpy as np
 import psutil
 from flax import nnx
 
-from fusedjax.models._common import cache as caching
-from fusedjax.models._common.cache import AttentionState
+from fusedjax.models._common.cache import is_attention
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.ops.sampling.api import MOST_LOGITS
@@ -24,6 +24,8 @@ ROUND = 8
 _LEAST_PAGE = 16
 # The rest is left for the allocator's gaps, and for what XLA needs beyond our count.
 _USABLE_SHARE = 0.8
+# A vision tower's MLP is about three times as wide as a patch, and holds a few such arrays.
+_TOWER_BYTES_A_BYTE = 8
 _GIB = 2**30
 
 
@@ -95,11 +97,22 @@ class Capacity:
         return min(self.pages, self.most_pages(window))
 
 
-class Limits(NamedTuple):
-    """What the caller has fixed."""
+class Request(NamedTuple):
+    """What a call asks for.
 
+    Attributes:
+        can_end: Whether a row can end before it has `steps` tokens.
+        vision_bytes: Those of a prompt's patches, or `None` without images.
+    """
+
+    prompts: int
+    length: int
+    group: int
+    steps: int
     max_running: int | None = None
     cache_tokens: int | None = None
+    can_end: bool = True
+    vision_bytes: int | None = None
 
 
 class _Costs(NamedTuple):
@@ -111,6 +124,7 @@ class _Costs(NamedTuple):
         weights: Those of the model in its dtype.
         is_cast: Whether the parameters are in another, so that they must be copied.
         activations: Those of a token on its way through a layer.
+        tower: Those of a prompt's patches on their way through the vision tower.
     """
 
     token: dict[int | None, float]
@@ -118,103 +132,104 @@ class _Costs(NamedTuple):
     weights: float
     is_cast: bool
     activations: float
+    tower: float
     vocab_size: int
 
     def of(self, plan: Capacity) -> float:
         pools = sum(size * plan.pool_pages(window) for window, size in self.token.items())
         states = self.state * (2 * plan.slots + plan.entries + 2 * plan.piece_prompts)
         work = self.activations * max(math.prod(plan.piece_shape), plan.slots)
+        work += self.tower * plan.piece_prompts
         logits = 16 * min(plan.slots * self.vocab_size, MOST_LOGITS)
         results = 24 * plan.shards * plan.prompts * plan.group * (plan.length + plan.steps)
         weights = self.weights * (self.is_cast or plan.merges)
         return pools * plan.page + states + work + logits + results + weights
 
 
-def plan_for(
-    model: Decoder,
-    mesh: ModelMesh | None,
-    shape: tuple[int, int],
-    group: int,
-    steps: int,
-    limits: Limits,
-    has_vision: bool,
-) -> Capacity:
-    """Returns the largest sizes that fit, for prompts of `[count, length]`.
+def plan_for(model: Decoder, mesh: ModelMesh | None, request: Request) -> Capacity:
+    """Returns the largest sizes that fit.
 
     Sizes go down by halves, so that a small change in the free memory seldom compiles again.
     """
-    max_running, cache_tokens = limits
+    count, length, group, steps, max_running, cache_tokens, _, vision_bytes = request
     shards = 1 if mesh is None else mesh.devices("batch")
-    costs, free = _costs(model, mesh, shape[1] + steps), _USABLE_SHARE * free_bytes(mesh)
-    prompts = math.ceil(shape[0] / shards)
-    slots = min(prompts * group, math.inf if max_running is None else max(max_running // shards, 1))
-    windows = sorted(costs.token, key=lambda window: -(window or math.inf)) or [None]
+    costs, free = _costs(model, mesh, request), _USABLE_SHARE * free_bytes(model, mesh)
+    prompts = math.ceil(count / shards)
+    slots = prompts * group
+    if max_running is not None:
+        slots = min(slots, max(max_running // shards, 1))
+    windows = tuple(sorted(costs.token, key=lambda window: -(window or math.inf))) or (None,)
     # Side by side, split heads would no longer be in order on each device.
     can_merge = mesh is None or mesh.devices("heads") == 1
     merges = can_merge and (costs.is_cast or costs.weights <= free / 3)
-    packs = not (costs.state or has_vision)
-    widest = Capacity(
-        shards, prompts, group, shape[1], steps, int(slots), 0, tuple(windows), packs, merges
-    )
-    for plan in _smaller_and_smaller(widest, cache_tokens):
-        if costs.of(plan) <= free:
-            return plan
+    packs = not costs.state and vision_bytes is None
+    widest = Capacity(shards, prompts, group, length, steps, slots, 0, windows, packs, merges)
+    for first in (widest, dataclasses.replace(widest, merges=False)):
+        for plan in _smaller_and_smaller(first, request):
+            if costs.of(plan) <= free:
+                return plan
     fix = "`cache_tokens`" if cache_tokens else "`max_new_tokens`"
     raise MemoryError(
         f"`generate` needs about {costs.of(plan) / _GIB:.3g} GiB on a device even with one row "
-        f"running, and can use {free / _GIB:.3g}. Received {shape[0] * group} rows of {shape[1]} + "
+        f"running, and can use {free / _GIB:.3g}. Received {count * group} rows of {length} + "
         f"{steps} tokens. Lower {fix}, the prompts' length or the number of rows."
     )
 
 
-def free_bytes(mesh: ModelMesh | None) -> float:
-    """Returns what the default device has left."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
-    memory = psutil.virtual_memory()
+def free_bytes(model: Decoder, mesh: ModelMesh | None) -> float:
+    """Returns what the model's device has left, or the default one if the model is traced."""
+    device, weights = jax.local_devices()[0], jax.tree.leaves(model.embed_tokens)[0]
+    if isinstance(weights, jax.Array) and not isinstance(weights, jax.core.Tracer):
+        device = min(weights.sharding.addressable_devices, key=str, default=device)
+    statistics, memory = device.memory_stats() or {}, psutil.virtual_memory()
     limit = statistics.get("bytes_limit", memory.total)
     if mesh is not None and jax.process_count() > 1:
         return limit / 3  # They must all compile one program, whatever each has in use.
     return limit - statistics["bytes_in_use"] if "bytes_limit" in statistics else memory.available
 
 
-def _smaller_and_smaller(plan: Capacity, cache_tokens: int | None) -> Iterator[Capacity]:
+def _smaller_and_smaller(plan: Capacity, request: Request) -> Iterator[Capacity]:
     prompt, own = plan.columns(plan.windows[0])
-    given = cache_tokens and cache_tokens // plan.shards // plan.page
+    given = request.cache_tokens and request.cache_tokens // plan.shards // plan.page
     if given is not None and given < prompt + own:
         raise ValueError(
             f"`cache_tokens` must hold a whole row, which takes "
-            f"{(prompt + own) * plan.page * plan.shards} here. Received {cache_tokens}. Raise it, "
-            "or lower `max_new_tokens`."
+            f"{(prompt + own) * plan.page * plan.shards} here. Received {request.cache_tokens}. "
+            "Raise it, or lower `max_new_tokens`."
         )
+    # Rows that can end seldom all run to the last step. With less than this, many would wait.
+    usual = math.ceil(own / 4) if request.can_end else own
     while True:
-        pages = min(plan.most_pages(plan.windows[0]), given or math.inf)
-        # Rows seldom all run to the end. With less than a quarter of that, many would wait.
-        wanted = math.ceil(plan.slots / plan.group) * prompt + plan.slots * math.ceil(own / 4)
-        least = max(wanted, prompt + own)
-        while pages > least and given is None:
-            yield dataclasses.replace(plan, pages=int(pages))
-            pages //= 2
-        yield dataclasses.replace(plan, pages=int(pages) if given else least)
+        pages = plan.most_pages(plan.windows[0])
+        least = max(math.ceil(plan.slots / plan.group) * prompt + plan.slots * usual, prompt + own)
+        if given is None:
+            while pages > least:
+                yield dataclasses.replace(plan, pages=pages)
+                pages //= 2
+            yield dataclasses.replace(plan, pages=least)
+        elif given >= least:
+            yield dataclasses.replace(plan, pages=min(pages, given))
         if plan.slots == 1:
             return
         plan = dataclasses.replace(plan, slots=math.ceil(plan.slots / 2))
 
 
-def _costs(model: Decoder, mesh: ModelMesh | None, length: int) -> _Costs:
+def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
     def devices(role: str) -> int:
         return 1 if mesh is None else mesh.devices(role)
 
     def size(tree: Any) -> float:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) / devices("heads")
 
+    length = request.length + request.steps
+    states, parameters = _one_row_and_weights.eval_shape(model, length)
     token: dict[int | None, float] = {}
     state = 0.0
-    for each in jax.tree.leaves(caching.shapes(model, 1, length), is_leaf=caching.is_attention):
-        if isinstance(each, AttentionState):
+    for each in jax.tree.leaves(states, is_leaf=is_attention):
+        if is_attention(each):
             token[each.window] = token.get(each.window, 0) + size(each) / length
         else:
             state += size(each)
-    parameters = jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
     config, itemsize = model.config, np.dtype(model.dtype).itemsize
     return _Costs(
         token,
@@ -222,5 +237,12 @@ def _costs(model: Decoder, mesh: ModelMesh | None, length: int) -> _Costs:
         sum(each.size for each in parameters) * itemsize / devices("heads") / devices("features"),
         any(each.dtype != model.dtype for each in parameters if each.ndim > 1),
         2 * itemsize * (3 * config.intermediate_size / devices("heads") + 8 * config.hidden_size),
+        _TOWER_BYTES_A_BYTE * (request.vision_bytes or 0),
         config.vocab_size,
     )
+
+
+@functools.partial(jax.jit, static_argnums=1)  # So that later calls find these shapes cached.
+def _one_row_and_weights(model: Decoder, length: int) -> tuple[Any, list[jax.Array]]:
+    weights = nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
+    return model.init_cache(1, length).layers, jax.tree.leaves(weights)

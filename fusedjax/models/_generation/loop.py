@@ -43,6 +43,8 @@ def sample_all(
     """Returns the results of `generate`, for `[prompts, length]`."""
     plan, count = program.plan, len(prompts.tokens)
     model, vision, rules = jax.lax.stop_gradient((model, vision, rules))
+    # Under a caller's `jit` the mask may be a constant, which XLA would fold for minutes.
+    prompts = jax.lax.optimization_barrier(prompts)
     head, texts = weights.head_for_sampling(model), Texts.of(prompts, vision)
     model = weights.for_sampling(model, plan.merges)
 

@@ -84,7 +84,7 @@ class Prompts(NamedTuple):
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Moves the first `counts` of each row's `[batch, steps]` samples to after its prompt."""
         steps = tokens.shape[1]
-        step = jnp.arange(self.tokens.shape[1] + steps) - self.ends
+        step = jnp.arange(self.tokens.shape[1] + steps)[None] - self.ends
         tokens, log_probs = (
             jnp.take_along_axis(each, step.clip(0, steps - 1), axis=1)
             for each in (tokens, log_probs)

@@ -95,7 +95,9 @@ class Schedule:
         held = (self.prompt_pages[0] >= 0).sum() + _sums(self._pages(sizes, prompt_columns))
         starting = jnp.minimum(waiting + order * plan.group + 1, free_slots)
         rows = self._roomy(self.ages, self.members >= 0).sum() + starting * self._roomy(0, True)
-        fits &= held + jnp.maximum(rows, own_columns) <= plan.pages
+        has_pages = fits & (held + jnp.maximum(rows, own_columns) <= plan.pages)
+        # A piece costs the same however full it is, so it waits for the pages of half of itself.
+        fits = has_pages & ((2 * has_pages.sum() >= fits.sum()) | (self.prompts < 0).all())
         return Piece(jnp.where(fits, prompts, -1), jnp.where(fits, entries, -1), starts, sizes)
 
     def with_piece(self, piece: Piece) -> Self:

@@ -43,10 +43,9 @@ def has_token(
 ) -> np.ndarray | None:
     """Returns which ids of the head stand for a token, or `None` if all do."""
     size = checks.positive_size("vocab_size", given)
-    if size is not None:
-        return None if size >= config.vocab_size else np.arange(config.vocab_size) < size
     tokenizer = tuple(each for each in origin.companions if each[0] in _NUMBERING)
-    if (known := _known_ids(tokenizer)) is None:
+    known = _known_ids(tokenizer) if size is None else np.arange(min(size, config.vocab_size))
+    if known is None:
         return None
     mask = np.zeros(config.vocab_size, bool)
     mask[known[known < config.vocab_size]] = True

@@ -89,12 +89,7 @@ def attention(
         None if softcap is None else checks.static_number("softcap", softcap, is_positive=True),
     )
     has_extras = layout is not None or sinks is not None
-    choice = choosing.choose_among(
-        implementation,
-        Candidate("cudnn", cudnn.objections(query, options, has_extras)),
-        choosing.triton(query.dtype, *_objections(query, split), matmul=True),
-        choosing.XLA,
-    )
+    choice = _choose(implementation, query, options, has_extras, split)
     if query.size == 0:
         return query
     # Each device must have the key heads of its own queries.
@@ -104,6 +99,23 @@ def attention(
     arguments = [(query, per_token), (key, per_token), (value, per_token), (sinks, (split.heads,))]
     local = functools.partial(_run_rows, Attention(options), choice)
     return split.run(local, [(layout, split.batch), *arguments], [per_token])[0]
+
+
+def _choose(
+    implementation: Any, query: jax.Array, options: Options, has_extras: bool, split: RowSplit
+) -> Choice:
+    def kernels() -> Candidate:
+        return choosing.triton(query.dtype, *_objections(query, split), matmul=True)
+
+    def to_cudnn() -> Iterator[Objection]:
+        yield from cudnn.objections(query, options, has_extras)
+        # Where the kernels cannot run, cuDNN is still far ahead of XLA.
+        if next(iter(kernels().objections), None) is None:
+            yield from cudnn.slower_than_kernels(query, options)
+
+    return choosing.choose_among(
+        implementation, Candidate("cudnn", to_cudnn()), kernels(), choosing.XLA
+    )
 
 
 def _objections(query: jax.Array, split: RowSplit) -> Iterator[Objection]:

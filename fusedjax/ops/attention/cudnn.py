@@ -28,8 +28,15 @@ def objections(query: jax.Array, options: Options, has_extras: bool) -> Iterator
         yield Objection(reason, ValueError, head_dim)
     if length < 64:
         yield Objection("rows this short gain nothing from cuDNN")
+
+
+def slower_than_kernels(query: jax.Array, options: Options) -> Iterator[Objection]:
+    """Yields the reasons to prefer our kernels, where they can run."""
+    length, _, head_dim = query.shape[-3:]
     if options.window:
         yield Objection("the kernels are faster with a window")
+    if default_device.is_hopper() and options.causal and head_dim == 64 and length <= 4096:
+        yield Objection("the kernels are faster for heads of 64 on rows this short")
 
 
 def attention(*arrays: jax.Array, options: Options) -> jax.Array:

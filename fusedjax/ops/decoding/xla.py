@@ -36,20 +36,10 @@ def step(
         pool, jnp.where(ages < 0, -1, page * options.page + ages % options.page), key, value
     )
 
-    members = jnp.where(ages[tables.members] >= 0, tables.members, -1)
-    since = jnp.where(members >= 0, ages[members], -1)
-    shared = _attend(
-        options, query[members], pool, tables.prompt_pages, tables.prompt_lengths, since
-    )
-    own = _attend(
-        options, query[:, None], pool, tables.own_pages, ages, jnp.minimum(ages, 0)[:, None]
-    )
-    places = jnp.arange(members.size).reshape(members.shape)
-    place = jnp.zeros_like(ages).at[members].set(places, mode="drop", wrap_negative_indices=False)
-
+    own = _attend(options, query[:, None], pool, tables.own_pages, ages, ages.clip(max=0)[:, None])
     itself = _scores(options, jnp.einsum("ingd,ind->ing", query.astype(wide), key.astype(wide)))
     parts = [
-        [jax.lax.collapse(each, 0, 2)[place] for each in shared],
+        _attend_to_prompts(options, query, pool, tables),
         [each[:, 0] for each in own],
         [jnp.broadcast_to(value[:, :, None].astype(wide), query.shape), itself],
     ]
@@ -90,6 +80,23 @@ def _prepared(x: jax.Array, scale: Any, turns: Any, options: Options) -> jax.Arr
 def _scores(options: Options, products: jax.Array) -> jax.Array:
     scores, cap = products * options.scale, options.softcap
     return scores if cap is None else cap * jnp.tanh(scores / cap)
+
+
+def _attend_to_prompts(
+    options: Options, query: jax.Array, pool: Pool, tables: Tables
+) -> list[jax.Array]:
+    """Returns each slot's output and logsumexp."""
+    pages, lengths, members, _, ages = tables
+    places = jnp.arange(members.size, dtype=jnp.int32).reshape(members.shape)
+    place = jnp.zeros_like(ages).at[members].set(places, mode="drop", wrap_negative_indices=False)
+    if members.size > 2 * len(ages):
+        # While rows wait, most members hold no slot. Each slot then reads its prompt by itself.
+        entry = place // members.shape[1]
+        found = _attend(options, query[:, None], pool, pages[entry], lengths[entry], ages[:, None])
+        return [each[:, 0] for each in found]
+    since = jnp.where(members >= 0, ages[members], -1)
+    found = _attend(options, query[members], pool, pages, lengths, since)
+    return [jax.lax.collapse(each, 0, 2)[place] for each in found]
 
 
 def _attend(

@@ -175,10 +175,12 @@ def _decays(
     numbers, previous = (each[:, :, None, None, :, None] for each in (numbers, previous))
     size = numbers.shape[-2]
     # The diagonal is a constant, or its two gradients would cancel and leave only their rounding.
-    is_earlier = jnp.tri(size, k=-1, dtype=bool) & (numbers == numbers.mT)
+    below = jax.lax.broadcast_to_rank(jnp.tri(size, k=-1, dtype=bool), numbers.ndim)
+    is_earlier = below & (numbers == numbers.mT)
     between = jnp.exp(jnp.where(is_earlier, (coarse - coarse.mT) + (fine - fine.mT), -jnp.inf))
     from_state = jnp.exp(jnp.where(numbers == previous, coarse + fine, -jnp.inf))
-    return between + jnp.eye(size, dtype=between.dtype), from_state
+    diagonal = jax.lax.broadcast_to_rank(jnp.eye(size, dtype=between.dtype), between.ndim)
+    return between + diagonal, from_state
 
 
 def _unit(x: jax.Array) -> jax.Array:

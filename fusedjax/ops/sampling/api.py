@@ -84,6 +84,8 @@ def _draw(
 
             token = kernel_filters.filtered_draw(gpu, changed, seeds, settings)[:, None]
         logit = jnp.take_along_axis(logits, token, axis=1, mode="clip")
+        if history is not None:
+            logit = jnp.where((history < vocab.size).all(1, keepdims=True), logit, jnp.nan)
     else:
         logit = jnp.where(summary.lead > -jnp.inf, logit, jnp.nan)
     log_probs = (logit - summary.peak) * sharpness - jnp.log(summary.total)

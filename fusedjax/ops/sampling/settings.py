@@ -69,6 +69,9 @@ class Settings:
         )
         temperature, top_p, min_p, penalty = jax.tree.map(lambda x: jnp.asarray(x, dtype), given)
         allowed = _allowed(suppress_tokens, is_allowed, vocab_size)
+        if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(suppress_tokens)):
+            ids = jnp.asarray(suppress_tokens)
+            temperature = jnp.where(((ids >= 0) & (ids < vocab_size)).all(), temperature, jnp.nan)
         return cls(temperature, top_p, min_p, penalty, allowed, _checked_top_k(top_k, vocab_size))
 
     @property

@@ -1,7 +1,9 @@
 """Groups, slots and pages. However rows are scheduled, each gives what the whole model does."""
 
+import contextlib
 import dataclasses
 import json
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -70,12 +72,25 @@ def test_a_freed_slot_starts_afresh(name):
 
 @pytest.mark.wide
 @pytest.mark.parametrize("name", MODELS)
-def test_rows_that_run_out_of_pages_wait_and_go_on(name):
+def test_rows_that_run_out_of_pages_wait_and_go_on(name, monkeypatch):
     model, options = MODELS[name](), {"eos_token_id": [0], "repetition_penalty": 1.5}
     least = 64 if name == "windowed" else 112
+    # The planner would leave so few pages only one or two slots.
+    plan_for = capacity.plan_for
+    monkeypatch.setattr(
+        capacity, "plan_for", lambda *x: dataclasses.replace(plan_for(*x), slots=12)
+    )
     assert_same(
         generate(model, cache_tokens=least + 16, **options), generate(model, **options), 2e-5
     )
+
+
+@pytest.mark.slow
+def test_strict_settings_of_jax():
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"), warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        _, mask, _ = generate(MODELS["hybrid"](), max_new_tokens=2, top_p=0.9, max_running=3)
+    assert mask.any(1).all()
 
 
 def test_a_group_is_its_prompt_repeated_and_its_rows_differ():
@@ -176,7 +191,7 @@ def test_ids_without_a_token_are_never_drawn():
     model.origin = dataclasses.replace(model.origin, companions=companions)
     assert drawn(eos_token_id=[130]) == {5, 7, 9, 100, 130}
     assert drawn(eos_token_id=[130], suppress_tokens=[7]) == {5, 9, 100, 130}
-    assert drawn(eos_token_id=[130], vocab_size=3) == {0, 1, 2}
+    assert drawn(eos_token_id=[130], vocab_size=3) == {0, 1, 2, 130}
 
 
 def test_progress_counts_every_row(capsys):
@@ -187,9 +202,10 @@ def test_progress_counts_every_row(capsys):
     assert f"12 of 12 rows, {mask.sum()} tokens" in last
 
 
-def planned(monkeypatch, model, free):
-    monkeypatch.setattr(capacity, "free_bytes", lambda _: free)
-    return capacity.plan_for(model, None, (64, 160), 8, 1600, capacity.Limits(), has_vision=False)
+def planned(monkeypatch, model, free, **options):
+    monkeypatch.setattr(capacity, "free_bytes", lambda *_: free)
+    request = capacity.Request(64, 160, 8, 1600)._replace(**options)
+    return capacity.plan_for(model, None, request)
 
 
 def test_less_memory_gives_fewer_pages_and_then_fewer_slots(monkeypatch):
@@ -199,11 +215,24 @@ def test_less_memory_gives_fewer_pages_and_then_fewer_slots(monkeypatch):
     assert (tight.slots, tight.pages) == (512, whole.pages // 2)
     assert tighter.slots < 512
     assert planned(monkeypatch, model, 5.1e8) == tight
-    with pytest.raises(
-        MemoryError, match=r"512 rows of 160 \+ 1600 tokens. Lower `max_new_tokens`"
-    ):
+    with pytest.raises(MemoryError, match=r"512 rows of 160 \+ 1600 tokens. Lower `max_new_tok"):
         planned(monkeypatch, model, 1e6)
     assert planned(monkeypatch, MODELS["windowed"](), 1e9).pages == 64 * 2 + 512 * 2
+
+
+def test_there_are_no_slots_that_the_pages_cannot_fill(monkeypatch):
+    model = tiny_model(num_hidden_layers=8)
+    assert planned(monkeypatch, model, 1e9, cache_tokens=16 * (10 + 8 * 25)).slots == 8
+    assert planned(monkeypatch, model, 5e8, can_end=False).slots == 256
+
+
+def test_more_memory_never_refuses_a_request(monkeypatch):
+    model, fits = tiny_model(intermediate_size=512, vocab_size=20_000), []
+    for free in np.geomspace(1e6, 3e7, 60):
+        with contextlib.suppress(MemoryError):
+            fits.append(False)
+            fits[-1] = bool(planned(monkeypatch, model, free, prompts=1, group=1, steps=40_000))
+    assert fits == sorted(fits) != fits[::-1]
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from fusedjax import Axes, attention, pack
-from fusedjax._runtime import default_device
-from fusedjax._runtime.implementation import recording
+from fusedjax._runtime import default_device, implementation
+from fusedjax._runtime.implementation import Objection, recording
 from fusedjax.ops.attention import api
 
 
@@ -35,9 +35,8 @@ def test_only_arrays_split_in_an_unknown_way_take_xla(axes):
 @pytest.mark.parametrize(
     ("dtype", "shape", "options", "expected"),
     [
-        (jnp.bfloat16, (1, 128, 2, 64), {}, True),
-        (jnp.float16, (1, 128, 2, 64), {"window": 128}, True),
-        (jnp.bfloat16, (1, 128, 2, 64), {"window": 127}, False),
+        (jnp.bfloat16, (1, 128, 2, 32), {}, True),
+        (jnp.float16, (1, 128, 2, 32), {"window": 128}, True),
         (jnp.bfloat16, (1, 128, 2, 64), {"segment_ids": np.ones((1, 128), int)}, False),
         (jnp.bfloat16, (1, 128, 2, 64), {"packing": pack([1], length=128)}, False),
         (jnp.bfloat16, (1, 128, 2, 64), {"softcap": 30}, False),
@@ -55,6 +54,26 @@ def test_cudnn_gets_only_what_it_computes(cudnn_calls, dtype, shape, options, ex
     x = jax.ShapeDtypeStruct(shape, dtype)
     jax.eval_shape(partial(attention, **options), x, x, x)
     assert [each["is_causal"] for each in cudnn_calls] == [options.get("causal", True)] * expected
+
+
+@pytest.mark.parametrize("has_kernels", [False, True])
+@pytest.mark.parametrize(
+    ("length", "head_dim", "window", "is_slower"),
+    [
+        (128, 32, 127, True),
+        (4096, 64, None, True),
+        (8192, 64, None, False),
+        (128, 128, None, False),
+    ],
+)
+def test_cudnn_yields_only_to_kernels_that_can_run(
+    cudnn_calls, monkeypatch, has_kernels, length, head_dim, window, is_slower
+):
+    kernels = implementation.Candidate("triton", [] if has_kernels else [Objection("of a test")])
+    monkeypatch.setattr(implementation, "triton", lambda *_, **__: kernels)
+    x = jax.ShapeDtypeStruct((1, length, 2, head_dim), jnp.bfloat16)
+    jax.eval_shape(partial(attention, window=window), x, x, x)
+    assert len(cudnn_calls) == (not (is_slower and has_kernels))
 
 
 @pytest.mark.parametrize("implementation", ["xla", "triton", "cudnn"])

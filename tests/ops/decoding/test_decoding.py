@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     has_norms: bool = False
     is_gated: bool = False
     page: int = 16
+    waiting: int = 0  # Rows of each group that hold no slot
 
 
 PROBLEMS = {
@@ -34,6 +35,7 @@ PROBLEMS = {
         heads=(3, 1, 24), window=20, softcap=2.0, has_sinks=True, pairs=4, has_norms=True,
         is_gated=True,
     ),
+    "rows wait": Problem(window=30, waiting=9),
     "a window of one": Problem(window=1, pairs=8),
     "rings wrap": Problem(((90, (3, 15, 16)), (64, (70, 47, 14))), (1, 1, 16), window=17),
     "one long row": Problem(((150, (90,)),), (2, 1, 8), page=32),
@@ -75,6 +77,7 @@ def stored(problem, rng, dtype):
     for table, length, slots in zip(prompt_pages, lengths, members, strict=True):
         prompt = write(table, length)
         rows |= {at: np.concatenate([prompt, write(own_pages[at], ages[at])]) for at in slots}
+    members = np.pad(members, ((0, 0), (problem.waiting, 0)), constant_values=-1)
     return Tables(prompt_pages, lengths, members, own_pages, ages), pool, rows
 
 

@@ -203,6 +203,16 @@ def test_traced_settings_out_of_range_give_nan(api):
             assert np.isnan(draw(good | {name: value})).all(), (name, value)
 
 
+def test_traced_ids_out_of_range_give_nan():
+    def draw(suppressed, previous):
+        options = {"suppress_tokens": suppressed, "previous_tokens": previous}
+        head = np.ones((1, 5))
+        return fusedjax.linear_sample(np.ones((2, 1)), head, KEY, repetition_penalty=2, **options)
+
+    assert np.isnan(jax.jit(draw)([5], np.array([[0], [4]]))[1]).all()
+    assert np.isnan(jax.jit(draw)([4], np.array([[5], [4]]))[1]).tolist() == [True, False]
+
+
 def test_a_row_with_its_own_key_draws_as_it_would_alone():
     keys, head = jax.random.split(KEY, (2, 3)), np.zeros((1, 1000), np.float32)
     tokens, _ = fusedjax.linear_sample(np.ones((2, 3, 1)), head, keys)
