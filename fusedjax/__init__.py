@@ -22,6 +22,8 @@ from fusedjax.ops.delta_rule.api import gated_delta_rule
 from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.ops.group_norm.api import group_norm
 from fusedjax.ops.log_probs.api import log_probs
+from fusedjax.ops.moe.api import grouped_matmul, mixture_of_experts
+from fusedjax.ops.moe.balance import expert_load, load_balancing_loss
 from fusedjax.ops.packing.api import Packing, pack
 from fusedjax.ops.rope.api import rope
 from fusedjax.ops.row_norm.api import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
@@ -39,11 +41,13 @@ __all__ = [
     "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
+    "expert_load",
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "group_advantages",
     "group_norm",
+    "grouped_matmul",
     "kto_loss",
     "layer_norm",
     "linear_cross_entropy",
@@ -54,7 +58,9 @@ __all__ = [
     "linear_preference_loss",
     "linear_sample",
     "linear_top_k",
+    "load_balancing_loss",
     "log_probs",
+    "mixture_of_experts",
     "objectives",
     "pack",
     "parallel",

@@ -14,6 +14,8 @@ from fusedjax.ops.decoding.api import decoding_attention
 from fusedjax.ops.divergence.xla import Divergence
 from fusedjax.ops.lm_head import backends
 from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
+from fusedjax.ops.moe import passes
+from fusedjax.ops.moe import xla as moe_xla
 from fusedjax.ops.packing import copies
 from fusedjax.ops.sampling import xla as sampling_xla
 from fusedjax.ops.sampling.api import draw
@@ -88,6 +90,7 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(copies, "_add_by_doubling", fail)
             monkeypatch.setattr(decoding_xla, "step", fail)
             monkeypatch.setattr(sampling_xla, "_noisy", fail)
+            monkeypatch.setattr(moe_xla, "Products", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
@@ -95,6 +98,7 @@ def name_implementation(monkeypatch):
             attention._run_rows.clear_cache()
             decoding_attention.clear_cache()
             draw.clear_cache()
+            passes.apply.clear_cache()
         return Api(implementation)
 
     return name

@@ -6,6 +6,7 @@ They hold whole logits and leave the gradients to autograd.
 
 from torch_ref import objectives
 from torch_ref.attention import attention
+from torch_ref.experts import expert_load, grouped_matmul, load_balancing_loss, mixture_of_experts
 from torch_ref.gated import geglu, swiglu
 from torch_ref.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from torch_ref.losses.distillation import (
@@ -40,11 +41,13 @@ __all__ = [
     "causal_conv1d",
     "cross_entropy",
     "distillation_loss",
+    "expert_load",
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",
     "group_advantages",
     "group_norm",
+    "grouped_matmul",
     "kto_loss",
     "layer_norm",
     "linear_cross_entropy",
@@ -55,7 +58,9 @@ __all__ = [
     "linear_preference_loss",
     "linear_sample",
     "linear_top_k",
+    "load_balancing_loss",
     "log_probs",
+    "mixture_of_experts",
     "objectives",
     "policy_loss",
     "preference_loss",

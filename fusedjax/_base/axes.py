@@ -12,7 +12,7 @@ from fusedjax._base import checks
 Names = tuple[str, ...]
 Dims = tuple[Names, ...]  # For each axis of an array, the mesh axes that split it, major first.
 
-ROLES = ("batch", "sequence", "vocab", "features", "heads")
+ROLES = ("batch", "sequence", "vocab", "features", "heads", "experts")
 # Each of these names axes of one array.
 _EXCLUSIVE = (("batch", "sequence", "heads"), ("vocab", "features"))
 
@@ -32,6 +32,8 @@ class Axes:
             is FSDP: the weights are gathered along it.
         features: Splits a head's features, for FSDP. The weights are gathered along it.
         heads: Splits attention's heads, and the wide axis of an MLP.
+        experts: Splits a mixture's experts. Along an axis that also splits the tokens, those travel
+            to their experts. Along any other, the devices add up their experts' parts.
         mesh: By default the arrays' own, and then that of `jax.set_mesh`.
 
     Examples:
@@ -44,6 +46,7 @@ class Axes:
     vocab: Names
     features: Names
     heads: Names
+    experts: Names
     mesh: Mesh | AbstractMesh | None
 
     def __init__(
@@ -54,9 +57,10 @@ class Axes:
         vocab: str | Names | None = None,
         features: str | Names | None = None,
         heads: str | Names | None = None,
+        experts: str | Names | None = None,
         mesh: Mesh | AbstractMesh | None = None,
     ) -> None:
-        given = zip(ROLES, (batch, sequence, vocab, features, heads), strict=True)
+        given = zip(ROLES, (batch, sequence, vocab, features, heads, experts), strict=True)
         vars(self).update({role: _as_names(role, value) for role, value in given}, mesh=mesh)
         for roles in _EXCLUSIVE:
             for first, second in itertools.combinations(roles, 2):

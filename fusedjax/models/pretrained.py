@@ -86,7 +86,7 @@ def from_pretrained(
     remat: bool = False,
     axes: Axes | None = None,
 ) -> Decoder:
-    """Loads a Llama, Mistral, Qwen2, Qwen3 or Qwen3.5 checkpoint. Needs the `models` extra.
+    """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3.5 checkpoint. Needs `[models]`.
 
     Args:
         folder_or_hub_id: A folder with config.json and safetensors weights, or an id on the

@@ -2,6 +2,7 @@
 
 from fusedjax._flax.attention import attention_fn
 from fusedjax.nnx.delta_net import GatedDeltaNet
+from fusedjax.nnx.experts import MixtureOfExperts
 from fusedjax.nnx.head import LMHead
 from fusedjax.nnx.mlp import GatedMLP
 from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm, swap_layers
@@ -12,6 +13,7 @@ __all__ = [
     "GroupNorm",
     "LMHead",
     "LayerNorm",
+    "MixtureOfExperts",
     "RMSNorm",
     "attention_fn",
     "swap_layers",

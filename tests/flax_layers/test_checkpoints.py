@@ -144,5 +144,5 @@ def test_importing_needs_jax_alone_and_starts_no_backend():
         print(*nnx.__all__, "and", *fusedjax.linen.__all__)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    layers = "GatedMLP GroupNorm LMHead LayerNorm RMSNorm attention_fn"
+    layers = "GatedMLP GroupNorm LMHead LayerNorm MixtureOfExperts RMSNorm attention_fn"
     assert done.stdout.strip() == f"GatedDeltaNet {layers} swap_layers and {layers}", done.stderr

@@ -15,7 +15,7 @@ from fusedjax.demo._harness.errors import DemoError
 from fusedjax.models._common.decoder import Decoder
 
 # The values of --architecture, and what the report calls each.
-ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5"}
+ARCHITECTURES = {"llama": "Llama", "qwen3.5": "Qwen3.5", "mixtral": "Mixtral"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +51,9 @@ def model_config(
     }
     if architecture == "llama":
         return config
+    if architecture == "mixtral":
+        sizes = {"intermediate_size": 3 * hidden_size // 2, "num_key_value_heads": heads}
+        return config | sizes | {"model_type": "mixtral", "num_local_experts": 4}
     return config | {
         "model_type": "qwen3_5_text",
         "full_attention_interval": 2,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
+from fusedjax.models._checkpoint import experts
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.decoder import Decoder
@@ -32,6 +33,7 @@ def match(
     checkpoint.correct(settings, own)
     config = family._CONFIG.from_settings(settings)
     _check_formats(own, others)
+    own = experts.stacked(own, checkpoint.expert_names(settings["model_type"]))
     _check_sizes(config, checkpoint.stacks(config), own)
     if config.tie_word_embeddings and not _tie(own):
         settings["tie_word_embeddings"] = False
@@ -103,7 +105,7 @@ def _check_formats(own: Tensors, others: list[StoredTensor]) -> None:
 def _check_sizes(config: DecoderConfig, stacks: dict[str, tuple[int, str]], own: Tensors) -> None:
     """Refuses a config that asks for more than the tensors hold, as building it may take long."""
     longest = max((size for each in own.values() for size in each.shape), default=0)
-    widths = ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim")
+    widths = ("vocab_size", "hidden_size", *config.mlp_widths, "num_attention_heads", "head_dim")
     bounds = {name: (size, _count(own, f"{stack}.")) for name, (size, stack) in stacks.items()}
     bounds |= {name: (getattr(config, name), longest) for name in widths}
     for name, (size, most) in bounds.items():

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 
+from fusedjax.models._checkpoint import experts
 from fusedjax.models._checkpoint.matching import check_shapes, listed
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.adapters import merged_projection
@@ -34,18 +35,17 @@ def load_weights(model: Decoder, tensors: dict[str, StoredTensor], mesh: ModelMe
     parameters, short_name = dict(parameters_of(model)), model._CHECKPOINT.short_name
     prefixes = model._CHECKPOINT.prefixes(model.origin.settings["model_type"])
     shapes = {
-        short_name(path): parameter.shape[::-1] if path[-1] == "kernel" else parameter.shape
+        short_name(path): tuple(parameter.shape[at] for at in _stored_axes(path, parameter.ndim))
         for path, parameter in parameters.items()
     }
     check_shapes(tensors, shapes, functools.partial(_full_name, prefixes))
     for path, parameter in parameters.items():
-        tensor, is_transposed = tensors[short_name(path)], path[-1] == "kernel"
+        tensor, axes = tensors[short_name(path)], _stored_axes(path, parameter.ndim)
         if mesh is None:
-            array = jnp.asarray(tensor.read(), parameter.dtype)
-            parameter.set_value(array.T if is_transposed else array)
+            parameter.set_value(jnp.asarray(tensor.read(), parameter.dtype).transpose(axes))
         else:
             sharding = mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
-            parameter.set_value(_read_parts(tensor, is_transposed, parameter.dtype, sharding))
+            parameter.set_value(_read_parts(tensor, axes, parameter.dtype, sharding))
 
 
 def export_weights(
@@ -57,7 +57,10 @@ def export_weights(
     """
     tensors: dict[str, PendingTensor] = {}
     saved: set[int] = set()
-    prefixes = template._CHECKPOINT.prefixes(template.origin.settings["model_type"])
+    checkpoint, model_type = template._CHECKPOINT, template.origin.settings["model_type"]
+    prefixes, expert_names = checkpoint.prefixes(model_type), checkpoint.expert_names(model_type)
+    # The parts of a stack of experts are written one after another, and share one fetch.
+    fetch = functools.lru_cache(maxsize=1)(_fetch)
     for path, expected in parameters_of(template):
         read = _reader(model, template, path)
         array, variables = read()
@@ -68,9 +71,12 @@ def export_weights(
             )
         saved.update(map(id, variables))
         stored = np.dtype(variables[0].dtype if dtype is None else dtype)
-        fetch = functools.partial(_fetch, read, path, stored)
-        name = _full_name(prefixes, template._CHECKPOINT.short_name(path))
-        tensors[name] = PendingTensor(array.size * stored.itemsize, stored, fetch)
+        shape = tuple(array.shape[at] for at in _stored_axes(path, array.ndim))
+        parts = list(experts.slices(checkpoint.short_name(path), shape, expert_names))
+        for name, index in parts:
+            part = functools.partial(_part, functools.partial(fetch, read, path, stored), index)
+            size = array.size * stored.itemsize // len(parts)
+            tensors[_full_name(prefixes, name)] = PendingTensor(size, stored, part)
     extra = [_dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
     if extra:
         raise ValueError(
@@ -80,17 +86,23 @@ def export_weights(
     return tensors
 
 
+def _stored_axes(path: ParameterPath, count: int) -> tuple[int, ...]:
+    """Returns the order of a parameter's axes in its tensor, which is also the way back."""
+    if path[-2:-1] == ("experts",) and count == 3:
+        return 0, 2, 1
+    return tuple(range(count))[:: -1 if path[-1] == "kernel" else 1]
+
+
 def _read_parts(
-    tensor: StoredTensor, is_transposed: bool, dtype: np.dtype, sharding: NamedSharding
+    tensor: StoredTensor, axes: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding
 ) -> jax.Array:
     """Reads the parts that this process's devices hold, each once, and nothing else."""
-    order = slice(None, None, -1 if is_transposed else 1)
-    shape = tensor.shape[order]
+    shape = tuple(tensor.shape[at] for at in axes)
 
     @functools.cache
     def read(*ranges: tuple[int, ...]) -> np.ndarray:
-        part = tensor.read(tuple(slice(start, stop) for start, stop, _ in ranges[order]))
-        return np.asarray(part.T if is_transposed else part, dtype, order="C")
+        part = tensor.read(tuple(slice(*ranges[at][:2]) for at in axes))
+        return np.asarray(part.transpose(axes), dtype, order="C")
 
     return jax.make_array_from_callback(
         shape, sharding, lambda index: read(*map(slice.indices, index or (), shape))
@@ -137,9 +149,13 @@ def _read_parameter(
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
 
 
+def _part(fetch: Callable[[], np.ndarray], index: tuple[Any, ...]) -> np.ndarray:
+    return fetch()[index] if index else fetch()
+
+
 def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.ndarray:
     array, _ = read()
-    values = on_host(array.T if path[-1] == "kernel" else array)
+    values = on_host(array.transpose(_stored_axes(path, array.ndim)))
     with np.errstate(over="ignore"):
         # safetensors writes an array's buffer as it lies, whatever its strides.
         stored = np.ascontiguousarray(values, dtype)

@@ -1,11 +1,29 @@
 """How a family's checkpoints name their tensors, and where they depart from their configs."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedjax.models._common.config import DecoderConfig
 
 ParameterPath = tuple[Any, ...]
+
+
+class ExpertNames(NamedTuple):
+    """How a checkpoint names its experts. One that holds them stacked always loads too.
+
+    Attributes:
+        block: What it calls a layer's `mlp`.
+        projections: An expert's gate, up and down projections.
+        saves_stacks: Whether a save stacks them.
+    """
+
+    block: str = "mlp"
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    saves_stacks: bool = False
+
+    @property
+    def by_stack(self) -> tuple[tuple[str, ...], ...]:
+        return self.projections[:2], self.projections[2:]
 
 
 class CheckpointFormat:
@@ -21,6 +39,9 @@ class CheckpointFormat:
     def short_name(self, path: ParameterPath) -> str:
         name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
         return ".".join(map(str, (*path[:-1], name)))
+
+    def expert_names(self, model_type: str) -> ExpertNames:
+        return ExpertNames()
 
     def stacks(self, config: Any) -> dict[str, tuple[int, str]]:
         """Returns the settings that count modules: each one's value, and its list's short name."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from fusedjax._base import settings as read
@@ -42,9 +42,25 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     sliding_window: int | None = None
+    expert_layers: tuple[int, ...] = ()  # Those that have experts in place of an MLP
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
+    shared_expert_intermediate_size: int | None = None
+    norm_topk_prob: bool = True
     layer_types: tuple[str, ...]
     rotary: Rotary
     initializer_range: float = dataclasses.field(compare=False)
+
+    @property
+    def mlp_widths(self) -> dict[str, int]:
+        """The settings that give the width of an MLP that the model has, its experts' aside."""
+        has_dense = len(self.expert_layers) < self.num_hidden_layers
+        widths = {
+            "intermediate_size": has_dense and self.intermediate_size,
+            "shared_expert_intermediate_size": self.shared_expert_intermediate_size,
+        }
+        return {name: width for name, width in widths.items() if width}
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -92,6 +108,20 @@ class DecoderConfig:
             "tie_word_embeddings": read.flag(settings, "tie_word_embeddings"),
             "initializer_range": read.number(settings, "initializer_range", 0.02),
         }
+
+
+def read_experts(
+    settings: Settings, layers: Iterable[int], count: int, top_k: int
+) -> dict[str, Any]:
+    """Returns the fields that all mixtures share, given transformers' defaults for two of them."""
+    # transformers takes either name for the count.
+    name = "num_experts" if settings.get("num_local_experts") is None else "num_local_experts"
+    count = read.size(settings, name, count, most=read.MOST_LISTED)
+    return {
+        "expert_layers": tuple(layers),
+        "num_experts": count,
+        "num_experts_per_tok": read.size(settings, "num_experts_per_tok", top_k, most=count),
+    }
 
 
 def read_layer_types(settings: Settings, layers: int, *known: str) -> tuple[str, ...]:

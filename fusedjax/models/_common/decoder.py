@@ -1,7 +1,8 @@
 """The decoder's call, its cache and its head. A family's subclass says which layers it has."""
 
 import dataclasses
-from typing import Any, ClassVar, TypedDict, Unpack, overload
+import functools
+from typing import Any, ClassVar, Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax.typing import ArrayLike
 
 from fusedjax._base import checks, masks
 from fusedjax._base.axes import Axes
+from fusedjax._base.tokens import as_rows
+from fusedjax._flax.experts import Routing
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.losses.head import Head
 from fusedjax.models._common import cache as caching
@@ -23,6 +26,7 @@ from fusedjax.models._common.inputs import Inputs, SequenceLayout, VisionInputs
 from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.models._common.layers.remat import run_layer
 from fusedjax.models._common.origin import OriginalFiles
+from fusedjax.models._common.routing import RoutingRequest
 from fusedjax.models._common.sharded_embedding import embed
 from fusedjax.models._common.sharding import ModelMesh, SplitRules, keep_split
 from fusedjax.ops.packing.api import Packing, check_whole, checked_trees, rearrange
@@ -33,6 +37,7 @@ class _CallOptions(TypedDict, total=False):
     positions: ArrayLike | None
     embeddings: ArrayLike | None
     vision: VisionInputs | None
+    expert_ids: ArrayLike | None
 
 
 class Decoder(nnx.Module):
@@ -110,6 +115,16 @@ class Decoder(nnx.Module):
         self, tokens: ArrayLike | None = None, *, cache: Cache, **inputs: Unpack[_CallOptions]
     ) -> tuple[jax.Array, Cache]: ...
 
+    @overload
+    def __call__(
+        self,
+        tokens: ArrayLike | Packing | None = None,
+        *,
+        return_routing: Literal[True],
+        cache: Cache | None = None,
+        **inputs: Unpack[_CallOptions],
+    ) -> tuple[Any, ...]: ...
+
     def __call__(
         self,
         tokens: ArrayLike | Packing | None = None,
@@ -119,13 +134,15 @@ class Decoder(nnx.Module):
         embeddings: ArrayLike | None = None,
         vision: VisionInputs | None = None,
         cache: Cache | None = None,
-    ) -> jax.Array | tuple[jax.Array, Cache]:
+        expert_ids: ArrayLike | None = None,
+        return_routing: bool = False,
+    ) -> Any:
         """Returns the final hidden states, `[..., length, hidden_size]`, and any cache's successor.
 
         Args:
             tokens: Ids, `[..., length]`. One outside the vocabulary is an error or, under `jit`,
-                gives NaN. A `Packing` goes with no other argument, and gives the hidden states of
-                the batch that was packed.
+                gives NaN. A `Packing` goes with no other argument but the last two, and gives the
+                hidden states of the batch that was packed.
             segment_ids: `[..., length]`. A run of one id is a sequence, and attends only to
                 itself. 0 is padding, whose inputs are ignored and whose hidden states are 0.
             positions: `[..., length]` or `[length]`. By default each sequence counts from 0.
@@ -139,10 +156,17 @@ class Decoder(nnx.Module):
                 continues the cache's row. `segment_ids` must be 1, or 0 for padding, which is
                 skipped and takes no room. A token for which there is no room is an error or,
                 under `jit`, gives NaN.
+            expert_ids: For a mixture of experts, the choices to replay, `[layers, ..., length, k]`.
+                A token whose ids are all negative chooses for itself.
+            return_routing: Whether to return, last, the routers' `logits` and `expert_ids`.
         """
+        ask = functools.partial(RoutingRequest.checked, self.config)
         if isinstance(tokens, Packing):
             others = {"segment_ids": segment_ids, "positions": positions, "embeddings": embeddings}
-            return self._call_packed(tokens, **others, vision=vision, cache=cache)
+            request = ask(tokens.places.shape, expert_ids, return_routing)
+            return _present(
+                *self._call_packed(tokens, request, **others, vision=vision, cache=cache)
+            )
         sizes = self.config.hidden_size, self._POSITION_KINDS
         given = Inputs.checked(tokens, segment_ids, positions, embeddings, *sizes)
         if vision is not None:
@@ -150,14 +174,14 @@ class Decoder(nnx.Module):
         mesh = ModelMesh.for_call(self, given.per_token)
         if cache is not None:
             caching.check(cache, self, given.shape)
+        request = ask(given.shape, expert_ids, return_routing)
         if mesh is None:
-            hidden, cache = self._forward(given, cache)
-        else:
-            given.check_values(self.config.vocab_size, cache)
-            dims = [(*mesh.token_dims(given.shape), ())]
-            dims += [caching.leaf_dims(leaf.shape, mesh) for leaf in jax.tree.leaves(cache)]
-            hidden, cache = mesh.call(Decoder._forward, self, dims, given, cache)
-        return hidden if cache is None else (hidden, cache)
+            return _present(*self._forward(given, cache, request))
+        given.check_values(self.config.vocab_size, cache)
+        tokens_dims = mesh.token_dims(given.shape)
+        dims = [tokens_dims, *(caching.leaf_dims(x.shape, mesh) for x in jax.tree.leaves(cache))]
+        dims += 2 * return_routing * [((), *tokens_dims)]
+        return _present(*mesh.call(Decoder._forward, self, dims, given, cache, request))
 
     def _make_layer(self, factory: LayerFactory, index: int) -> Any:
         """Returns a module with the public members of a `DecoderLayer`."""
@@ -183,7 +207,7 @@ class Decoder(nnx.Module):
     def _rules(self, mesh: ModelMesh) -> SplitRules:
         return parameter_roles.on_mesh(self._SPLIT_RULES, mesh, self.config)
 
-    def _call_packed(self, packing: Packing, **excluded: Any) -> jax.Array:
+    def _call_packed(self, packing: Packing, request: RoutingRequest, **excluded: Any) -> Any:
         check_whole(packing)
         checked_trees(packing, packing.shape, **excluded)
         if blind := [type(each).__name__ for each in self.layers if not each.takes_packings]:
@@ -199,12 +223,13 @@ class Decoder(nnx.Module):
             given = given._replace(vision=self._checked_vision(packing.vision, given))
         packing = dataclasses.replace(packing, vision=None)
         if mesh is None:
-            return self._forward_packed(given, packing)
+            return self._forward_packed(given, packing, request)
         given.check_values(self.config.vocab_size, None)
-        dims = [(*mesh.token_dims(packing.places.shape), ())]
-        return mesh.call(Decoder._forward_packed, self, dims, given, packing)
+        tokens_dims = mesh.token_dims(packing.places.shape)
+        dims = [tokens_dims, *2 * request.is_returned * [((), *tokens_dims)]]
+        return mesh.call(Decoder._forward_packed, self, dims, given, packing, request)
 
-    def _forward_packed(self, given: Inputs, packing: Packing) -> jax.Array:
+    def _forward_packed(self, given: Inputs, packing: Packing, request: RoutingRequest) -> Any:
         rows, options = given.as_rows(self.axes), (self.axes, self.implementation)
         x, positions = self._embed(rows), packing.positions
         if rows.vision is not None:
@@ -213,18 +238,31 @@ class Decoder(nnx.Module):
                 rearrange(each, 2, packing.origins, *options) for each in (x, positions)
             )
         packing = jax.tree.map(lambda each: keep_split(self.axes, each, "batch"), packing)
-        x = self._whole_rows(x, SequenceLayout(jnp.asarray(positions), packing=packing))
-        return rearrange(self.norm(x), 2, packing.places, *options)
+        axes = packing.places.ndim
+        # A shared token replays the choices of the row that it was taken from.
+        ids = request.ids_as(lambda each: rearrange(each, axes, packing.origins, *options))
+        layout = SequenceLayout(jnp.asarray(positions), packing=packing)
+        x, _, routings = self._through_layers(x, layout, None, ids)
 
-    def _forward(self, given: Inputs, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
+        def unpacked(array: jax.Array) -> jax.Array:
+            return rearrange(array, 2, packing.places, *options)
+
+        return unpacked(self.norm(x)), request.answer(routings, unpacked)
+
+    def _forward(self, given: Inputs, cache: Cache | None, request: RoutingRequest) -> Any:
         rows = given.as_rows(self.axes)
-        x = self._embed(rows)
+        x, ids = self._embed(rows), request.ids_as(lambda x: as_rows(x, len(given.shape) - 1))
         if cache is None:
-            x = self._whole_rows(x, rows.layout(x.shape[1]))
+            x, _, routings = self._through_layers(x, rows.layout(x.shape[1]), None, ids)
         else:
-            x, cache = self._continued_rows(x, rows, cache)
+            x, cache, routings = self._continued_rows(x, rows, cache, ids)
         is_padding = None if rows.segment_ids is None else rows.segment_ids == 0
-        return _zero_padding(self.norm(x), is_padding).reshape(*given.shape, x.shape[-1]), cache
+
+        def as_given(array: jax.Array) -> jax.Array:
+            return array.reshape(*given.shape, array.shape[-1])
+
+        x = as_given(_zero_padding(self.norm(x), is_padding))
+        return x, cache, request.answer(routings, as_given)
 
     def _embed(self, rows: Inputs) -> jax.Array:
         ids, segments, _, x, vision = rows
@@ -239,12 +277,26 @@ class Decoder(nnx.Module):
         x = _zero_padding(x, is_padding).astype(self.dtype)
         return keep_split(self.axes, x, "batch", "sequence")
 
-    def _whole_rows(self, x: jax.Array, layout: SequenceLayout) -> jax.Array:
-        for layer in self.layers:
-            x, _ = run_layer(layer, x, layout, None, remat=self.remat)
-        return x
+    def _through_layers(
+        self,
+        x: jax.Array,
+        layout: SequenceLayout,
+        before: tuple[Any, ...] | None,
+        expert_ids: jax.Array | None = None,
+    ) -> tuple[jax.Array, tuple[Any, ...], list[Routing]]:
+        """Takes any states from `before`, and `[batch, length, layers, k]` choices to replay."""
+        states, routings, remat = [], list[Routing](), self.remat and before is None
+        for index, layer in enumerate(self.layers):
+            if expert_ids is not None and index in self.config.expert_layers:
+                layout = layout._replace(expert_ids=expert_ids[:, :, len(routings)])
+            x, state, *routing = run_layer(layer, x, layout, before and before[index], remat=remat)
+            states.append(state)
+            routings += routing
+        return x, tuple(states), routings
 
-    def _continued_rows(self, x: jax.Array, rows: Inputs, cache: Cache) -> tuple[jax.Array, Cache]:
+    def _continued_rows(
+        self, x: jax.Array, rows: Inputs, cache: Cache, expert_ids: jax.Array | None
+    ) -> tuple[jax.Array, Cache, list[Routing]]:
         segment_ids, positions = rows.segment_ids, rows.rotary_positions
         if positions is None and rows.vision is not None:
             positions = cache.positions[:, None, None] + rows.vision.positions(
@@ -253,21 +305,18 @@ class Decoder(nnx.Module):
         placed = caching.place(cache, x.shape[1], segment_ids, positions)
         layout = SequenceLayout(placed.positions, segment_ids, slots=placed.slots)
         x = jnp.where(placed.is_refused[..., None], jnp.nan, x)
-        x, states = self._continue(x, layout, cache.layers)
-        return x, caching.advance(cache, placed, states)
-
-    def _continue(
-        self, x: jax.Array, layout: SequenceLayout, before: tuple[Any, ...]
-    ) -> tuple[jax.Array, tuple[Any, ...]]:
-        states = list(before)
-        for index, layer in enumerate(self.layers):
-            x, states[index] = layer(x, layout, states[index])
-        return x, tuple(states)
+        x, states, routings = self._through_layers(x, layout, cache.layers, expert_ids)
+        return x, caching.advance(cache, placed, states), routings
 
     def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
         # Left alone, a negative id would count from the end of the table.
         return jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
+
+
+def _present(hidden: jax.Array, *others: Any) -> Any:
+    present = [each for each in others if each is not None]
+    return (hidden, *present) if present else hidden
 
 
 def _zero_padding(x: jax.Array, is_padding: jax.Array | None) -> jax.Array:

@@ -44,6 +44,16 @@ class SequenceLayout(NamedTuple):
     starts: jax.Array | None = None
     slots: jax.Array | None = None
     packing: Packing | None = None
+    expert_ids: jax.Array | None = None  # This layer's choices to replay, `[batch, length, k]`
+
+    @property
+    def is_real(self) -> jax.Array | None:
+        """Which tokens are not padding, or `None` if all are real."""
+        if self.slots is not None:
+            return self.slots >= 0
+        if self.packing is not None:
+            return self.packing.ends >= 0
+        return None if self.segment_ids is None else self.segment_ids != 0
 
     @property
     def sequences(self) -> dict[str, Any]:

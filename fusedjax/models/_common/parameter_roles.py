@@ -28,6 +28,8 @@ SHARED: SplitRules = {
     "lm_head.kernel": ("features", "vocab"),
     **widening("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"),
     **narrowing("o_proj", "down_proj"),
+    "experts.gate_up_proj": ("experts", "features", None),
+    "experts.down_proj": ("experts", None, "features"),
 }
 
 
@@ -36,7 +38,9 @@ def on_mesh(rules: SplitRules, mesh: ModelMesh, config: DecoderConfig) -> SplitR
     # A vocabulary that does not divide is stored whole. The losses pad it to split their work.
     mesh.check_divides("hidden_size", config.hidden_size, "features")
     mesh.check_divides("num_attention_heads", config.num_attention_heads, "heads")
-    mesh.check_divides("intermediate_size", config.intermediate_size, "heads")
+    mesh.check_divides("num_experts", config.num_experts, "experts")
+    for name, width in config.mlp_widths.items():
+        mesh.check_divides(name, width, "heads")
     if config.num_key_value_heads % mesh.devices("heads") == 0:
         return rules
     # No head is cut in two. Each device makes them all, and keeps those of its own queries.

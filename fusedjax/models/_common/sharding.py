@@ -15,7 +15,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from fusedjax._base import varying
-from fusedjax._base.axes import Axes, Dims, Names, among, flat, without
+from fusedjax._base.axes import ROLES, Axes, Dims, Names, among, flat, without
 from fusedjax._flax.activations import constrain
 from fusedjax.parallel._placement import Placement, typed_dims
 
@@ -84,7 +84,8 @@ class ModelMesh:
         roles = rules.get(_rule_name(path), ())
         dims = self.dims(shape, *roles)
         # One mesh axis cannot split a kernel twice.
-        taken = flat(tuple(d for d, role in zip(dims, roles, strict=False) if role == "heads"))
+        pairs = zip(dims, roles, strict=False)
+        taken = flat(tuple(names for names, role in pairs if role in ("heads", "experts")))
         return tuple(
             without(names, taken) if roles[axis : axis + 1] == ("features",) else names
             for axis, names in enumerate(dims)
@@ -237,8 +238,8 @@ def _refuse_local_parts(placement: Placement, parameters: Any, per_token: Any) -
     if not placement.mesh.manual_axes:
         return
     names = among(placement.role("sequence"), varying.axes_of(per_token))
-    names += among(placement.role("heads", "vocab"), varying.axes_of(parameters))
-    named = placement.role("batch", "sequence", "heads", "vocab", "features")
+    names += among(placement.role("heads", "vocab", "experts"), varying.axes_of(parameters))
+    named = placement.role(*ROLES)
     if left := tuple(dict.fromkeys(name for name in named if placement.devices((name,)) > 1)):
         raise ValueError(
             f"A `shard_map` around a model must span every mesh axis that splits it. Received one "

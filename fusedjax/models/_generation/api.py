@@ -16,6 +16,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.tokens import as_rows
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.inputs import Inputs, VisionInputs
+from fusedjax.models._common.routing import RoutingRequest
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.models._generation import capacity, special_tokens
 from fusedjax.models._generation.decoding import Rules
@@ -45,7 +46,8 @@ def generate(
     max_running: int | None = None,
     cache_tokens: int | None = None,
     progress: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return_routing: bool = False,
+) -> tuple[jax.Array, ...]:
     """Samples completions of each prompt. Dropout is off, and nothing gets a gradient.
 
     Args:
@@ -79,6 +81,9 @@ def generate(
         cache_tokens: How many tokens' keys and values are held at a time. By default all that the
             running rows could need, or else what fits.
         progress: Whether to show a progress bar.
+        return_routing: For a mixture of experts, whether to return a fourth array: the experts that
+            each token went through, `[layers, ..., length + max_new_tokens, k]`. It is -1 for
+            padding and for a row's last token, which was never fed. Pass it as `expert_ids`.
 
     Returns:
         `tokens, mask, log_probs`, each `[..., length + max_new_tokens]`. A prompt stays where it
@@ -93,6 +98,7 @@ def generate(
         MemoryError: If not even one row at a time would fit on the device.
 
     Examples:
+        >>> from flax import nnx
         >>> from fusedjax import models
         >>> sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
         >>> config = {"model_type": "llama", "vocab_size": 50, "num_hidden_layers": 1, **sizes}
@@ -136,19 +142,24 @@ def generate(
         cache_tokens=checks.positive_size("cache_tokens", cache_tokens),
         can_end=end_ids.size > 0,
         vision_bytes=None if vision is None else _bytes_of_a_row(vision),
+        returns_routing=return_routing is True,
     )
     checks.flag("progress", progress)
+    RoutingRequest.checked(config, shape, None, return_routing)
+    per_token = len(config.expert_layers), config.num_experts_per_tok
     if not math.prod(shape):
         empty = (jnp.zeros((0, shape[-1] + steps), each) for each in (jnp.int32, bool, dtype))
-        results: Any = tuple(empty)
+        ids = jnp.zeros((0, shape[-1] + steps, *per_token), jnp.int32)
+        results: Any = (*empty, ids)[: 3 + return_routing]
     else:
-        program = Program(capacity.plan_for(model, mesh, request), progress)
+        program = Program(capacity.plan_for(model, mesh, request), progress, return_routing)
         inputs = prompts, vision, rules, program
         if mesh is None:
             results = sample_all(model, *inputs)
         else:
-            results = mesh.call(sample_all, model, [()] * 3, *inputs)
-    return jax.tree.map(lambda each: _as_given(each, shape[:-1], group), results)
+            results = mesh.call(sample_all, model, [()] * (3 + return_routing), *inputs)
+    results = [_as_given(each, shape[:-1], group) for each in results]
+    return *results[:3], *(jnp.moveaxis(each, -2, 0) for each in results[3:])
 
 
 def _bytes_of_a_row(tree: Any) -> int:
@@ -159,7 +170,7 @@ def _as_given(rows: jax.Array, batch: tuple[int, ...], group: int) -> jax.Array:
     """Returns the rows with the prompts' leading axes, the first of which repeats each prompt."""
     if not batch:
         return rows[0] if group == 1 else rows
-    grouped = jnp.moveaxis(rows.reshape(*batch, group, rows.shape[1]), -2, 1)
+    grouped = jnp.moveaxis(rows.reshape(*batch, group, *rows.shape[1:]), len(batch), 1)
     return jax.lax.collapse(grouped, 0, 2)
 
 

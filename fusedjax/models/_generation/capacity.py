@@ -113,6 +113,7 @@ class Request(NamedTuple):
     cache_tokens: int | None = None
     can_end: bool = True
     vision_bytes: int | None = None
+    returns_routing: bool = False
 
 
 class _Costs(NamedTuple):
@@ -125,6 +126,7 @@ class _Costs(NamedTuple):
         is_cast: Whether the parameters are in another, so that they must be copied.
         activations: Those of a token on its way through a layer.
         tower: Those of a prompt's patches on their way through the vision tower.
+        results: Those of what is returned for a token, and of its copies on the way.
     """
 
     token: dict[int | None, float]
@@ -133,6 +135,7 @@ class _Costs(NamedTuple):
     is_cast: bool
     activations: float
     tower: float
+    results: int
     vocab_size: int
 
     def of(self, plan: Capacity) -> float:
@@ -141,7 +144,9 @@ class _Costs(NamedTuple):
         work = self.activations * max(math.prod(plan.piece_shape), plan.slots)
         work += self.tower * plan.piece_prompts
         logits = 16 * min(plan.slots * self.vocab_size, MOST_LOGITS)
-        results = 24 * plan.shards * plan.prompts * plan.group * (plan.length + plan.steps)
+        results = (
+            self.results * plan.shards * plan.prompts * plan.group * (plan.length + plan.steps)
+        )
         weights = self.weights * (self.is_cast or plan.merges)
         return pools * plan.page + states + work + logits + results + weights
 
@@ -151,7 +156,7 @@ def plan_for(model: Decoder, mesh: ModelMesh | None, request: Request) -> Capaci
 
     Sizes go down by halves, so that a small change in the free memory seldom compiles again.
     """
-    count, length, group, steps, max_running, cache_tokens, _, vision_bytes = request
+    count, length, group, steps, max_running, cache_tokens, _, vision_bytes, _ = request
     shards = 1 if mesh is None else mesh.devices("batch")
     costs, free = _costs(model, mesh, request), _USABLE_SHARE * free_bytes(model, mesh)
     prompts = math.ceil(count / shards)
@@ -221,6 +226,12 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
     def size(tree: Any) -> float:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) / devices("heads")
 
+    def copied(weights: Any) -> float:
+        """Stacks of experts are never merged, so only a cast copies them."""
+        if weights.ndim < 3:
+            return weights.size / devices("heads")
+        return weights.size / devices("experts") * (weights.dtype != model.dtype)
+
     length = request.length + request.steps
     states, parameters = _one_row_and_weights.eval_shape(model, length)
     token: dict[int | None, float] = {}
@@ -231,13 +242,16 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
         else:
             state += size(each)
     config, itemsize = model.config, np.dtype(model.dtype).itemsize
+    width = max(config.mlp_widths.values(), default=0) / devices("heads")
+    width += config.num_experts_per_tok * config.moe_intermediate_size
     return _Costs(
         token,
         state,
-        sum(each.size for each in parameters) * itemsize / devices("heads") / devices("features"),
+        sum(map(copied, parameters)) * itemsize / devices("features"),
         any(each.dtype != model.dtype for each in parameters if each.ndim > 1),
-        2 * itemsize * (3 * config.intermediate_size / devices("heads") + 8 * config.hidden_size),
+        2 * itemsize * (3 * width + (8 + config.num_experts_per_tok) * config.hidden_size),
         _TOWER_BYTES_A_BYTE * (request.vision_bytes or 0),
+        24 + 16 * request.returns_routing * len(config.expert_layers) * config.num_experts_per_tok,
         config.vocab_size,
     )
 

@@ -28,16 +28,21 @@ class Rules(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """The completions so far, `[rows, steps]`, and how many tokens each has."""
+    """The completions so far, `[rows, steps]`, and how many tokens each has.
+
+    Attributes:
+        expert_ids: Any record of those of each step's fed token, `[rows, steps, layers, k]`.
+    """
 
     tokens: jax.Array
     log_probs: jax.Array
     counts: jax.Array
+    expert_ids: jax.Array | None
 
     @classmethod
-    def empty(cls, rows: int, steps: int, dtype: Any) -> Self:
-        tokens = jnp.full((rows, steps), -1, jnp.int32)
-        return cls(tokens, jnp.zeros((rows, steps), dtype), jnp.zeros(rows, jnp.int32))
+    def empty(cls, rows: int, steps: int, dtype: Any, expert_ids: jax.Array | None) -> Self:
+        tokens, counts = jnp.full((rows, steps), -1, jnp.int32), jnp.zeros(rows, jnp.int32)
+        return cls(tokens, jnp.zeros((rows, steps), dtype), counts, expert_ids)
 
 
 class _Slots(NamedTuple):
@@ -77,7 +82,9 @@ def decode_round(
         layout = SequenceLayout((last_positions + ages)[:, None], slots=earlier[:, None])
         using = stored.using(plan, tables=[each._replace(ages=held) for each in tables])
         x = model._embed(Inputs(latest[:, None], None, None, None))
-        x, layers = model._continue(x, layout, stored.with_pages(layers, layers, using))
+        x, layers, routings = model._through_layers(
+            x, layout, stored.with_pages(layers, layers, using)
+        )
         call = HeadCall(model.norm(x)[:, 0], head, implementation=model.implementation)
         tokens, log_probs = sample(call, seeds, history, rules.settings)
         tokens = jnp.where(known < 0, tokens, known)
@@ -86,7 +93,10 @@ def decode_round(
         has_ended = (tokens[:, None] == rules.end_ids[None]).any(1) | (ages + 1 >= plan.steps)
         layers = stored.with_pages(layers, layers, Paged.at_rest)
         after = _Slots(layers, tokens, ages + is_running, is_running & ~has_ended, history)
-        return after, (tokens, log_probs, is_running & (known < 0))
+        ids = None
+        if sampled.expert_ids is not None:
+            ids = jnp.stack([each.expert_ids[:, 0] for each in routings], axis=1)
+        return after, (tokens, log_probs, ids, is_running & (known < 0))
 
     history = None
     if rules.settings.penalty is not None:
@@ -96,13 +106,14 @@ def decode_round(
     # An idle slot computes too, on a token that gives no NaN.
     start = _Slots(layers, jnp.where(rows < 0, 0, latest), ages, rows >= 0, history)
     seeds = _seeds(rules.key, every_row, turns)
-    end, (tokens, log_probs, is_new) = jax.lax.scan(step, start, (seeds, drawn_before))
+    end, (tokens, log_probs, ids, is_new) = jax.lax.scan(step, start, (seeds, drawn_before))
 
     at = jnp.where(is_new, every_row, len(sampled.counts)), turns
     sampled = Sampled(
         sampled.tokens.at[at].set(tokens, mode="drop"),
         sampled.log_probs.at[at].set(log_probs, mode="drop"),
         put(sampled.counts, rows, jnp.maximum(sampled.counts[rows], end.ages)),
+        None if sampled.expert_ids is None else sampled.expert_ids.at[at].set(ids, mode="drop"),
     )
     outcome = (stored.by_shard(plan, each) for each in (end.ages, end.is_running))
     return jax.vmap(Schedule.after_round)(schedule, *outcome), end.layers, sampled

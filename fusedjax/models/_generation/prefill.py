@@ -54,9 +54,12 @@ class Texts(NamedTuple):
 
 
 def prefill(
-    model: Decoder, texts: Texts, schedule: Schedule, piece: Piece, storage: Storage
-) -> Storage:
-    """Stores a piece of each shard's prompts, which `schedule` has already given their pages."""
+    model: Decoder, texts: Texts, schedule: Schedule, piece: Piece, storage: Storage, record: Any
+) -> tuple[Storage, Any]:
+    """Stores a piece of each shard's prompts, which `schedule` has already given their pages.
+
+    Any `record`, `[prompts, length, layers, k]`, gets the tokens' experts where they lay.
+    """
     plan = schedule.plan
     located = jax.vmap(functools.partial(_locate, plan))(piece, schedule.prompt_pages)
     which, prompts, slots, *places = (
@@ -70,15 +73,19 @@ def prefill(
     layout = SequenceLayout(texts.positions[prompts, slots], segment_ids, slots=slots)
     fresh = stored.fresh_states(model, plan, plan.piece_shape[0])
     states = stored.with_pages(fresh, storage.layers, stored.using(plan, places=places))
-    _, states = model._continue(x, layout, states)
+    _, states, routings = model._through_layers(x, layout, states)
+    if record is not None:
+        at = jnp.where(slots < 0, len(record), prompts), texts.columns[prompts, slots]
+        record = record.at[at].set(jnp.stack([x.expert_ids for x in routings], 2), mode="drop")
 
     def keep(entries: jax.Array, rows: jax.Array) -> jax.Array:
         return stored.put_by_shard(plan, entries, piece.entries, rows)
 
-    return Storage(
+    storage = Storage(
         stored.with_pages(storage.layers, states, Paged.at_rest),
         jax.tree.map(keep, storage.prompts, stored.unpaged(states)),
     )
+    return storage, record
 
 
 def _locate(plan: Capacity, piece: Piece, tables: tuple[jax.Array, ...]) -> list[jax.Array]:

@@ -95,6 +95,14 @@ class Prompts(NamedTuple):
         log_probs = jnp.where(self.is_refused[:, None], jnp.nan, log_probs)
         return jnp.where(mask, tokens, prompts), mask, jnp.where(mask, log_probs, 0)
 
+    def routed(self, of_prompts: jax.Array, of_steps: jax.Array) -> jax.Array:
+        """Lines the experts up with the completed tokens. A first step fed the prompt's last."""
+        steps = of_steps.shape[1]
+        step = jnp.arange(self.tokens.shape[1] + steps)[None] - self.ends + 1
+        fed = jnp.take_along_axis(of_steps, step.clip(0, steps - 1)[..., None, None], axis=1)
+        earlier = jnp.pad(of_prompts, ((0, 0), (0, steps), (0, 0), (0, 0)), constant_values=-1)
+        return jnp.where(((step >= 0) & (step < steps))[..., None, None], fed, earlier)
+
 
 @functools.partial(jax.jit, static_argnames="vocab_size")  # One dispatch, and not twenty.
 def _as_rows(

@@ -14,6 +14,7 @@ from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.merged import MergedPart, MergedProjections
 from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.nnx import GatedDeltaNet, GatedMLP, RMSNorm
+from fusedjax.nnx.experts import Experts
 
 # Each group of projections has one input.
 _GROUPS: dict[type, tuple[tuple[str, ...], ...]] = {
@@ -30,6 +31,9 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
     for layer in [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)]:
         if _is_plain_linear(layer, model):
             layer.kernel.set_value(layer.kernel[...].astype(model.dtype))  # type: ignore[attr-defined]
+        if type(layer) is Experts:
+            for stack in (layer.gate_up_proj, layer.down_proj):
+                stack.set_value(stack[...].astype(model.dtype))
         # With few rows, a launch costs more than the work, and XLA fuses these with their inputs.
         if isinstance(layer, RMSNorm | ZeroCenteredRMSNorm | GatedMLP):
             layer.implementation = layer.implementation or "xla"

@@ -1,8 +1,8 @@
-"""The layers of a Llama, Mistral, Qwen2 or Qwen3."""
+"""The layers of a Llama, Mistral, Mixtral, Qwen2 or Qwen3."""
 
 from typing import Any
 
-from fusedjax.models._common.checkpoint_format import CheckpointFormat
+from fusedjax.models._common.checkpoint_format import CheckpointFormat, ExpertNames
 from fusedjax.models._common.config import SLIDING
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.layers.decoder_layer import DecoderLayer
@@ -11,6 +11,11 @@ from fusedjax.models.llama.config import LlamaConfig
 
 
 class _LlamaFormat(CheckpointFormat):
+    def expert_names(self, model_type: str) -> ExpertNames:
+        if model_type == "mixtral":
+            return ExpertNames("block_sparse_moe", ("w1", "w3", "w2"))
+        return super().expert_names(model_type)
+
     def update_saved(self, settings: dict[str, Any], config: Any, dtype: str) -> None:
         super().update_saved(settings, config, dtype)
         if settings["model_type"] == "mistral" and "layer_types" in settings:
@@ -26,4 +31,5 @@ class Llama(Decoder):
 
     def _make_layer(self, factory: LayerFactory, index: int) -> DecoderLayer:
         is_sliding = self.config.layer_types[index] == SLIDING
-        return DecoderLayer(factory, window=self.config.sliding_window if is_sliding else None)
+        window = self.config.sliding_window if is_sliding else None
+        return DecoderLayer(factory, has_experts=index in self.config.expert_layers, window=window)

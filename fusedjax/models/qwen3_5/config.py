@@ -7,7 +7,13 @@ from typing import Any, Self
 
 from fusedjax._base import settings as read
 from fusedjax._base.settings import Settings
-from fusedjax.models._common.config import FULL, DecoderConfig, ModelType, read_layer_types
+from fusedjax.models._common.config import (
+    FULL,
+    DecoderConfig,
+    ModelType,
+    read_experts,
+    read_layer_types,
+)
 from fusedjax.ops.rope.rotary import Rotary
 
 LINEAR = "linear_attention"
@@ -26,9 +32,16 @@ _TEXT_SIZES = {"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 
 _TEXT_SIZES |= {"num_hidden_layers": 32, "num_attention_heads": 16}
 _TOWER_SIZES = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
 _SIZES = {"text_config": _TEXT_SIZES, "vision_config": _TOWER_SIZES}
+_MOE_SIZES = _TEXT_SIZES | {"hidden_size": 2048, "num_hidden_layers": 40}
+# The types whose decoder's settings lie in a `text_config`
+NESTED = ("qwen3_5", "qwen3_5_moe")
 _MODEL_TYPES = {
     "qwen3_5": ModelType("Qwen3_5ForConditionalGeneration", {}, _SIZES),
     "qwen3_5_text": ModelType("Qwen3_5ForCausalLM", {}, _TEXT_SIZES),
+    "qwen3_5_moe": ModelType(
+        "Qwen3_5MoeForConditionalGeneration", {}, _SIZES | {"text_config": _MOE_SIZES}
+    ),
+    "qwen3_5_moe_text": ModelType("Qwen3_5MoeForCausalLM", {}, _MOE_SIZES),
 }
 
 
@@ -107,17 +120,25 @@ class Qwen35Config(DecoderConfig):
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        is_nested, text = settings["model_type"] == "qwen3_5", dict(settings)
+        is_nested, text = settings["model_type"] in NESTED, dict(settings)
         has_vision = is_nested and not read.flag(settings, "language_model_only")
         if is_nested:
             outer = ("tie_word_embeddings", "quantization_config")
             text = dict(_section(settings, "text_config"))
             text |= {name: settings[name] for name in outer if settings.get(name) is not None}
+        has_experts = "moe" in settings["model_type"]
+        if has_experts:  # Such a config has no `intermediate_size`, since no layer is dense.
+            width = read.size(text, "moe_intermediate_size", 512)
+            text = {"num_key_value_heads": 2} | text | {"intermediate_size": width}
         text = _TEXT_DEFAULTS | text
         read.check_supported(text, "attn_output_gate", True)
         read.check_supported(text, "mlp_only_layers", [])
         read.check_supported(text, "hidden_act", "silu", "swish")
         shared, has_bias = super()._read_fields(text), read.flag(text, "attention_bias")
+        if has_experts:
+            shared |= read_experts(text, range(shared["num_hidden_layers"]), 256, 8)
+            name = "shared_expert_intermediate_size"
+            shared |= {"moe_intermediate_size": width, name: read.size(text, name, 512)}
         linear = {name: read.size(text, name, value) for name, value in _LINEAR_DEFAULTS.items()}
         heads, key_heads = linear["linear_num_value_heads"], linear["linear_num_key_heads"]
         read.check_multiple("linear_num_value_heads", heads, "`linear_num_key_heads`", key_heads)

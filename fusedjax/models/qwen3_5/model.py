@@ -76,7 +76,7 @@ class DeltaLayer(DecoderLayer):
 
 
 class Qwen35(Decoder):
-    """A dense Qwen3.5 decoder.
+    """A Qwen3.5 decoder, with or without experts.
 
     Attributes:
         visual: The vision tower, or `None` for a text-only checkpoint.
@@ -90,9 +90,10 @@ class Qwen35(Decoder):
     _SPLIT_RULES = _RULES
 
     def _make_layer(self, factory: LayerFactory, index: int) -> DecoderLayer:
+        has_experts = index in self.config.expert_layers
         if self.config.layer_types[index] == LINEAR:
-            return DeltaLayer(factory)
-        return DecoderLayer(factory, is_gated=True, sections=self.config.mrope_section)
+            return DeltaLayer(factory, has_experts)
+        return DecoderLayer(factory, has_experts, is_gated=True, sections=self.config.mrope_section)
 
     def _make_towers(self, factory: LayerFactory) -> None:
         vision = self.config.vision

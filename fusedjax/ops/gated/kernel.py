@@ -18,7 +18,7 @@ _BLOCK, _WARPS = 1024, 4
 
 
 @triton.jit
-def _gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # Unlike a minimum and a maximum, this keeps a NaN.
     bounded = tl.where(x > _SATURATION, _SATURATION, tl.where(x < -_SATURATION, -_SATURATION, x))
     cubic = _CUBIC * bounded * bounded
@@ -40,7 +40,7 @@ def _gate_block(
     gate = tl.load(gate_ptr + offsets, mask=mask).to(tl.float32)
     other = tl.load(up_ptr + offsets, mask=mask).to(tl.float32)
     if IS_GELU:
-        activation, slope = _gelu_and_slope(gate)
+        activation, slope = gelu_and_slope(gate)
     else:
         activation, slope = silu_and_slope(gate)
     if cotangent_ptr is not None:

@@ -12,20 +12,38 @@ def matmul(
     arguments: tl.tuple,
     tiles: tl.tensor,
     TILING: tl.constexpr,
+    BEGIN: tl.constexpr = None,
 ) -> None:
     """Works out this program's share of the first `tiles` tiles.
 
     `LOAD(operands, first_row, first_column, first_inner, TILING)` returns a block of each operand.
     `EPILOGUE(product, first_row, column_tile, arguments, TILING)` gets each tile in float32.
+    With `TILING.is_paired`, the right operand is a pair of blocks, and the product a pair of tiles.
+
+    `BEGIN(operands, first_row, TILING)` returns what a tile's loads share, and then the range of
+    its inner axis. `LOAD` then gets that first result too, as `(operands, shared)`.
     """
-    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.is_persistent):
+    for tile in tl.range(tl.program_id(0), tiles, TILING.programs, flatten=TILING.is_flattened):
         row_tile, column_tile = _locate(tile, TILING)
         first_row, first_column = row_tile * TILING.block_rows, column_tile * TILING.block_columns
         product = tl.full((TILING.block_rows, TILING.block_columns), 0.0, tl.float32)
-        for first_inner in range(0, TILING.inner, TILING.block_inner):
-            left, right = LOAD(operands, first_row, first_column, first_inner, TILING)
-            product = tl.dot(left, right, product, input_precision=TILING.precision)
-        EPILOGUE(product, first_row, column_tile, arguments, TILING)
+        second, shared, start, end = product, 0, 0, TILING.inner
+        if BEGIN is not None:
+            shared, start, end = BEGIN(operands, first_row, TILING)
+        for first_inner in range(start, end, TILING.block_inner):
+            if BEGIN is None:
+                left, right = LOAD(operands, first_row, first_column, first_inner, TILING)
+            else:
+                left, right = LOAD((operands, shared), first_row, first_column, first_inner, TILING)
+            if TILING.is_paired:
+                product = tl.dot(left, right[0], product, input_precision=TILING.precision)
+                second = tl.dot(left, right[1], second, input_precision=TILING.precision)
+            else:
+                product = tl.dot(left, right, product, input_precision=TILING.precision)
+        if TILING.is_paired:
+            EPILOGUE((product, second), first_row, column_tile, arguments, TILING)
+        else:
+            EPILOGUE(product, first_row, column_tile, arguments, TILING)
 
 
 @triton.jit

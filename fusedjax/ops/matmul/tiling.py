@@ -75,6 +75,16 @@ class Tiling:
         return min(self.row_tiles, max(8, _GROUP_BYTES // (2 * self.inner * self.block_rows)))
 
     @property
+    def is_flattened(self) -> bool:
+        """Whether the loops over the tiles and over the inner axis are pipelined as one."""
+        return self.is_persistent
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether each tile of rows meets two right operands, such as a gate's and its up's."""
+        return False
+
+    @property
     def programs(self) -> int:
         """A persistent program has a multiprocessor, and loads a tile as it finishes the last."""
         return min(self.tiles, self.multiprocessors) if self.is_persistent else self.tiles

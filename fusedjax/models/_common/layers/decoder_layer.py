@@ -20,20 +20,26 @@ class DecoderLayer(nnx.Module):
     The mixer is `Attention(factory, **options)`, unless a subclass replaces the last three methods.
     """
 
-    def __init__(self, factory: LayerFactory, **options: Any) -> None:
+    def __init__(self, factory: LayerFactory, has_experts: bool = False, **options: Any) -> None:
+        self.has_experts = has_experts
         self.input_layernorm = factory.norm(factory.config.hidden_size)
         self._make_mixer(factory, **options)
         self.post_attention_layernorm = factory.norm(factory.config.hidden_size)
-        self.mlp = factory.mlp()
+        self.mlp: Any = factory.experts() if has_experts else factory.mlp()
 
-    def __call__(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
+    def __call__(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[Any, ...]:
+        """Returns the new hidden states and state, and with experts their routing."""
         mixed, state = self._mix(self.input_layernorm(x), layout, state)
         mixed, norm = mixed.astype(x.dtype), self.post_attention_layernorm
         if isinstance(norm, ZeroCenteredRMSNorm):
             normed, x = norm.after_adding(mixed, x)
         else:
             normed, x = add_and_normalize(norm, mixed, x)
-        return x + self.mlp(normed).astype(x.dtype), state
+        if not self.has_experts:
+            return x + self.mlp(normed).astype(x.dtype), state
+        options = {"where": layout.is_real, "expert_ids": layout.expert_ids}
+        output, routing = self.mlp(normed, **options, return_routing=True)
+        return x + output.astype(x.dtype), state, routing
 
     @property
     def takes_packings(self) -> bool:

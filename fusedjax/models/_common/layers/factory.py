@@ -10,7 +10,7 @@ from jax.nn.initializers import Initializer
 from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax.models._common.config import DecoderConfig
-from fusedjax.nnx import GatedMLP, RMSNorm
+from fusedjax.nnx import GatedMLP, MixtureOfExperts, RMSNorm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,20 @@ class LayerFactory:
             self.config.hidden_size,
             self.config.intermediate_size,
             use_bias=self.config.mlp_bias,
+            axes=self.axes,
+            kernel_init=self.initializer,
+            **self.options,
+        )
+
+    def experts(self) -> MixtureOfExperts:
+        config = self.config
+        return MixtureOfExperts(
+            config.hidden_size,
+            config.moe_intermediate_size,
+            num_experts=config.num_experts,
+            top_k=config.num_experts_per_tok,
+            normalize=config.norm_topk_prob,
+            shared_features=config.shared_expert_intermediate_size,
             axes=self.axes,
             kernel_init=self.initializer,
             **self.options,

@@ -1,0 +1,1 @@
+"""Mixtures of experts: their matmuls, and the loss that balances them."""

@@ -1,0 +1,50 @@
+"""Sample calls of the experts' ops."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fusedjax.ops._case import CARDS, Case, HardSize, float32
+
+
+def _mixture(
+    name: str, tokens: int, features: int, width: int, experts: int, k: int, **options: Any
+) -> Case:
+    def call(
+        lib: Any, x: Any, gate_up: Any, down: Any, weights: Any, ids: Any, **biases: Any
+    ) -> Any:
+        # A power of two, so that 16 bits round nothing
+        gate_up = gate_up / 2 ** round(math.log2(features) / 2)
+        return lib.mixture_of_experts(x, gate_up, down, ids, weights, **options, **biases)
+
+    inputs: dict[str, Any] = {"x": (tokens, features), "weights": float32(tokens, k)}
+    inputs |= {"gate_up": (experts, features, 2 * width), "down": (experts, width, features)}
+    if options:
+        inputs |= {"gate_up_bias": (experts, 2 * width), "down_bias": (experts, features)}
+    ids = np.random.default_rng(0).integers(-1, experts - 1, (tokens, k), np.int32)
+    return Case(name, inputs, call, {"ids": ids})
+
+
+def _grouped(rows: int, inner: int, columns: int, groups: int) -> Case:
+    sizes = np.arange(groups, dtype=np.int32) * (2 * rows // groups**2)
+    inputs = {"x": (rows, inner), "kernel": (groups, inner, columns)}
+    return Case("grouped_matmul", inputs, None, {"group_sizes": sizes})
+
+
+def _hard(
+    tokens: int, features: int, width: int, experts: int, k: int, **options: Any
+) -> list[Case]:
+    mixture = _mixture("", tokens, features, width, experts, k, **options)
+    return [mixture, _grouped(tokens * k, features, width, experts)]
+
+
+CASES = [_mixture("mixture_of_experts", 75, 72, 40, 3, 2), _grouped(75, 72, 40, 3)]
+_PIPELINED = "_experts_product_kernel", "_experts_up_kernel", "_experts_gate_gradient_kernel"
+HARD_SIZES = [
+    HardSize(CARDS[1:], "bfloat16", _hard(16_384, 2048, 768, 128, 8), ("matmul",), _PIPELINED),
+    HardSize(CARDS[1:], "bfloat16", _hard(4096, 2880, 2880, 32, 4, activation="gpt_oss")),
+    HardSize(CARDS[1:], "bfloat16", _hard(16, 2048, 512, 256, 8)),
+    HardSize([90], "float16", _hard(1000, 1001, 333, 48, 2, activation="gelu")),
+    HardSize([75, 90], "float32", _hard(333, 72, 40, 3, 2)),
+]

@@ -1,0 +1,236 @@
+"""The experts' matmuls. Their loaders gather the tokens, and their epilogues do the activations.
+
+Three of them multiply tiles of rows by an expert's matrix. The fourth sums over an expert's rows.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedjax.ops._kernel_tile import load_wide
+from fusedjax.ops.matmul.kernel import matmul
+from fusedjax.ops.moe import kernel_tile as tile
+
+
+@triton.jit
+def _begin_rows(operands: tl.tuple, first_row: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """Finds a tile's expert, and its rows: their tokens if they are gathered."""
+    _, _, tokens_ptr, experts_ptr = operands
+    rows = first_row
+    if tokens_ptr is not None:
+        rows = tl.load(tokens_ptr + first_row + tl.arange(0, TILING.block_rows))
+    expert, start = tl.load(experts_ptr + first_row // TILING.block_rows), tl.full((), 0, tl.int32)
+    return (expert, rows), start, start + TILING.inner
+
+
+@triton.jit
+def _load_rows(
+    source: tl.tuple,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    first_inner: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    (left, weights, tokens_ptr, _), (expert, rows) = source
+    if tokens_ptr is None:
+        block = tile.load(left, 0, rows, first_inner, TILING.left)
+    else:
+        block = tile.gather(left, rows, first_inner, TILING.left)
+    if TILING.is_transposed:
+        right = tile.load(weights, expert, first_column, first_inner, TILING.right).T
+    else:
+        right = tile.load(weights, expert, first_inner, first_column, TILING.right)
+    if TILING.is_paired:
+        up = tile.load(weights, expert, first_inner, TILING.columns + first_column, TILING.right)
+        right = right, up
+    return block, right
+
+
+@triton.jit
+def _store_rows(
+    product: tl.tensor,
+    first_row: tl.tensor,
+    column_tile: tl.tensor,
+    arguments: tl.tuple,
+    TILING: tl.constexpr,
+) -> None:
+    tile.store(
+        arguments[0], product, 0, first_row, column_tile * TILING.block_columns, TILING.output
+    )
+
+
+@triton.jit
+def _experts_product_kernel(
+    left: tl.tensor,
+    weights: tl.tensor,
+    tokens_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    output: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    tiles = tl.load(used_ptr) * TILING.column_tiles
+    matmul(
+        _load_rows, (left, weights, tokens_ptr, experts_ptr),
+        _store_rows, (output,), tiles, TILING, _begin_rows,
+    )  # fmt: skip
+
+
+@triton.jit
+def _activate(
+    products: tl.tuple,
+    first_row: tl.tensor,
+    column_tile: tl.tensor,
+    arguments: tl.tuple,
+    TILING: tl.constexpr,
+) -> None:
+    (gate, up), (experts_ptr, bias_ptr, scales_ptr, before, output) = products, arguments
+    first_column = column_tile * TILING.block_columns
+    if bias_ptr is not None:
+        columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
+        bias_ptr += tl.load(experts_ptr + first_row // TILING.block_rows) * 2 * TILING.columns
+        gate += load_wide(bias_ptr + columns, columns < TILING.columns)
+        up += load_wide(bias_ptr + TILING.columns + columns, columns < TILING.columns)
+    if before is not None:
+        tile.store(before, gate, 0, first_row, first_column, TILING.halves)
+        tile.store(before, up, 1, first_row, first_column, TILING.halves)
+    scales = tl.load(scales_ptr + first_row + tl.arange(0, TILING.block_rows))[:, None]
+    after = tile.gated(gate, up, TILING.activation)[0] * scales
+    tile.store(output, after, 0, first_row, first_column, TILING.output)
+
+
+@triton.jit
+def _experts_up_kernel(
+    left: tl.tensor,
+    weights: tl.tensor,
+    tokens_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    before: tl.tensor,
+    output: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    tiles = tl.load(used_ptr) * TILING.column_tiles
+    matmul(
+        _load_rows, (left, weights, tokens_ptr, experts_ptr),
+        _activate, (experts_ptr, bias_ptr, scales_ptr, before, output), tiles, TILING, _begin_rows,
+    )  # fmt: skip
+
+
+@triton.jit
+def _pull_back_half(
+    d_after: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    arguments: tl.tuple,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Returns these columns' share of the scales' gradient."""
+    scales, before, output = arguments
+    gate = tile.load(before, 0, first_row, first_column, TILING.halves).to(tl.float32)
+    up = tile.load(before, 1, first_row, first_column, TILING.halves).to(tl.float32)
+    after, by_gate, by_up = tile.gated(gate, up, TILING.activation)
+    d_scales = tl.sum(d_after * after, 1)
+    if output is not None:
+        tile.store(output, after * scales, 0, first_row, first_column, TILING.output)
+    d_after *= scales
+    tl.debug_barrier()  # Several threads may read a place that one of them writes.
+    tile.store(before, d_after * by_gate, 0, first_row, first_column, TILING.halves)
+    tile.store(before, d_after * by_up, 1, first_row, first_column, TILING.halves)
+    return d_scales
+
+
+@triton.jit
+def _pull_back(
+    d_after: tl.tensor,
+    first_row: tl.tensor,
+    column_tile: tl.tensor,
+    arguments: tl.tuple,
+    TILING: tl.constexpr,
+) -> None:
+    """Takes half of the columns at a time, since five whole tiles would not fit in registers."""
+    HALF: tl.constexpr = TILING.block_columns // 2
+    scales_ptr, before, output, d_scales_ptr = arguments
+    rows, first_column = first_row + tl.arange(0, TILING.block_rows), column_tile * 2 * HALF
+    scales = tl.load(scales_ptr + rows)[:, None]
+    first, second = d_after.reshape(TILING.block_rows, 2, HALF).permute(0, 2, 1).split()
+    d_scales = _pull_back_half(first, first_row, first_column, (scales, before, output), TILING)
+    first_column += HALF
+    d_scales += _pull_back_half(second, first_row, first_column, (scales, before, output), TILING)
+    tl.store(d_scales_ptr + rows * TILING.column_tiles + column_tile, d_scales)
+
+
+@triton.jit
+def _experts_gate_gradient_kernel(
+    left: tl.tensor,
+    weights: tl.tensor,
+    tokens_ptr: tl.tensor,
+    experts_ptr: tl.tensor,
+    used_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    before: tl.tensor,  # Replaced by its gradient
+    output: tl.tensor,  # The activations again
+    d_scales_ptr: tl.tensor,  # Each column tile's share
+    TILING: tl.constexpr,
+) -> None:
+    tiles = tl.load(used_ptr) * TILING.column_tiles
+    matmul(
+        _load_rows, (left, weights, tokens_ptr, experts_ptr),
+        _pull_back, (scales_ptr, before, output, d_scales_ptr), tiles, TILING, _begin_rows,
+    )  # fmt: skip
+
+
+@triton.jit
+def _begin_outer(operands: tl.tuple, first_row: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """The experts' results lie one below another, each padded to whole tiles."""
+    bounds_ptr = operands[3] + 2 * (first_row // TILING.expert_rows)
+    return first_row % TILING.expert_rows, tl.load(bounds_ptr), tl.load(bounds_ptr + 1)
+
+
+@triton.jit
+def _load_outer(
+    source: tl.tuple,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    first_inner: tl.tensor,
+    TILING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's padding is 0 in the gathered operand, and finite in the other."""
+    (left, right, tokens_ptr, _), own_row = source
+    tokens = tl.load(tokens_ptr + first_inner + tl.arange(0, TILING.block_inner))
+    if TILING.gathers_left:
+        first = tile.gather(left, tokens, own_row, TILING.left)
+        second = tile.load(right, 0, first_inner, first_column, TILING.right)
+    else:
+        first = tile.load(left, 0, first_inner, own_row, TILING.left)
+        second = tile.gather(right, tokens, first_column, TILING.right)
+    return first.T, second
+
+
+@triton.jit
+def _store_outer(
+    product: tl.tensor,
+    first_row: tl.tensor,
+    column_tile: tl.tensor,
+    arguments: tl.tuple,
+    TILING: tl.constexpr,
+) -> None:
+    expert, own_row = first_row // TILING.expert_rows, first_row % TILING.expert_rows
+    first_column = column_tile * TILING.block_columns
+    tile.store(arguments[0], product, expert, own_row, first_column, TILING.output)
+
+
+@triton.jit
+def _experts_outer_kernel(
+    left: tl.tensor,
+    right: tl.tensor,
+    tokens_ptr: tl.tensor,
+    bounds_ptr: tl.tensor,
+    output: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    matmul(
+        _load_outer, (left, right, tokens_ptr, bounds_ptr),
+        _store_outer, (output,), TILING.tiles, TILING, _begin_outer,
+    )  # fmt: skip

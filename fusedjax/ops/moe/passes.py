@@ -1,0 +1,141 @@
+"""Both passes of the two ops on one device, written once for either implementation's products."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base import derivatives, rows, varying
+from fusedjax._base.dtypes import wide_dtype
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice
+from fusedjax.ops.moe import xla
+from fusedjax.ops.moe.route import Route
+from fusedjax.ops.moe.xla import Activation
+
+
+class Arrays(NamedTuple):
+    """The arrays that get gradients. Without an activation, `first` is the only matrix.
+
+    Attributes:
+        x: `[tokens, features]`.
+        weights: The router's, `[tokens, k]`.
+        first: Each expert's first matrix.
+        bias: What is added after it.
+        second: Each expert's second matrix.
+    """
+
+    x: jax.Array
+    weights: jax.Array
+    first: jax.Array
+    bias: jax.Array | None = None
+    second: jax.Array | None = None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # One trace for all layers.
+def apply(
+    choice: Choice, activation: Activation | None, x: Any, ids: Any, weights: Any, experts: Any
+) -> jax.Array:
+    """Takes `experts` as the last fields of `Arrays`."""
+    return _apply(choice, activation, *varying.alike((Arrays(x, weights, *experts), ids)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _apply(choice: Choice, activation: Any, arrays: Arrays, ids: jax.Array) -> jax.Array:
+    return choice.run_loop(functools.partial(_forward, choice, activation, False), arrays, ids)[0]
+
+
+def _forward_rule(choice: Choice, activation: Any, primals: Any, ids: Any) -> tuple[Any, Any]:
+    arrays, wanted = derivatives.unwrap(primals)
+    forward = functools.partial(_forward, choice, activation, True)
+    output, route, before = choice.run_loop(forward, arrays, ids.value)
+    # Only the first matrix's gradient reads `x`.
+    kept = arrays if wanted.first else arrays._replace(x=arrays.x[:0])
+    return output, (kept, route, before, derivatives.pack_flags(wanted))
+
+
+def _backward_rule(choice: Choice, activation: Any, residuals: Any, cotangent: Any) -> Any:
+    *kept, flags = residuals
+    backward = functools.partial(_backward, activation, derivatives.unpack_flags(flags))
+    return choice.run_loop(backward, *kept, derivatives.instantiate(cotangent)), None
+
+
+_apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def _forward(
+    choice: Choice, activation: Any, keeps: bool, gpu: Gpu | None, arrays: Arrays, ids: jax.Array
+) -> tuple[jax.Array, Route, jax.Array | None]:
+    x, weights, first, bias, second = arrays
+    axes = varying.axes_of(ids)
+    # By the choice, and not by this platform, since each platform must keep the same shapes.
+    height = _tile_height(choice.gpu, x.dtype, ids.size, len(first))
+    lay_out = Route.unsorted if len(ids) == 1 and not keeps else Route.sorted
+    route = varying.along(axes, lay_out(ids, len(first), height))
+    products, before = _products(gpu, route), None
+    if activation is None:
+        results = products.by_expert(x, first, gathers=True)
+    else:
+        scales = rows.take(weights.ravel(), route.choices)
+        after, before = products.up(activation, x, first, bias, scales, keeps=keeps)
+        results = products.by_expert(after, second, gathers=False)
+    return varying.along(axes, (rows.add_up(results, route.slots), route, before))
+
+
+def _backward(
+    activation: Any,
+    wanted: Any,
+    gpu: Gpu | None,
+    arrays: Arrays,
+    route: Route,
+    before: jax.Array | None,
+    cotangent: jax.Array,
+) -> Arrays:
+    x, weights, first, bias, second = arrays
+    products = _products(gpu, route)
+    found: dict[str, Any] = dict.fromkeys(Arrays._fields)
+    if activation is None:
+        d_before = rows.take(cotangent, route.tokens)
+    else:
+        scales = rows.take(weights.ravel(), route.choices)
+        d_before, d_scales, after = products.through_gate(
+            activation, cotangent, second, before, scales, remakes=wanted.second
+        )
+        found["weights"] = rows.take(d_scales, route.slots)
+        if wanted.second:
+            found["second"] = products.outer(after, cotangent, gathers_left=False)
+    if wanted.first:
+        found["first"] = products.outer(x, d_before, gathers_left=True)
+    if bias is not None and wanted.bias:
+        found["bias"] = _sum_by_expert(route, d_before)
+    if wanted.x:
+        d_rows = products.by_expert(d_before, first, gathers=False, is_transposed=True)
+        found["x"] = rows.add_up(d_rows, route.slots)
+    return varying.along(varying.axes_of(cotangent), Arrays(**found))
+
+
+def _sum_by_expert(route: Route, array: jax.Array) -> jax.Array:
+    tiles = jnp.where(route.choices[:, None] < 0, 0, array).reshape(
+        -1, route.height, array.shape[1]
+    )
+    sums = tiles.sum(1, dtype=wide_dtype(array.dtype))
+    # A matmul, since `segment_sum` would add with atomics.
+    owners = jax.nn.one_hot(route.experts, len(route.bounds), dtype=sums.dtype, axis=0)
+    return jnp.matmul(owners, sums, precision="highest")
+
+
+def _products(gpu: Gpu | None, route: Route) -> Any:
+    if gpu is None:
+        return xla.Products(route)
+    from fusedjax.ops.moe import kernel_launches
+
+    return kernel_launches.Products(gpu, route)
+
+
+def _tile_height(gpu: Gpu | None, dtype: Any, choices: int, experts: int) -> int:
+    if gpu is None:
+        return xla.tile_height(choices, experts)
+    from fusedjax.ops.moe import kernel_launches
+
+    return kernel_launches.tile_height(gpu, dtype, choices, experts)
