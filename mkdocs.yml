@@ -26,6 +26,7 @@ nav:
       - attention.md
       - packing.md
       - delta_rule.md
+      - experts.md
       - flax.md
       - models.md
       - sampling.md

@@ -120,6 +120,14 @@ def _measure_iteration(machine: Results) -> Results:
     return {"iteration": _with_versions(machine, "transformers") | runs.iteration()}
 
 
+def _measure_experts(machine: Results) -> Results:
+    from benchmarks.ops import experts
+
+    print("Measuring experts", flush=True)
+    step = {"step": runs.experts_step()}
+    return {"experts": _with_versions(machine, "transformers") | step | experts.measure()}
+
+
 def _measure_scaling(machine: Results) -> Results:
     print("Measuring Llama's step against its tokens and vocabulary", flush=True)
     return {"scaling": _with_versions(machine, "transformers") | runs.scaling()}
@@ -146,11 +154,12 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
-# The first four need the whole card, of which the others leave much in JAX's pool.
+# The first five need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
     "steps": _measure_steps,
     "scaling": _measure_scaling,
     "iteration": _measure_iteration,
+    "experts": _measure_experts,
     "prefixes": _measure_prefixes,
     "head": _measure_head,
     "small": _measure_small,

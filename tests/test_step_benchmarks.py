@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.jobs import iteration, problems, runs, with_flax
 from benchmarks.jobs.problems import Outcome, Problem
-from benchmarks.results import iteration_report
+from benchmarks.results import experts_report, iteration_report
 from benchmarks.results import step_report as report
 from tests.models.qwen3_5 import helpers as qwen3_5
 
@@ -112,3 +112,28 @@ def test_the_iteration_runs_in_both_libraries_and_is_reported(monkeypatch):
         f"\n| {x} | " in iteration_report.tables(results) for x in ("LoRA", "Queue", "fusedjax")
     )
     assert "times as fast as transformers" in iteration_report.headline(results)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+def test_experts_agree_with_pytorchs_and_are_reported(monkeypatch, tmp_path):
+    monkeypatch.setattr(problems, "_LEAST_SECONDS", 0)
+    experts, with_torch = (
+        importlib.import_module(f"benchmarks.{name}") for name in ("ops.experts", "jobs.with_torch")
+    )
+    sizes = {"num_hidden_layers": 1, "num_experts": 8, "moe_intermediate_size": 16, "head_dim": 8}
+    problem = Problem(problems.QWEN3_MOE | SMALL | sizes, "SFT", (2, 16))
+    outcomes = with_flax.measure(problem, tmp_path)
+    outcomes["transformers"] = with_torch.measure(problem, tmp_path, "cpu")
+
+    def timed(found):
+        return {each.name: each.figures | {"ms": ms} for ms, each in enumerate(found, 1)}
+
+    small = experts.Sizes(8, 16, 32, 4, 20)
+    text = experts_report.tables(MACHINE | {
+        "timed": {"small": timed(experts.contenders(small))},
+        "few": timed(experts.few_tokens(small, (1,), copied=4 * 6 * 16 * 32 // 8)),
+        "step": runs.compared(problem, outcomes),
+    })  # fmt: skip
+    assert "| fusedjax | 2.00 ms; 2.00x;" in text
+    assert "| 1 | 2000 µs | 50% |" in text

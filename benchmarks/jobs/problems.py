@@ -13,7 +13,8 @@ LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
 DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
-# The sizes of Llama 3.2 1B, of Llama 3.1 8B, of Qwen3-1.7B, and of the text model of Qwen3.5-0.8B
+# The sizes of Llama 3.2 1B, of Llama 3.1 8B, of Qwen3-1.7B, of 8 layers of Qwen3-30B-A3B, and of
+# the text model of Qwen3.5-0.8B
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -41,6 +42,17 @@ QWEN3: dict[str, Any] = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+QWEN3_MOE = QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
 QWEN3_5 = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248_320,
@@ -65,6 +77,10 @@ class Problem(NamedTuple):
     shape: tuple[int, int]
     remat: bool = False
     is_tuned: bool = True  # Whether XLA times each matmul's kernels as it compiles
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.settings
 
     def checkpoint(self, folder: str, seed: int = 0) -> pathlib.Path:
         """Returns where its random weights lie. The teacher's have seed 1."""
@@ -115,7 +131,8 @@ class Outcome(NamedTuple):
     Attributes:
         figures: `ms`, and `gib`, the memory beyond the weights and AdamW's state.
         loss: The first loss.
-        gradient: AdamW's first mean for the first layer's last projection, as `[in, out]`.
+        gradient: AdamW's first mean for the first layer's last projection, as `[in, out]`. With
+            experts, it is that of the layer's attention.
     """
 
     figures: dict[str, float]

@@ -14,7 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.jobs.problems import LLAMA, LLAMA_8B, QWEN3_5, Iteration, Outcome, Problem
+from benchmarks.jobs.problems import (
+    LLAMA,
+    LLAMA_8B,
+    QWEN3_5,
+    QWEN3_MOE,
+    Iteration,
+    Outcome,
+    Problem,
+)
 from benchmarks.results.markdown import Results
 
 _TASKS = ("SFT", "GRPO", "distillation")
@@ -52,6 +60,12 @@ def steps() -> Results:
     }
     with tempfile.TemporaryDirectory() as folder:
         return {"timed": dict(zip(problems, _measure([*problems.values()], folder), strict=True))}
+
+
+def experts_step() -> Results:
+    """Returns each library's figures for fine-tuning a mixture of experts."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _measure([Problem(QWEN3_MOE, "SFT", (4, _LENGTH))], folder)[0]
 
 
 def scaling() -> Results:

@@ -65,7 +65,9 @@ def measure(problem: Problem, folder: str) -> dict[str, Outcome | None]:
     for seed in range(1 + (problem.task == "distillation")):
         if not problem.checkpoint(folder, seed).exists():
             models.save_pretrained(_random_model(problem, seed), problem.checkpoint(folder, seed))
-    return {name: _try(name, problem, folder) for name in LIBRARIES}
+    # Stock JAX has no grouped matmul that fits on a card.
+    libraries = ["fusedjax"] if problem.has_experts else LIBRARIES
+    return {name: _try(name, problem, folder) for name in libraries}
 
 
 def most_tokens(problem: Problem, folder: str, limit: int | None = None) -> dict[str, int]:
@@ -162,5 +164,8 @@ class _Step:
 
     def mean_gradient(self) -> np.ndarray:
         _, optimizer = jax.tree.unflatten(self.structure, self.state)
-        mean = optimizer.opt_state[0].mu["layers"][0]["mlp"]["down_proj"]["kernel"]
-        return np.asarray(mean[...], np.float32)
+        layer = optimizer.opt_state[0].mu["layers"][0]
+        last = (
+            layer["self_attn"]["o_proj"] if "experts" in layer["mlp"] else layer["mlp"]["down_proj"]
+        )
+        return np.asarray(last["kernel"][...], np.float32)

@@ -74,6 +74,8 @@ def measure(problem: Problem, folder: str, device: str = "cuda") -> Outcome | No
         patches = importlib.import_module("liger_kernel.transformers")
         patches.apply_liger_kernel_to_llama()
         patches.apply_liger_kernel_to_qwen3_5()
+        # Liger's own experts tune themselves for minutes, so transformers keeps its own.
+        patches.apply_liger_kernel_to_qwen3_moe(swiglu=False)
     try:
         return _measure(problem, folder, device)
     except torch.OutOfMemoryError:
@@ -138,7 +140,8 @@ def _measure(problem: Problem, folder: str, device: str) -> Outcome:
         return [loss.item()]
 
     (loss,) = step()
-    mean = optimizer.state[model.model.layers[0].mlp.down_proj.weight]["exp_avg"]
-    gradient = mean.T.float().numpy(force=True)
+    layer = model.model.layers[0]
+    last = layer.self_attn.o_proj if problem.has_experts else layer.mlp.down_proj
+    gradient = optimizer.state[last.weight]["exp_avg"].T.float().numpy(force=True)
     gib = scratch_bytes(step) / GIB if device == "cuda" else math.nan
     return Outcome({"gib": gib, "ms": milliseconds(step)}, loss, gradient)

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from benchmarks.results import (
     attention_report,
     delta_report,
+    experts_report,
     iteration_report,
     layer_report,
     readme,
@@ -102,6 +103,8 @@ def tables(results: Results) -> str:
         _if_measured(attention_report.attention_tables, results.get("attention")),
         "## Shared prefixes",
         _if_measured(attention_report.prefix_table, results.get("prefixes")),
+        "## Experts",
+        _if_measured(experts_report.tables, results.get("experts")),
         "## Sampling",
         _if_measured(iteration_report.tables, results.get("iteration")),
         "## Whole training steps",

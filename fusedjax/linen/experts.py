@@ -66,7 +66,7 @@ class MixtureOfExperts(nn.Module):
     def setup(self) -> None:
         matrix, stack = experts.initializers(self.kernel_init)
         shared: dict[str, Any] = {"dtype": self.dtype, "param_dtype": self.param_dtype}
-        dense = functools.partial(nn.Dense, use_bias=False, kernel_init=matrix, **shared)
+        dense: Any = functools.partial(nn.Dense, use_bias=False, kernel_init=matrix, **shared)
         wide = wide_dtype(self.dtype or self.param_dtype)
         unrounded = functools.partial(jax.lax.dot_general, preferred_element_type=wide)
         self.gate = dense(self.num_experts, dot_general=unrounded)

@@ -77,7 +77,7 @@ class MixtureOfExperts(nnx.Module):
         experts.check_options(self)
         matrix, stack = experts.initializers(kernel_init)
         shared: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        linear = functools.partial(nnx.Linear, use_bias=False, kernel_init=matrix, **shared)
+        linear: Any = functools.partial(nnx.Linear, use_bias=False, kernel_init=matrix, **shared)
         wide = wide_dtype(dtype or param_dtype)
         self.gate = linear(features, num_experts, preferred_element_type=wide)
         shapes = (features, 2 * expert_features), (expert_features, features)
