@@ -51,7 +51,7 @@ class Placement:
                     f"Received {axes}. Call `jax.set_mesh(mesh)`, or pass `Axes(..., mesh=mesh)`."
                 )
             named.check_names(axes, mesh)
-            _check_types_are_tracked(among(names, mesh.manual_axes))
+            _check_types_are_tracked(among(mesh.manual_axes, names))
         return cls(mesh, axes, is_checked)
 
     @property

@@ -156,17 +156,19 @@ def test_mistakes_give_one_line(text, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("demo", ["cross-entropy", "grpo"])
-def test_a_small_qwen3_5_learns(demo):
+@pytest.mark.parametrize("architecture", ["qwen3.5", "mixtral"])
+def test_the_other_architectures_learn(architecture, demo):
     """Only fusedjax's half, since each takes seconds to compile."""
     if demo == "grpo":
-        experiment = experiments.sorting_with_grpo("qwen3.5", steps=30, rows=16)
+        experiment = experiments.sorting_with_grpo(architecture, steps=30, rows=16)
         steps = [*experiment.train(*experiment.start(), experiment.losses[0])]
         curve = [-metrics["reward"] for _, metrics in steps]
     else:
-        model = jax.jit(plan.from_scratch("qwen3.5").make_model)()
+        model = jax.jit(plan.from_scratch(architecture).make_model)()
         optimizer = training.make_optimizer(model, 1e-2, 10)
         batches = tokens.batches(np.arange(700) % 7, 10, 2, 16)
         steps = [*training.train(model, optimizer, batches, training.fused_loss)]
         curve = [loss for _, loss in steps]
-    assert hasattr(steps[-1][0].layers[0], "linear_attn")
+    layer = steps[-1][0].layers[0]
+    assert hasattr(layer, "linear_attn") or hasattr(layer.mlp, "experts")
     assert np.mean(curve[-3:]) < np.mean(curve[:3]) - (0.05 if demo == "grpo" else 1)

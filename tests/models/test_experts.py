@@ -136,6 +136,11 @@ def test_both_layouts_load_and_transformers_loads_a_save(family, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
+def test_two_counts_of_experts_must_agree():
+    with pytest.raises(ValueError, match=r"must agree\. Received 6 and 4"):
+        tiny_model(**FAMILIES["mixtral"], num_experts=6)
+
+
 def test_a_missing_expert_is_named(tmp_path):
     models.save_pretrained(tiny_model(**FAMILIES["mixtral"]), tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")

@@ -117,6 +117,11 @@ def read_experts(
     # transformers takes either name for the count.
     name = "num_experts" if settings.get("num_local_experts") is None else "num_local_experts"
     count = read.size(settings, name, count, most=read.MOST_LISTED)
+    if settings.get("num_experts") not in (None, count):
+        raise ValueError(
+            "The config's `num_experts` and `num_local_experts` must agree. Received "
+            f"{settings['num_experts']!r} and {count}. Remove the wrong one."
+        )
     return {
         "expert_layers": tuple(layers),
         "num_experts": count,

@@ -136,6 +136,7 @@ class Qwen35Config(DecoderConfig):
         read.check_supported(text, "hidden_act", "silu", "swish")
         shared, has_bias = super()._read_fields(text), read.flag(text, "attention_bias")
         if has_experts:
+            text.pop("num_local_experts", None)  # Not a setting of this family in transformers.
             shared |= read_experts(text, range(shared["num_hidden_layers"]), 256, 8)
             name = "shared_expert_intermediate_size"
             shared |= {"moe_intermediate_size": width, name: read.size(text, name, 512)}

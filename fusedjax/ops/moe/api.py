@@ -32,7 +32,8 @@ def grouped_matmul(
         x: `[rows, in_features]`, with each group's rows together and the groups in order.
         kernel: The weights, `[groups, in_features, out_features]`.
         group_sizes: How many rows each group has, `[groups]`. Rows past them give 0. Sizes that
-            are negative or add up to too many are an error or, under `jit`, give NaN.
+            are negative or add up to too many are an error or, under `jit`, give NaN. Inside
+            `shard_map` they count this device's rows, and list every device's groups.
         axes: How the rows and, with `experts`, the groups are split over a mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
@@ -58,6 +59,8 @@ def grouped_matmul(
             f"`group_sizes` must be [groups], which is {(call.experts,)} here. Received shape "
             f"{sizes.shape}. Give an empty group a size of 0."
         )
+    if any(typed_dims(sizes)):
+        (sizes,) = call.placement.reshard([sizes], [()])
     # No size is so large that the sum could wrap round before it has passed the rows.
     ends = jnp.cumsum(sizes.clip(0, len(x) + 1))
     is_wrong = ((sizes < 0) | (ends > len(x))).any()
@@ -164,7 +167,6 @@ class _Call:
         dims = tuple(() if size % placement.devices(names) else names for size, names in pairs)
         unknown = placement.guess("the experts' tokens are split along them all")
         self.dims = placement.spread(shape, dims, unknown)
-        placement.check_reach("a mixture of experts", self.dims, (self.names,))
 
     def run(self, activation: Any, ids: jax.Array, weights: jax.Array, arrays: Any) -> jax.Array:
         """`arrays` has the last fields of `passes.Arrays`, and then any bias to add to them."""
@@ -180,7 +182,9 @@ class _Call:
             return output.reshape(*x.shape[:-1], features)
 
         given: list[Any] = [x, ids, weights, arrays]
-        if not placement.opens(dims, (self.names,)):
+        typed = [typed_dims(each) for each in jax.tree.leaves(given)]
+        placement.check_reach("a mixture of experts", dims, (self.names,), *typed)
+        if not placement.opens(dims, (self.names,), *typed):
             return local(*given)
         # Along its other axes each device gathers the experts, as FSDP does any weights.
         splits = [dims, dims, dims, (self.names,)]

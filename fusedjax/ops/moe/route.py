@@ -51,11 +51,13 @@ class Route(NamedTuple):
     def unsorted(cls, ids: jax.Array, count: int, height: int) -> Self:
         """Gives each choice a tile. One token then needs no sort, but has no weights' gradient."""
         flat, index = ids.ravel(), jnp.arange(ids.size, dtype=jnp.int32)
-        choices = jnp.where((flat >= 0) & (flat < count), index, -1)
-        slots = jnp.where(choices < 0, -1, index * height).reshape(ids.shape)
+        has_expert = (flat >= 0) & (flat < count)
+        ends = jnp.cumsum(has_expert, dtype=jnp.int32)
+        slots = jnp.where(has_expert, (ends - 1) * height, -1).reshape(ids.shape)
+        choices = rows.take(index, (ends[None] <= index[:, None]).sum(1, jnp.int32), -1)
+        experts, bounds = flat[choices].clip(0, count - 1), jnp.zeros((count, 2), jnp.int32)
         choices = jnp.pad(choices[:, None], ((0, 0), (0, height - 1)), constant_values=-1)
-        used, bounds = jnp.full(1, ids.size, jnp.int32), jnp.zeros((count, 2), jnp.int32)
-        return cls(slots, choices.ravel(), flat.clip(0, count - 1), used, bounds)
+        return cls(slots, choices.ravel(), experts, ends[-1:], bounds)
 
     @property
     def height(self) -> int:

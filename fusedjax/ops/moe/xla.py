@@ -59,10 +59,11 @@ class Products:
             )
             total = jnp.where(route.bounds[expert, 0] == tile * route.height, 0, total)
             total += jnp.matmul(first.T, second, preferred_element_type=wide)
-            stack = jax.lax.dynamic_update_index_in_dim(stack, total.astype(left.dtype), expert, 0)
-            return total, stack
+            rounded = _as_bits(total.astype(left.dtype))
+            return total, jax.lax.dynamic_update_index_in_dim(stack, rounded, expert, 0)
 
-        return self._loop(add_tile, (jnp.zeros(shape[1:], wide), jnp.zeros(shape, left.dtype)))[1]
+        start = jnp.zeros(shape[1:], wide), _as_bits(jnp.zeros(shape, left.dtype))
+        return _from_bits(self._loop(add_tile, start)[1])
 
     def up(
         self,
@@ -110,10 +111,11 @@ class Products:
     ) -> Any:
         """Stores what `finish` makes of each wide tile. Its matrices are rounded."""
         route, axes = self.route, (((1,), (int(is_transposed),)), ((), ()))
+        weights = _as_bits(weights)
 
         def of_tile(tile: Any) -> Any:
             expert, wide = route.experts[tile], wide_dtype(left.dtype)
-            operands = self._tile(left, tile, gathers), weights[expert]
+            operands = self._tile(left, tile, gathers), _from_bits(weights[expert])
             results = finish(jax.lax.dot_general(*operands, axes, None, wide), tile, expert)
             return jax.tree.map(lambda x: x.astype(left.dtype) if x.ndim > 1 else x, results)
 
@@ -121,12 +123,13 @@ class Products:
             def put(whole: jax.Array, part: jax.Array) -> jax.Array:
                 return jax.lax.dynamic_update_slice_in_dim(whole, part, tile * route.height, 0)
 
-            return jax.tree.map(put, stored, of_tile(tile))
+            return jax.tree.map(put, stored, jax.tree.map(_as_bits, of_tile(tile)))
 
         def whole(part: Any) -> jax.Array:
-            return jnp.zeros((len(route.choices), *part.shape[1:]), part.dtype)
+            return _as_bits(jnp.zeros((len(route.choices), *part.shape[1:]), part.dtype))
 
-        return self._loop(store, jax.tree.map(whole, jax.eval_shape(lambda: of_tile(0))))
+        start = jax.tree.map(whole, jax.eval_shape(lambda: of_tile(0)))
+        return jax.tree.map(_from_bits, self._loop(store, start))
 
     def _tile(self, array: jax.Array, tile: jax.Array, gathers: bool = False) -> jax.Array:
         height = self.route.height
@@ -139,3 +142,12 @@ class Products:
     def _loop(self, step: Callable[[Any, Any], Any], start: Any) -> Any:
         start = varying.along(varying.axes_of(self.route), start)
         return jax.lax.fori_loop(jnp.int32(0), self.route.used[0], step, start)
+
+
+def _as_bits(array: jax.Array) -> jax.Array:
+    """On a CPU, XLA would widen a whole bfloat16 array at each step, to read or write one slice."""
+    return array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
+
+
+def _from_bits(array: jax.Array) -> jax.Array:
+    return array.view(jnp.bfloat16) if array.dtype == jnp.uint16 else array

@@ -1,6 +1,7 @@
 """`mixture_of_experts` and `grouped_matmul` against every expert run on every token."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.sharding import AxisType
 
 import fusedjax
 from fusedjax import Axes
+from fusedjax.ops.moe.route import Route
 from tests.models.helpers import shapes_in
 from tests.parity import assert_close, assert_parity, run_both
 
@@ -83,6 +85,19 @@ def test_one_token_needs_no_sort(api):
     call = functools.partial(mixture, api, ids=np.array([[2, -1, 2, 4]]))
     assert not [*shapes_in(jax.make_jaxpr(call)(**inputs).jaxpr, "sort")]
     assert_close(call(**inputs), jax.vjp(lambda each: call(**each), inputs)[0])
+
+
+def test_one_token_reads_only_the_experts_that_it_chose():
+    route = Route.unsorted(jnp.array([[-1, 2, 7, 4]]), 5, 8)
+    assert route.experts[: route.used[0]].tolist() == [2, 4]
+
+
+def test_a_cpu_does_not_widen_all_the_experts_or_all_the_rows_for_each_tile():
+    inputs, ids = problem((512,), experts=16, dtype=jnp.bfloat16, biased=False)
+    run = jax.grad(lambda each: mixture(fusedjax, **each, ids=ids, implementation="xla").sum())
+    program = jax.jit(run).lower(jax.device_put(inputs, jax.devices("cpu")[0])).compile().as_text()
+    updated = re.findall(r"= (\w+)\[\d+,[\d,]+\]\S* dynamic-update-slice", program)
+    assert set(updated) == {"u16"}
 
 
 def test_padding_may_hold_nan_and_so_may_its_gradient(api):
@@ -246,6 +261,25 @@ def test_a_mesh_gives_one_devices_gradients(name, way, is_skewed):
         got = jax.jit(functools.partial(both, split))(
             *jax.device_put((inputs, ids), (specs, tokens))
         )
+    assert_close(got, want)
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [{"x": jax.P(None, "a")}, {"kernel": jax.P(None, None, "a")}, {"group_sizes": jax.P("a")}],
+    ids=lambda specs: next(iter(specs)),
+)
+def test_any_one_array_may_be_split_on_an_explicit_mesh(specs):
+    rng = np.random.default_rng(0)
+    arrays = {"x": rng.standard_normal((8, 4)), "kernel": rng.standard_normal((2, 4, 6))}
+    arrays["group_sizes"] = np.array([3, 4])
+    call = jax.jit(functools.partial(fusedjax.grouped_matmul, implementation="xla"))
+    want = call(**arrays)
+    with jax.set_mesh(
+        jax.make_mesh((2,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    ):
+        split = {name: jax.device_put(arrays[name], spec) for name, spec in specs.items()}
+        got = call(**arrays | split)
     assert_close(got, want)
 
 
