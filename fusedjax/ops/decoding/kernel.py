@@ -68,7 +68,8 @@ def _attend(
     SIZES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Returns the outputs over a range of blocks, and their logsumexps."""
-    (keys_ptr, values_ptr, table_ptr, columns, key_head), (first, length) = stored, seen
+    keys_ptr, values_ptr, table_ptr, columns, key_head = stored
+    first, length = seen
     tokens, features = tl.arange(0, SIZES.block), tl.arange(0, SIZES.block_dim)[None, :]
     has_feature = (features < SIZES.head_dim) | (SIZES.head_dim == SIZES.block_dim)
     within = tokens[:, None] * (SIZES.key_heads * SIZES.head_dim) + features

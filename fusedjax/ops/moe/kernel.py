@@ -30,7 +30,8 @@ def _load_rows(
     first_inner: tl.tensor,
     TILING: tl.constexpr,
 ) -> tl.tuple:
-    (left, weights, tokens_ptr, _), (expert, rows) = source
+    left, weights, tokens_ptr, _ = source[0]
+    expert, rows = source[1]
     if tokens_ptr is None:
         block = tile.load(left, 0, rows, first_inner, TILING.left)
     else:
@@ -83,7 +84,8 @@ def _activate(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    (gate, up), (experts_ptr, bias_ptr, scales_ptr, before, output) = products, arguments
+    gate, up = products
+    experts_ptr, bias_ptr, scales_ptr, before, output = arguments
     first_column = column_tile * TILING.block_columns
     if bias_ptr is not None:
         columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
@@ -197,7 +199,8 @@ def _load_outer(
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's padding is 0 in the gathered operand, and finite in the other."""
-    (left, right, tokens_ptr, _), own_row = source
+    operands, own_row = source
+    left, right, tokens_ptr, _ = operands
     tokens = tl.load(tokens_ptr + first_inner + tl.arange(0, TILING.block_inner))
     if TILING.gathers_left:
         first = tile.gather(left, tokens, own_row, TILING.left)
