@@ -1,4 +1,4 @@
-"""Copies tokens into the rows of a buffer, and adds those rows up again, without a scatter."""
+"""Moves rows between buffers, where a negative place is none. No sum here uses atomics."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,11 @@ from fusedjax._base.dtypes import wide_dtype
 def take(array: jax.Array, rows: jax.Array, fill: int = 0) -> jax.Array:
     """Returns those rows, and `fill` for a negative one."""
     return array.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+def put(array: jax.Array, places: jax.Array, values: jax.typing.ArrayLike) -> jax.Array:
+    """Sets entries of the first axis, and skips the places that are negative."""
+    return array.at[places].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def add_up(array: jax.Array, slots: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from fusedjax._base import varying
 from fusedjax._base.axes import Axes, Names, among, flat, without
+from fusedjax._base.rows import take
 from fusedjax.models._common.sharding import ModelMesh
 
 
@@ -41,7 +42,7 @@ def _local_rows(
         ids -= jax.lax.axis_index(vocab) * len(table)
     # Widened first, so that the gradient is summed in `dtype`, over the devices too.
     table, ids = varying.alike((table.astype(dtype), ids))
-    rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    rows = take(table, ids)
     if vocab:
         rows = jax.lax.psum(rows, vocab)
     for name in reversed(features):

@@ -119,7 +119,9 @@ def generate(
     mesh = ModelMesh.for_call(model, checks.integer_array("tokens", tokens))
     end_ids = special_tokens.end_ids(eos_token_id, origin, config)
     pad_id = special_tokens.pad_id(pad_token_id, origin, config)
-    marker = None if segment_ids is not None else _padding_marker(model, pad_token_id, end_ids)
+    marker = None
+    if segment_ids is None:
+        marker = _padding_marker(model, pad_id, end_ids, is_given=pad_token_id is not None)
     prompts, shape = Prompts.checked(tokens, segment_ids, marker, config.vocab_size, mesh)
     vision = _checked_vision(model, prompts, shape, vision)
     settings = Settings.checked(
@@ -184,11 +186,12 @@ def _checked_vision(model: Decoder, prompts: Prompts, shape: tuple[int, ...], vi
     return jax.tree.map(lambda each: as_rows(each, len(shape) - 1), vision)
 
 
-def _padding_marker(model: Decoder, pad_token_id: Any, end_ids: jax.Array) -> jax.Array | None:
+def _padding_marker(
+    model: Decoder, pad_id: jax.Array, end_ids: jax.Array, *, is_given: bool
+) -> jax.Array | None:
     """Returns the id that is padding in a prompt with no mask, or -1 or `None` if none is."""
     origin, vocab_size = model.origin, model.config.vocab_size
-    pad_id = special_tokens.pad_id(pad_token_id, origin, model.config)
-    if pad_token_id is None:
+    if not is_given:
         # A tokenizer's own pad token may be its start token, which every prompt holds as text.
         configured = special_tokens.configured_ids(origin, "pad_token_id")
         if not any(type(each) is int and 0 <= each < vocab_size for each in configured):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from fusedjax._base.rows import put
 from fusedjax.losses._sharding import HeadCall
 from fusedjax.losses.head import Head
 from fusedjax.losses.linear_sample import sample, seeds_of
@@ -13,7 +14,7 @@ from fusedjax.models._common.inputs import Inputs, SequenceLayout
 from fusedjax.models._common.paged import Paged
 from fusedjax.models._generation import storage as stored
 from fusedjax.models._generation.prefill import Texts
-from fusedjax.models._generation.schedule import Schedule, put
+from fusedjax.models._generation.schedule import Schedule
 from fusedjax.ops.decoding.pages import Tables
 from fusedjax.ops.sampling.settings import Settings
 

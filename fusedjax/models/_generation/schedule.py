@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from fusedjax._base.rows import put
 from fusedjax.models._generation.capacity import Capacity
 
 
@@ -178,11 +179,6 @@ class Schedule:
         wanted = (table < 0) & (_indices(columns)[None] < self._pages(tokens, columns)[:, None])
         ranks = _sums(wanted.ravel()).reshape(table.shape) - 1
         return jnp.where(wanted, _first(is_free, len(is_free))[ranks], table)
-
-
-def put(array: jax.Array, places: jax.Array, values: jax.typing.ArrayLike) -> jax.Array:
-    """Sets entries of the first axis, and skips the places that are negative."""
-    return array.at[places].set(values, mode="drop", wrap_negative_indices=False)
 
 
 def _first(mask: jax.Array, count: int) -> jax.Array:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from fusedjax._base.rows import put
 from fusedjax.models._common.cache import AttentionState, is_attention
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.paged import Paged
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models._generation.capacity import Capacity
-from fusedjax.models._generation.schedule import put
 from fusedjax.ops.decoding.pages import Pool
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from fusedjax._base import varying
 from fusedjax._base.dtypes import wide_dtype
+from fusedjax._base.rows import put
 from fusedjax.ops.decoding.pages import Extras, Options, Pool, Tables
 
 _TOKENS_A_STEP = 128
@@ -57,8 +58,7 @@ def step(
 def store(pool: Pool, places: jax.Array, key: jax.Array, value: jax.Array) -> Pool:
     """Writes each token, `[tokens, key_heads, head_dim]`, unless its place is negative."""
     return Pool._make(
-        stored.at[places].set(new, mode="drop", wrap_negative_indices=False)
-        for stored, new in zip(pool, (key, value), strict=True)
+        put(stored, places, new) for stored, new in zip(pool, (key, value), strict=True)
     )
 
 
@@ -88,7 +88,7 @@ def _attend_to_prompts(
     """Returns each slot's output and logsumexp."""
     pages, lengths, members, _, ages = tables
     places = jnp.arange(members.size, dtype=jnp.int32).reshape(members.shape)
-    place = jnp.zeros_like(ages).at[members].set(places, mode="drop", wrap_negative_indices=False)
+    place = put(jnp.zeros_like(ages), members, places)
     if members.size > 2 * len(ages):
         # While rows wait, most members hold no slot. Each slot then reads its prompt by itself.
         entry = place // members.shape[1]

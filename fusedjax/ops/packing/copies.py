@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusedjax._base import varying
+from fusedjax._base import rows, varying
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.sequences import sequence_ends
 from fusedjax._runtime.hardware import Gpu
@@ -23,17 +23,13 @@ def take(choice: Choice | None, x: jax.Array, places: jax.Array) -> tuple[jax.Ar
     if x.size == 0:
         return x, jnp.zeros((len(places), x.shape[1]), x.dtype)
     return (
-        (x, _gather(x, places)) if choice is None or not len(places) else _take(choice, x, places)
+        (x, rows.take(x, places)) if choice is None or not len(places) else _take(choice, x, places)
     )
-
-
-def _gather(x: jax.Array, places: jax.Array) -> jax.Array:
-    return x.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _take(choice: Choice, x: jax.Array, places: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return x, _gather(x, places)
+    return x, rows.take(x, places)
 
 
 def _backward(choice: Choice, places: jax.Array, cotangents: Any) -> tuple[jax.Array, None]:
@@ -45,7 +41,7 @@ def _backward(choice: Choice, places: jax.Array, cotangents: Any) -> tuple[jax.A
     return choice.run(_add_copies, *cotangents, jnp.where(is_first, targets, -1), order, left), None
 
 
-_take.defvjp(lambda choice, x, places: ((x, _gather(x, places)), places), _backward)
+_take.defvjp(lambda choice, x, places: ((x, rows.take(x, places)), places), _backward)
 
 
 def _add_copies(gpu: Gpu | None, *arrays: jax.Array) -> jax.Array:

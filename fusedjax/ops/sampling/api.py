@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base import varying
+from fusedjax._base.rows import put
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.lm_head.projection import Projection
@@ -116,6 +117,6 @@ def _penalized(logits: jax.Array, history: jax.Array, penalty: Any) -> jax.Array
     def of_row(logits: jax.Array, ids: jax.Array) -> jax.Array:
         seen = logits.at[ids].get(mode="clip")
         changed = jnp.where(seen < 0, seen * penalty, seen / penalty)
-        return logits.at[ids].set(changed, mode="drop", wrap_negative_indices=False)
+        return put(logits, ids, changed)
 
     return jax.vmap(of_row)(logits, history)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fusedjax._base import checks
+from fusedjax._base.rows import put
 
 
 class Numbers(NamedTuple):
@@ -145,7 +146,7 @@ def _allowed(suppressed: Any, is_allowed: np.ndarray | None, vocab_size: int) ->
             "the same."
         )
     if isinstance(ids, jax.core.Tracer):
-        return jnp.asarray(mask).at[ids].set(0, mode="drop", wrap_negative_indices=False)
+        return put(jnp.asarray(mask), ids, 0)
     known = np.asarray(ids, np.int64).ravel()
     if (strays := known[(known < 0) | (known >= vocab_size)]).size:
         raise ValueError(
