@@ -21,6 +21,8 @@ from fusedjax.ops.causal_conv.api import causal_conv1d
 from fusedjax.ops.delta_rule.api import gated_delta_rule
 from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.ops.group_norm.api import group_norm
+from fusedjax.ops.linear.api import lora_matmul, nf4_matmul
+from fusedjax.ops.linear.nf4 import NF4, quantize_nf4
 from fusedjax.ops.log_probs.api import log_probs
 from fusedjax.ops.moe.api import grouped_matmul, mixture_of_experts
 from fusedjax.ops.moe.balance import expert_load, load_balancing_loss
@@ -29,6 +31,7 @@ from fusedjax.ops.rope.api import rope
 from fusedjax.ops.row_norm.api import add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 
 __all__ = [
+    "NF4",
     "Axes",
     "Head",
     "Packing",
@@ -60,12 +63,15 @@ __all__ = [
     "linear_top_k",
     "load_balancing_loss",
     "log_probs",
+    "lora_matmul",
     "mixture_of_experts",
+    "nf4_matmul",
     "objectives",
     "pack",
     "parallel",
     "policy_loss",
     "preference_loss",
+    "quantize_nf4",
     "rms_norm",
     "rope",
     "sampler_ratio",

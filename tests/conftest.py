@@ -12,6 +12,9 @@ from fusedjax.ops.attention import api as attention
 from fusedjax.ops.decoding import xla as decoding_xla
 from fusedjax.ops.decoding.api import decoding_attention
 from fusedjax.ops.divergence.xla import Divergence
+from fusedjax.ops.linear import few_rows
+from fusedjax.ops.linear import passes as linear_passes
+from fusedjax.ops.linear import xla as linear_xla
 from fusedjax.ops.lm_head import backends
 from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
 from fusedjax.ops.moe import passes
@@ -91,6 +94,7 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(decoding_xla, "step", fail)
             monkeypatch.setattr(sampling_xla, "_noisy", fail)
             monkeypatch.setattr(moe_xla, "Products", fail)
+            monkeypatch.setattr(linear_xla.Products, "sum", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
@@ -99,6 +103,8 @@ def name_implementation(monkeypatch):
             decoding_attention.clear_cache()
             draw.clear_cache()
             passes.apply.clear_cache()
+            linear_passes.apply.clear_cache()
+            few_rows.project.clear_cache()
         return Api(implementation)
 
     return name

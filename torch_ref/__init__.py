@@ -8,6 +8,7 @@ from torch_ref import objectives
 from torch_ref.attention import attention
 from torch_ref.experts import expert_load, grouped_matmul, load_balancing_loss, mixture_of_experts
 from torch_ref.gated import geglu, swiglu
+from torch_ref.linear import lora_matmul, nf4_matmul, quantize_nf4
 from torch_ref.losses.cross_entropy import cross_entropy, linear_cross_entropy
 from torch_ref.losses.distillation import (
     Teacher,
@@ -60,10 +61,13 @@ __all__ = [
     "linear_top_k",
     "load_balancing_loss",
     "log_probs",
+    "lora_matmul",
     "mixture_of_experts",
+    "nf4_matmul",
     "objectives",
     "policy_loss",
     "preference_loss",
+    "quantize_nf4",
     "rms_norm",
     "rope",
     "sampler_ratio",

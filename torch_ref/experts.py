@@ -22,9 +22,13 @@ def mixture_of_experts(
     activation: str = "silu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate_up_lora: tuple[Tensor, Tensor] | None = None,
+    down_lora: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Returns the weighted sum of each token's experts."""
     x = torch.where((expert_ids >= 0).any(-1, keepdim=True), x, 0)
+    gate_up = gate_up if gate_up_lora is None else gate_up + torch.matmul(*gate_up_lora)
+    down = down if down_lora is None else down + torch.matmul(*down_lora)
     total = 0 * x
     for expert in range(len(gate_up)):
         before = x @ gate_up[expert] + (0 if gate_up_bias is None else gate_up_bias[expert])

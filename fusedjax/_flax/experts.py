@@ -12,6 +12,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import mlp
 from fusedjax._flax.activations import check_input
 from fusedjax._runtime.implementation import check_name
+from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.ops.moe.api import checked_ids, mixture_of_experts
 
 
@@ -50,13 +51,16 @@ def initializers(given: Initializer | None) -> tuple[Initializer, Initializer]:
     return (lecun_normal(), lecun_normal(batch_axis=0)) if given is None else (given, given)
 
 
-def call(layer: Any, x: Any, where: Any, expert_ids: Any, return_routing: bool) -> Any:
+def call(
+    layer: Any, x: Any, where: Any, expert_ids: Any, return_routing: bool, **adapters: Any
+) -> Any:
     """`layer.experts()` gives the two stacks. The shared expert, and its gate, may be `None`."""
     check_options(layer)
     checks.flag("return_routing", return_routing)
     x = mlp.keep_tokens_split(layer, check_input(x, layer.features))
     gate_up, down = layer.experts()
-    x = x.astype(layer.dtype or jnp.result_type(x, gate_up, down))
+    floats = [each for each in (gate_up, down) if not isinstance(each, NF4)]
+    x = x.astype(layer.dtype or jnp.result_type(x, *floats))
     is_real = tokens.mask(where, x.shape[:-1])
     # The experts never read padding, but the other weights' gradients would.
     x = x if where is None else tokens.keep(is_real, x)
@@ -64,7 +68,7 @@ def call(layer: Any, x: Any, where: Any, expert_ids: Any, return_routing: bool) 
     ids = jnp.where(is_real[..., None], _choose(layer, logits, expert_ids), -1)
     options = {name: getattr(layer, name) for name in ("activation", "axes", "implementation")}
     weights = _weights(logits, ids, layer.normalize)
-    output = mixture_of_experts(x, gate_up, down, ids, weights, **options)
+    output = mixture_of_experts(x, gate_up, down, ids, weights, **options, **adapters)
     if layer.shared_features is not None:
         share = jax.nn.sigmoid(layer.shared_expert_gate(x).astype(logits.dtype))
         output = (output + share * layer.shared_expert(x)).astype(x.dtype)

@@ -38,10 +38,16 @@ def keep_tokens_split(layer: Any, x: jax.Array) -> jax.Array:
     return constrain(split.placement, x, split.dims)
 
 
-def feed_forward(mlp: Any, x: jax.Array, **down_options: Any) -> jax.Array:
-    """Returns the MLP of all of `x` at once."""
+def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
+    return [each(x) for each in layers]
+
+
+def feed_forward(
+    mlp: Any, x: jax.Array, project: Callable[..., Any] = _one_by_one, **down_options: Any
+) -> jax.Array:
+    """Returns the MLP of all of `x` at once. `project(x, *layers)` calls layers of one input."""
     x, gate = keep_tokens_split(mlp, x), _GATES[mlp.activation]
-    halves = _typed_by_heads(mlp, [mlp.gate_proj(x), mlp.up_proj(x)])
+    halves = _typed_by_heads(mlp, project(x, mlp.gate_proj, mlp.up_proj))
     wide = gate(*halves, axes=mlp.axes, implementation=mlp.implementation)
     if mlp.axes is not None and (names := named.among(mlp.axes.heads, varying.axes_of(wide))):
         raise ValueError(

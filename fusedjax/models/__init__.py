@@ -4,7 +4,16 @@ A model returns hidden states and never logits. Pass them to a loss, with `model
 """
 
 from fusedjax.models._generation.api import generate
+from fusedjax.models.lora import add_lora, without_adapters
 from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
 from fusedjax.models.qwen3_5.vision_preparation import prepare_vision
 
-__all__ = ["from_config", "from_pretrained", "generate", "prepare_vision", "save_pretrained"]
+__all__ = [
+    "add_lora",
+    "from_config",
+    "from_pretrained",
+    "generate",
+    "prepare_vision",
+    "save_pretrained",
+    "without_adapters",
+]

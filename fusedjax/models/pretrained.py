@@ -21,6 +21,8 @@ from fusedjax.models import families
 from fusedjax.models._checkpoint import hub, matching, reading, weights, writing
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.layers import remat as recomputing
+from fusedjax.models._common.layers.remat import Remat
 from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharding import ModelMesh
 
@@ -31,7 +33,7 @@ def from_config(
     rngs: nnx.Rngs,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike = jnp.float32,
-    remat: bool = False,
+    remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
     """Returns a model with random weights.
@@ -83,7 +85,7 @@ def from_pretrained(
     revision: str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike = jnp.float32,
-    remat: bool = False,
+    remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
     """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3.5 checkpoint. Needs `[models]`.
@@ -95,7 +97,8 @@ def from_pretrained(
         dtype: What the model computes in. By default bfloat16 on accelerators that have it,
             and float32 on older GPUs and on a CPU.
         param_dtype: What the parameters are held in. Most small Adam steps vanish in bfloat16.
-        remat: Whether to recompute each layer in the backward pass, to save memory.
+        remat: Whether to recompute each layer in the backward pass, to save memory. `True` and
+            `"layers"` keep the layers' inputs on the device, and `"offload"` in host memory.
         axes: Which axes of a mesh split the tokens and the parameters. Each device reads only its
             own part of the checkpoint. The model and its `head` remember this.
 
@@ -170,9 +173,8 @@ def _check_config(folder: Path) -> OriginalFiles:
     return origin
 
 
-def _options(dtype: DTypeLike | None, param_dtype: DTypeLike, remat: bool) -> dict[str, Any]:
-    if not isinstance(remat, bool):
-        raise TypeError(f"`remat` must be True or False. Received {checks.describe(remat)}.")
+def _options(dtype: DTypeLike | None, param_dtype: DTypeLike, remat: Remat) -> dict[str, Any]:
+    recomputing.check(remat)
     return {
         "dtype": hardware.default_dtype() if dtype is None else _float_dtype("dtype", dtype),
         "param_dtype": _float_dtype("param_dtype", param_dtype),

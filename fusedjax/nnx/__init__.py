@@ -4,10 +4,13 @@ from fusedjax._flax.attention import attention_fn
 from fusedjax.nnx.delta_net import GatedDeltaNet
 from fusedjax.nnx.experts import MixtureOfExperts
 from fusedjax.nnx.head import LMHead
+from fusedjax.nnx.linear import AdaptedLinear, Adapter
 from fusedjax.nnx.mlp import GatedMLP
 from fusedjax.nnx.norms import GroupNorm, LayerNorm, RMSNorm, swap_layers
 
 __all__ = [
+    "AdaptedLinear",
+    "Adapter",
     "GatedDeltaNet",
     "GatedMLP",
     "GroupNorm",

@@ -18,6 +18,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import mlp
 from fusedjax._flax.activations import check_input
 from fusedjax._runtime.implementation import Implementation, check_name
+from fusedjax.nnx.linear import project
 from fusedjax.ops.causal_conv.api import causal_conv1d
 from fusedjax.ops.delta_rule.api import gated_delta_rule
 from fusedjax.ops.packing.api import Packing, checked_trees
@@ -168,12 +169,11 @@ class GatedDeltaNet(nnx.Module):
         conv, recurrent = state or (None, None)
         options: dict[str, Any] = {"axes": self.axes, "implementation": self.implementation}
 
-        def projected(layer: Any) -> jax.Array:
-            output = layer(x)
-            return output.astype(self.dtype or output.dtype)  # A float32 adapter widens it.
-
+        *wide, a, b = project(x, self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
+        # A float32 adapter widens its projection's output.
+        mixed, gate = (each.astype(self.dtype or each.dtype) for each in wide)
         mixed, conv = causal_conv1d(
-            projected(self.in_proj_qkv),
+            mixed,
             self.conv1d.kernel[...],
             activation="silu",
             segment_ids=segment_ids,
@@ -187,13 +187,13 @@ class GatedDeltaNet(nnx.Module):
             _heads(query, self.key_dim),
             _heads(key, self.key_dim),
             _heads(value, self.value_dim),
-            *self._gates(self.in_proj_a(x), self.in_proj_b(x)),
+            *self._gates(a, b),
             segment_ids=segment_ids,
             state=recurrent,
             packing=packing,
             **options,
         )
-        gate = _heads(projected(self.in_proj_z), self.value_dim)
+        gate = _heads(gate, self.value_dim)
         assert self.norm.scale is not None
         scale, epsilon = self.norm.scale[...], self.norm.epsilon
         output = gated_rms_norm(output, gate, scale, epsilon=epsilon, dtype=gate.dtype, **options)

@@ -18,13 +18,20 @@ from fusedjax.nnx.mlp import GatedMLP
 
 
 class Experts(nnx.Module):
-    """Holds `mixture_of_experts`'s two stacks of weights."""
+    """Holds `mixture_of_experts`'s two stacks of weights, and any `Adapter` of each."""
 
     def __init__(self, gate_up: jax.Array, down: jax.Array) -> None:
         self.gate_up_proj, self.down_proj = nnx.Param(gate_up), nnx.Param(down)
+        self.gate_up_lora: Any = nnx.data(None)
+        self.down_lora: Any = nnx.data(None)
 
-    def __call__(self) -> tuple[jax.Array, jax.Array]:
+    def __call__(self) -> tuple[Any, Any]:
         return self.gate_up_proj[...], self.down_proj[...]
+
+    def adapters(self) -> dict[str, Any]:
+        """Returns the op's options for them."""
+        held = {"gate_up_lora": self.gate_up_lora, "down_lora": self.down_lora}
+        return {name: each.factors() for name, each in held.items() if each is not None}
 
 
 class MixtureOfExperts(nnx.Module):
@@ -108,4 +115,4 @@ class MixtureOfExperts(nnx.Module):
                 token whose ids are all negative chooses for itself.
             return_routing: Whether to also return the router's `logits` and `expert_ids`.
         """
-        return experts.call(self, x, where, expert_ids, return_routing)
+        return experts.call(self, x, where, expert_ids, return_routing, **self.experts.adapters())

@@ -14,6 +14,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
 from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
+from fusedjax.nnx.linear import project
 
 _LECUN_NORMAL = lecun_normal()
 
@@ -105,7 +106,8 @@ def _feed_forward(layer: GatedMLP, x: jax.Array) -> jax.Array:
     is_module = isinstance(layer.down_proj, nnx.Module)
     sharding = mlp.down_sharding(x, nnx.state(layer.down_proj, nnx.Param) if is_module else None)
     # Passed only if need be, since a projection of the user's own may not take it.
-    return mlp.feed_forward(layer, x, **({} if sharding is None else {"out_sharding": sharding}))
+    options = {} if sharding is None else {"out_sharding": sharding}
+    return mlp.feed_forward(layer, x, project, **options)
 
 
 def _refuse_updates(before: list[jax.Array], after: list[jax.Array]) -> None:

@@ -1,11 +1,13 @@
-"""Folds Flax's LoRA adapters into the projections that they wrap."""
+"""Reads a projection's weights and adapters, whichever layer holds them, and merges the two."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+
+from fusedjax.nnx.linear import AdaptedLinear, Adapter, FourBit
+from fusedjax.ops.linear.nf4 import NF4
 
 
 class Projection(NamedTuple):
@@ -13,23 +15,31 @@ class Projection(NamedTuple):
 
     kernel: jax.Array
     bias: nnx.Param | None
-    kernel_variables: list[nnx.Variable]
+    kernel_variables: list[Any]
 
 
-def base_and_adapters(layer: Any) -> tuple[Any, list[nnx.LoRA]]:
+def base_and_adapters(layer: Any) -> tuple[Any, list[nnx.LoRA | Adapter]]:
     """Returns the module inside any plain adapters, and those, the innermost first."""
     # Exact types, because a subclass may scale its adapter or do anything else.
     if type(layer) is nnx.LoRA and layer.base_module is not None:
         base, adapters = base_and_adapters(layer.base_module)
         return base, [*adapters, layer]
-    return layer, [layer.lora] if type(layer) is nnx.LoRALinear else []
+    has_adapter = type(layer) in (nnx.LoRALinear, AdaptedLinear) and layer.lora is not None
+    return layer, [layer.lora] if has_adapter else []
 
 
 def is_linear(base: Any) -> bool:
     """Returns whether the weights of `base`, and its adapter's, say all that it computes."""
-    return type(base) is nnx.Linear or (
+    return type(base) in (nnx.Linear, AdaptedLinear) or (
         type(base) is nnx.LoRALinear and type(base.lora) is nnx.LoRA
     )
+
+
+def factors(adapter: nnx.LoRA | Adapter) -> tuple[jax.Array, jax.Array]:
+    """Returns the two matrices whose product an adapter adds."""
+    if isinstance(adapter, Adapter):
+        return adapter.factors()
+    return adapter.lora_a[...], adapter.lora_b[...]
 
 
 def merged_projection(layer: nnx.Module, name: str) -> Projection:
@@ -41,14 +51,18 @@ def merged_projection(layer: nnx.Module, name: str) -> Projection:
             f"`base_module`. Received {type(base).__name__}, whose weights fusedjax cannot merge. "
             "Fold them into an `nnx.Linear` first."
         )
-    plain = Projection(base.kernel[...], base.bias, [base.kernel])
-    return functools.reduce(_with_adapter, adapters, plain)
+    variables = [base.kernel, *(x for each in adapters for x in (each.lora_a, each.lora_b))]
+    return Projection(merged(base.kernel[...], adapters), base.bias, variables)
 
 
-def _with_adapter(base: Projection, lora: nnx.LoRA) -> Projection:
-    wide = jnp.promote_types(base.kernel.dtype, jnp.float32)
-    down, up = lora.lora_a[...].astype(wide), lora.lora_b[...].astype(wide)
-    kernel = base.kernel + jnp.matmul(down, up, precision="highest")
-    variables = [*base.kernel_variables, lora.lora_a, lora.lora_b]
-    # Left in float32, so that stacked adapters are rounded once, by whoever stores the sum.
-    return Projection(kernel, base.bias, variables)
+def merged(weights: jax.Array | NF4, adapters: list[Any]) -> jax.Array:
+    """Returns a matrix or a stack plus its adapters, in float32 so that the sum is rounded once."""
+    total = weights.dequantize() if isinstance(weights, NF4) else weights
+    wide = jnp.promote_types(total.dtype, jnp.float32)
+    for first, second in map(factors, adapters):
+        total += jnp.matmul(first.astype(wide), second.astype(wide), precision="highest")
+    return total
+
+
+def is_quantized(model: nnx.Module) -> bool:
+    return any(isinstance(each, FourBit) for _, each in nnx.iter_modules(model))

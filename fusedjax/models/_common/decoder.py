@@ -18,13 +18,13 @@ from fusedjax._runtime.implementation import Implementation
 from fusedjax.losses.head import Head
 from fusedjax.models._common import cache as caching
 from fusedjax.models._common import inputs, parameter_roles
-from fusedjax.models._common.adapters import merged_projection
+from fusedjax.models._common.adapters import merged, merged_projection
 from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.checkpoint_format import CheckpointFormat
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.inputs import Inputs, SequenceLayout, VisionInputs
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.remat import run_layer
+from fusedjax.models._common.layers.remat import Remat, layer_runner
 from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.routing import RoutingRequest
 from fusedjax.models._common.sharded_embedding import embed
@@ -46,7 +46,7 @@ class Decoder(nnx.Module):
     Attributes:
         config: The sizes and options, under their names in config.json.
         dtype: What the model computes in, and the dtype of its hidden states.
-        remat: Whether the backward pass recomputes each layer.
+        remat: Whether the backward pass recomputes each layer, and where their inputs wait.
         axes: Which axes of a mesh split its tokens and parameters.
     """
 
@@ -62,7 +62,7 @@ class Decoder(nnx.Module):
         *,
         dtype: np.dtype,
         param_dtype: np.dtype,
-        remat: bool,
+        remat: Remat,
         axes: Axes | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -80,6 +80,7 @@ class Decoder(nnx.Module):
         self._make_towers(factory)
         is_tied = config.tie_word_embeddings
         self.lm_head = None if is_tied else factory.linear(config.hidden_size, config.vocab_size)
+        self.tied_head_lora: Any = nnx.data(None)
         if mesh is not None:
             parameter_roles.place(self, mesh, self._rules(mesh))
 
@@ -87,7 +88,10 @@ class Decoder(nnx.Module):
     def head(self) -> Head:
         """The output projection. Read it inside the loss function, so that it gets a gradient."""
         if self.lm_head is None:
-            return Head.tied(self.embed_tokens.embedding[...], axes=self.axes)
+            table = self.embed_tokens.embedding[...]
+            if self.tied_head_lora is not None:
+                table = merged(table.T, [self.tied_head_lora]).T
+            return Head.tied(table, axes=self.axes)
         kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
         return Head(kernel, None if bias is None else bias[...], axes=self.axes)
 
@@ -285,11 +289,11 @@ class Decoder(nnx.Module):
         expert_ids: jax.Array | None = None,
     ) -> tuple[jax.Array, tuple[Any, ...], list[Routing]]:
         """Takes any states from `before`, and `[batch, length, layers, k]` choices to replay."""
-        states, routings, remat = [], list[Routing](), self.remat and before is None
+        states, routings, run = [], list[Routing](), layer_runner(before is None and self.remat)
         for index, layer in enumerate(self.layers):
             if expert_ids is not None and index in self.config.expert_layers:
                 layout = layout._replace(expert_ids=expert_ids[:, :, len(routings)])
-            x, state, *routing = run_layer(layer, x, layout, before and before[index], remat=remat)
+            x, state, *routing = run(layer, x, layout, before and before[index])
             states.append(state)
             routings += routing
         return x, tuple(states), routings

@@ -30,6 +30,7 @@ SHARED: SplitRules = {
     **narrowing("o_proj", "down_proj"),
     "experts.gate_up_proj": ("experts", "features", None),
     "experts.down_proj": ("experts", None, "features"),
+    **{f"{x}_lora.lora_{y}": ("experts",) for x in ("gate_up", "down") for y in "ab"},
 }
 
 

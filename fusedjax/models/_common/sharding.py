@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from fusedjax._base import varying
 from fusedjax._base.axes import ROLES, Axes, Dims, Names, among, flat, without
 from fusedjax._flax.activations import constrain
+from fusedjax.models._common.layers.remat import changed_state
 from fusedjax.parallel._placement import Placement, typed_dims
 
 # From the end of a parameter's name, such as "q_proj.kernel", to the role of each of its axes.
@@ -190,15 +191,8 @@ def _call(outer: ModelMesh, function: Any, graph: Any, splits: Any, *arrays: Any
             if _rule_name(path) in rules:
                 dims = mesh.parameter_dims(rules, path, parameter.shape)
                 parameter.set_value(constrain(mesh.placement, parameter[...], dims))
-        results = function(model, *inputs)
-
         # Writing anything else back would fail on a model that a traced function closes over.
-        before = {id(leaf) for leaf in jax.tree.leaves(others)}
-
-        def has_changed(_: Any, variable: Any) -> bool:
-            return any(id(leaf) not in before for leaf in jax.tree.leaves(variable))
-
-        return results, nnx.state(model, nnx.All(nnx.Not(nnx.Param), has_changed))
+        return function(model, *inputs), changed_state(model, others)
 
     return outer._with_auto_axes(run, splits, *arrays)
 
@@ -212,8 +206,9 @@ def _lacks_axes(_: Any, module: nnx.Module) -> bool:
 
 
 def _rule_name(path: tuple[Any, ...]) -> str:
-    """A projection keeps its rule when `nnx.LoRA` wraps it."""
-    return ".".join([str(step) for step in path if step != "base_module"][-2:])
+    """A projection keeps its rule when `nnx.LoRA` wraps it, and so do its weights' 4 bits."""
+    steps = path[:-1] if path[-1] in ("codes", "scales") else path
+    return ".".join([str(step) for step in steps if step != "base_module"][-2:])
 
 
 def _axes_in_types(model: nnx.Module, rules: SplitRules, per_token: jax.Array | None) -> Axes:

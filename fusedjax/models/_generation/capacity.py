@@ -14,6 +14,8 @@ from flax import nnx
 from fusedjax.models._common.cache import is_attention
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh
+from fusedjax.nnx.linear import FourBit
+from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.ops.sampling.api import MOST_LOGITS
 
 PAGE = 64
@@ -228,6 +230,8 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
 
     def copied(weights: Any) -> float:
         """Stacks of experts are never merged, so only a cast copies them."""
+        if isinstance(weights, NF4):
+            return size(weights) / itemsize * (len(weights.shape) < 3)
         if weights.ndim < 3:
             return weights.size / devices("heads")
         return weights.size / devices("experts") * (weights.dtype != model.dtype)
@@ -244,11 +248,12 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
     config, itemsize = model.config, np.dtype(model.dtype).itemsize
     width = max(config.mlp_widths.values(), default=0) / devices("heads")
     width += config.num_experts_per_tok * config.moe_intermediate_size
+    floats = [each for each in parameters if not isinstance(each, NF4)]
     return _Costs(
         token,
         state,
         sum(map(copied, parameters)) * itemsize / devices("features"),
-        any(each.dtype != model.dtype for each in parameters if each.ndim > 1),
+        any(each.dtype != model.dtype for each in floats if each.ndim > 1),
         2 * itemsize * (3 * width + (8 + config.num_experts_per_tok) * config.hidden_size),
         _TOWER_BYTES_A_BYTE * (request.vision_bytes or 0),
         24 + 16 * request.returns_routing * len(config.expert_layers) * config.num_experts_per_tok,
@@ -257,6 +262,8 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
 
 
 @functools.partial(jax.jit, static_argnums=1)  # So that later calls find these shapes cached.
-def _one_row_and_weights(model: Decoder, length: int) -> tuple[Any, list[jax.Array]]:
-    weights = nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam)))
-    return model.init_cache(1, length).layers, jax.tree.leaves(weights)
+def _one_row_and_weights(model: Decoder, length: int) -> tuple[Any, list[Any]]:
+    packed = [each[...] for _, each in nnx.iter_modules(model) if isinstance(each, FourBit)]
+    others = nnx.Not(nnx.Any(nnx.LoRAParam, lambda path, _: path[-1] == "scales"))
+    weights = nnx.state(model, nnx.All(nnx.Param, others))
+    return model.init_cache(1, length).layers, jax.tree.leaves(weights) + packed

@@ -11,10 +11,11 @@ from fusedjax.losses.head import Head, as_head, with_weights
 from fusedjax.models._common.adapters import base_and_adapters, is_linear
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.layers.attention import Attention
-from fusedjax.models._common.layers.merged import MergedPart, MergedProjections
+from fusedjax.models._common.layers.merged import MergedMLP, MergedPart, MergedProjections
 from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.nnx import GatedDeltaNet, GatedMLP, RMSNorm
 from fusedjax.nnx.experts import Experts
+from fusedjax.nnx.linear import AdaptedLinear, FourBit
 
 # Each group of projections has one input.
 _GROUPS: dict[type, tuple[tuple[str, ...], ...]] = {
@@ -28,20 +29,24 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
     """Returns a copy without dropout, whose weights are cast once and not at every step."""
     model = nnx.clone(model)
     model.eval()
-    for layer in [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)]:
-        if _is_plain_linear(layer, model):
-            layer.kernel.set_value(layer.kernel[...].astype(model.dtype))  # type: ignore[attr-defined]
-        if type(layer) is Experts:
-            for stack in (layer.gate_up_proj, layer.down_proj):
-                stack.set_value(stack[...].astype(model.dtype))
+    modules = [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)]
+    for layer in modules:
+        _cast_weights(layer, model)
         # With few rows, a launch costs more than the work, and XLA fuses these with their inputs.
         if isinstance(layer, RMSNorm | ZeroCenteredRMSNorm | GatedMLP):
             layer.implementation = layer.implementation or "xla"
         # cuDNN can be named for the training of whole rows, but takes no padding and no pages.
         if getattr(layer, "implementation", None) == "cudnn":
             layer.implementation = None  # type: ignore[attr-defined]
-        for names in _GROUPS.get(type(layer), ()) if merges else ():
+    for layer in modules if merges else ():
+        for names in _GROUPS.get(type(layer), ()):
             _merge(layer, names, model)
+    for owner in modules:
+        for name, mlp in [*nnx.iter_children(owner)]:
+            if type(mlp) is GatedMLP and mlp.activation == "silu":
+                parts: Any = mlp.gate_proj, mlp.down_proj
+                if all(type(each) is MergedPart for each in parts):
+                    setattr(owner, str(name), MergedMLP(*(each.whole for each in parts)))
     return model
 
 
@@ -53,17 +58,31 @@ def head_for_sampling(model: Decoder) -> Head:
     return with_weights(head, head.kernel.astype(model.dtype), head.bias)
 
 
+def _cast_weights(layer: Any, model: Decoder) -> None:
+    variables = []
+    if _is_plain_linear(layer, model):
+        variables = [layer.kernel]
+    elif type(layer) is Experts:
+        variables = [layer.gate_up_proj, layer.down_proj]
+    for each in variables:
+        if isinstance(each, nnx.Param):
+            each.set_value(each[...].astype(model.dtype))
+
+
 def _merge(owner: nnx.Module, names: tuple[str, ...], model: Decoder) -> None:
     layers = [getattr(owner, name) for name in names]
-    bases, adapters = zip(*map(base_and_adapters, layers), strict=True)
-    if all(_is_plain_linear(each, model) for each in bases) and (len(names) > 1 or any(adapters)):
-        whole = MergedProjections(layers, model.dtype)
+    bases = [base_and_adapters(each)[0] for each in layers]
+    if not all(_is_plain_linear(each, model) for each in bases):
+        return
+    if len({isinstance(each.kernel, FourBit) for each in bases}) == 1:
+        whole = MergedProjections(layers, model.dtype, model.axes, model.implementation)
         for index, name in enumerate(names):
             setattr(owner, name, MergedPart(whole, index))
 
 
 def _is_plain_linear(layer: Any, model: Decoder) -> bool:
-    if not is_linear(layer):
+    if not is_linear(layer) or layer.dtype != model.dtype:
         return False
-    is_default = layer.dot_general is jax.lax.dot_general and layer.precision is None
-    return is_default and layer.dtype == model.dtype
+    return type(layer) is AdaptedLinear or (
+        layer.dot_general is jax.lax.dot_general and layer.precision is None
+    )

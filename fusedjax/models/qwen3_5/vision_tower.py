@@ -11,7 +11,7 @@ from flax import nnx
 
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.remat import run_layer
+from fusedjax.models._common.layers.remat import Remat, layer_runner
 from fusedjax.models._common.sharding import keep_split
 from fusedjax.models.qwen3_5.config import VisionConfig
 from fusedjax.models.qwen3_5.vision_inputs import Vision
@@ -114,14 +114,15 @@ class VisionTower(nnx.Module):
         self.blocks = nnx.List(VisionBlock(config, factory) for _ in range(config.depth))
         self.merger = PatchMerger(config, factory)
 
-    def __call__(self, vision: Vision, *, remat: bool = False) -> jax.Array:
+    def __call__(self, vision: Vision, *, remat: Remat = False) -> jax.Array:
         """Returns `[batch, squares, features]`."""
         x = self.patch_embed(keep_split(self.axes, vision.patches, "batch", "sequence"))
         x += self._position_embeddings(vision).astype(x.dtype)
         x = keep_split(self.axes, x, "batch", "sequence")
         coordinates = jnp.moveaxis(vision.coordinates, 2, 0)
+        run = layer_runner(remat)
         for block in self.blocks:
-            x = run_layer(block, x, coordinates, vision.frames, remat=remat)
+            x = run(block, x, coordinates, vision.frames)
         return self.merger(x)
 
     def _position_embeddings(self, vision: Vision) -> jax.Array:

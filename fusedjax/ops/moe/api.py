@@ -12,6 +12,9 @@ from fusedjax._base import checks, tokens, varying
 from fusedjax._base.axes import Axes, among
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, choose
+from fusedjax.ops.linear import nf4
+from fusedjax.ops.linear.api import checked_factors
+from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.ops.moe import passes
 from fusedjax.ops.moe.xla import ACTIVATIONS, Activation
 from fusedjax.parallel._exchange import through_experts
@@ -72,22 +75,22 @@ def grouped_matmul(
         )
     ids = (jnp.arange(len(x))[:, None] >= ends[None]).sum(1, jnp.int32, keepdims=True)
     ids = jnp.where(ids < call.experts, ids, -1)
-    output = call.run(
-        None, ids, jnp.ones(ids.shape), (kernel.astype(call.x.dtype), None, None, None)
-    )
+    output = call.run(None, ids, jnp.ones(ids.shape), (kernel.astype(call.x.dtype), *[None] * 5))
     return jnp.where(is_wrong, jnp.nan, output)
 
 
 def mixture_of_experts(
     x: ArrayLike,
-    gate_up: ArrayLike,
-    down: ArrayLike,
+    gate_up: ArrayLike | NF4,
+    down: ArrayLike | NF4,
     expert_ids: ArrayLike,
     expert_weights: ArrayLike,
     *,
     activation: Activation = "silu",
     gate_up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
+    gate_up_lora: tuple[ArrayLike, ArrayLike] | None = None,
+    down_lora: tuple[ArrayLike, ArrayLike] | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -96,7 +99,7 @@ def mixture_of_experts(
     Args:
         x: `[..., features]`.
         gate_up: Each expert's gate and then its up projection, `[experts, features, 2 * width]`.
-        down: `[experts, width, features]`.
+        down: `[experts, width, features]`. Either stack may be an `NF4`, which gets no gradient.
         expert_ids: Each token's experts, `[..., k]`. An id may repeat, and a negative one is no
             expert. One past the last is an error or, under `jit`, makes its token NaN.
         expert_weights: What each choice's output is multiplied by, `[..., k]`.
@@ -104,6 +107,9 @@ def mixture_of_experts(
             `gate * sigmoid(1.702 * gate) * (up + 1)` with the gate held below 7 and `up` within 7.
         gate_up_bias: `[experts, 2 * width]`.
         down_bias: `[experts, features]`.
+        gate_up_lora: Two factors whose product is added to `gate_up` without ever being formed,
+            `[experts, features, rank]` and `[experts, rank, 2 * width]`.
+        down_lora: Likewise for `down`.
         axes: How the tokens and, with `experts`, the experts are split over a mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
@@ -119,12 +125,16 @@ def mixture_of_experts(
     x = checks.feature_array("x", x)
     checks.one_of("activation", activation, ACTIVATIONS)
     gate_up, down, bias, down_bias = _checked_experts(x, gate_up, down, gate_up_bias, down_bias)
-    call = _Call(axes, implementation, x, gate_up)
+    call = _Call(axes, implementation, x, jax.tree.leaves(gate_up)[0])
     ids = checked_ids(expert_ids, call.experts, x.shape[:-1])
     weights = checks.float_array_like("expert_weights", expert_weights, "expert_ids", ids)
     dtype, wide = call.x.dtype, wide_dtype(call.x.dtype)
     biases = (None if each is None else each.astype(wide) for each in (bias, down_bias))
-    arrays = gate_up.astype(dtype), next(biases), down.astype(dtype), next(biases)
+    factors = (
+        _factors("gate_up_lora", gate_up, gate_up_lora),
+        _factors("down_lora", down, down_lora),
+    )
+    arrays = nf4.cast(gate_up, dtype), next(biases), nf4.cast(down, dtype), *factors, next(biases)
     output = call.run(activation, ids, jnp.where(ids < 0, 0, weights).astype(wide), arrays)
     return jnp.where((ids >= call.experts).any(-1, keepdims=True), jnp.nan, output)
 
@@ -195,7 +205,7 @@ def _experts(
     choice: Any, activation: Any, x: Any, ids: Any, weights: Any, arrays: Any
 ) -> jax.Array:
     *arrays, bias = arrays
-    if arrays[0].size:
+    if all(arrays[0].shape):
         output = passes.apply(choice, activation, x, ids, weights, arrays)
     else:
         output = jnp.zeros_like(x, shape=(len(x), arrays[2 if activation else 0].shape[-1]))
@@ -207,8 +217,20 @@ def _experts(
     return (output + added).astype(x.dtype)
 
 
+def _factors(name: str, stack: Any, pair: Any) -> tuple[jax.Array, jax.Array] | None:
+    if pair is None:
+        return None
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            f"`{name}` must be a pair of factors. Received {checks.describe(pair)}. Pass "
+            "`(lora_a, lora_b)`, with any scale multiplied into one of them."
+        )
+    first, second = (checks.float_array(name, each) for each in pair)
+    return checked_factors(stack.shape, first, second, 1.0)
+
+
 def _checked_experts(x: jax.Array, gate_up: Any, down: Any, *biases: Any) -> tuple[Any, ...]:
-    gate_up, down = checks.float_array("gate_up", gate_up), checks.float_array("down", down)
+    gate_up, down = nf4.checked("gate_up", gate_up), nf4.checked("down", down)
     (experts, width), features = (*down.shape, 0, 0)[:2], x.shape[-1]
     wanted = (experts, features, 2 * width), (experts, width, features)
     if not experts or (gate_up.shape, down.shape) != wanted:

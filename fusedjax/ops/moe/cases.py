@@ -26,6 +26,23 @@ def _mixture(
     return Case(name, inputs, call, {"ids": ids})
 
 
+def _adapted(name: str, tokens: int, features: int, width: int, experts: int, k: int) -> Case:
+    """Adapters on 4-bit weights."""
+
+    def call(lib: Any, x: Any, weights: Any, ids: Any, stacks: Any, **factors: Any) -> Any:
+        pairs = {each: (factors[f"{each}_a"] / 8, factors[f"{each}_b"] / 32) for each in shapes}
+        return lib.mixture_of_experts(x, *map(lib.quantize_nf4, stacks), ids, weights, **pairs)
+
+    rng, shapes = np.random.default_rng(0), {"gate_up_lora": (features, 2 * width)}
+    shapes["down_lora"] = width, features
+    inputs: dict[str, Any] = {"x": (tokens, features), "weights": float32(tokens, k)}
+    for each, (rows, columns) in shapes.items():
+        inputs |= {f"{each}_a": (experts, rows, 4), f"{each}_b": (experts, 4, columns)}
+    stacks = [rng.standard_normal((experts, *each), np.float32) / 8 for each in shapes.values()]
+    constants = {"ids": rng.integers(-1, experts, (tokens, k), np.int32), "stacks": stacks}
+    return Case(name, inputs, call, constants, ("float32",))
+
+
 def _grouped(rows: int, inner: int, columns: int, groups: int) -> Case:
     sizes = np.arange(groups, dtype=np.int32) * (2 * rows // groups**2)
     inputs = {"x": (rows, inner), "kernel": (groups, inner, columns)}
@@ -40,11 +57,13 @@ def _hard(
 
 
 CASES = [_mixture("mixture_of_experts", 75, 72, 40, 3, 2), _grouped(75, 72, 40, 3)]
+CASES += [_adapted("mixture_of_experts, QLoRA", 20, 64, 64, 3, 2)]
 _PIPELINED = "_experts_product_kernel", "_experts_up_kernel", "_experts_gate_gradient_kernel"
 HARD_SIZES = [
     HardSize(CARDS[1:], "bfloat16", _hard(16_384, 2048, 768, 128, 8), ("matmul",), _PIPELINED),
     HardSize(CARDS[1:], "bfloat16", _hard(4096, 2880, 2880, 32, 4, activation="gpt_oss")),
     HardSize(CARDS[1:], "bfloat16", _hard(16, 2048, 512, 256, 8)),
+    HardSize(CARDS[1:], "bfloat16", [_adapted("", x, 512, 256, 4, 2) for x in (4096, 8)]),
     HardSize([90], "float16", _hard(1000, 1001, 333, 48, 2, activation="gelu")),
     HardSize([75, 90], "float32", _hard(333, 72, 40, 3, 2)),
 ]

@@ -47,6 +47,25 @@ def _load_rows(
 
 
 @triton.jit
+def _add_term(
+    product: tl.tensor,
+    term: tl.tuple,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Adds any adapter's second product."""
+    low_ptr, factor_ptr, experts_ptr = term
+    if low_ptr is not None:
+        expert = tl.load(experts_ptr + first_row // TILING.block_rows)
+        for rank in tl.range(0, TILING.low.columns, TILING.low.block_columns, num_stages=1):
+            low = tile.load(low_ptr, 0, first_row, rank, TILING.low)
+            factor = tile.load(factor_ptr, expert, rank, first_column, TILING.factor)
+            product = tl.dot(low, factor, product, input_precision=TILING.precision)
+    return product
+
+
+@triton.jit
 def _store_rows(
     product: tl.tensor,
     first_row: tl.tensor,
@@ -54,9 +73,10 @@ def _store_rows(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    tile.store(
-        arguments[0], product, 0, first_row, column_tile * TILING.block_columns, TILING.output
-    )
+    term, output = arguments
+    first_column = column_tile * TILING.block_columns
+    product = _add_term(product, term, first_row, first_column, TILING)
+    tile.store(output, product, 0, first_row, first_column, TILING.output)
 
 
 @triton.jit
@@ -66,13 +86,15 @@ def _experts_product_kernel(
     tokens_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     used_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     output: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.load(used_ptr) * TILING.column_tiles
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _store_rows, (output,), tiles, TILING, _begin_rows,
+        _store_rows, ((low_ptr, factor_ptr, experts_ptr), output), tiles, TILING, _begin_rows,
     )  # fmt: skip
 
 
@@ -84,12 +106,13 @@ def _activate(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    gate, up = products
-    experts_ptr, bias_ptr, scales_ptr, before, output = arguments
+    term, bias_ptr, scales_ptr, before, output = arguments
     first_column = column_tile * TILING.block_columns
+    gate = _add_term(products[0], term, first_row, first_column, TILING)
+    up = _add_term(products[1], term, first_row, TILING.columns + first_column, TILING)
     if bias_ptr is not None:
         columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
-        bias_ptr += tl.load(experts_ptr + first_row // TILING.block_rows) * 2 * TILING.columns
+        bias_ptr += tl.load(term[2] + first_row // TILING.block_rows) * 2 * TILING.columns
         gate += load_wide(bias_ptr + columns, columns < TILING.columns)
         up += load_wide(bias_ptr + TILING.columns + columns, columns < TILING.columns)
     if before is not None:
@@ -107,6 +130,8 @@ def _experts_up_kernel(
     tokens_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     used_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     before: tl.tensor,
@@ -116,7 +141,8 @@ def _experts_up_kernel(
     tiles = tl.load(used_ptr) * TILING.column_tiles
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _activate, (experts_ptr, bias_ptr, scales_ptr, before, output), tiles, TILING, _begin_rows,
+        _activate, ((low_ptr, factor_ptr, experts_ptr), bias_ptr, scales_ptr, before, output),
+        tiles, TILING, _begin_rows,
     )  # fmt: skip
 
 
@@ -153,9 +179,10 @@ def _pull_back(
 ) -> None:
     """Takes half of the columns at a time, since five whole tiles would not fit in registers."""
     HALF: tl.constexpr = TILING.block_columns // 2
-    scales_ptr, before, output, d_scales_ptr = arguments
+    term, scales_ptr, before, output, d_scales_ptr = arguments
     rows, first_column = first_row + tl.arange(0, TILING.block_rows), column_tile * 2 * HALF
     scales = tl.load(scales_ptr + rows)[:, None]
+    d_after = _add_term(d_after, term, first_row, first_column, TILING)
     first, second = d_after.reshape(TILING.block_rows, 2, HALF).permute(0, 2, 1).split()
     d_scales = _pull_back_half(first, first_row, first_column, (scales, before, output), TILING)
     first_column += HALF
@@ -170,6 +197,8 @@ def _experts_gate_gradient_kernel(
     tokens_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     used_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     before: tl.tensor,  # Replaced by its gradient
     output: tl.tensor,  # The activations again
@@ -179,7 +208,8 @@ def _experts_gate_gradient_kernel(
     tiles = tl.load(used_ptr) * TILING.column_tiles
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _pull_back, (scales_ptr, before, output, d_scales_ptr), tiles, TILING, _begin_rows,
+        _pull_back, ((low_ptr, factor_ptr, experts_ptr), scales_ptr, before, output, d_scales_ptr),
+        tiles, TILING, _begin_rows,
     )  # fmt: skip
 
 
@@ -198,16 +228,19 @@ def _load_outer(
     first_inner: tl.tensor,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's padding is 0 in the gathered operand, and finite in the other."""
+    """A tile's padding is 0 in one operand, and finite in the other."""
     operands, own_row = source
     left, right, tokens_ptr, _ = operands
-    tokens = tl.load(tokens_ptr + first_inner + tl.arange(0, TILING.block_inner))
-    if TILING.gathers_left:
+    if tokens_ptr is not None:
+        tokens = tl.load(tokens_ptr + first_inner + tl.arange(0, TILING.block_inner))
+    if TILING.gathered == "left":
         first = tile.gather(left, tokens, own_row, TILING.left)
-        second = tile.load(right, 0, first_inner, first_column, TILING.right)
     else:
         first = tile.load(left, 0, first_inner, own_row, TILING.left)
+    if TILING.gathered == "right":
         second = tile.gather(right, tokens, first_column, TILING.right)
+    else:
+        second = tile.load(right, 0, first_inner, first_column, TILING.right)
     return first.T, second
 
 

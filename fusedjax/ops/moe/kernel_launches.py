@@ -7,14 +7,18 @@ import jax
 import jax.numpy as jnp
 import triton
 
+from fusedjax._base.rows import take
 from fusedjax._runtime import tiles
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
 from fusedjax.ops._kernel_tile import floats
+from fusedjax.ops.linear import kernel_few_rows
+from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
+from fusedjax.ops.linear.nf4 import NF4, Weights, unpacked
 from fusedjax.ops.matmul.tiling import Tiling
 from fusedjax.ops.moe import kernel
 from fusedjax.ops.moe.route import Route
-from fusedjax.ops.moe.xla import Activation
+from fusedjax.ops.moe.xla import Activation, Term, gated
 
 # Below this many rows a tile, the time goes on reading the weights.
 _FEW_ROWS = 64
@@ -45,7 +49,9 @@ class ExpertTiling(Tiling):
     """Adds the views of the operands, of the output, and of the pre-activations' two halves.
 
     Attributes:
-        gathers: Whether an operand is gathered.
+        low: The view of an adapter's low-rank values, if there is one.
+        factor: That of the factor that they meet.
+        gathered: Which operand is gathered: "left", "right" or neither.
         expert_rows: In a sum over each expert's rows, the padded rows of one expert's result.
     """
 
@@ -53,9 +59,10 @@ class ExpertTiling(Tiling):
     right: Any = None
     output: Any = None
     halves: Any = None
+    low: Any = None
+    factor: Any = None
     activation: str = ""
-    gathers: bool = True
-    gathers_left: bool = True
+    gathered: str = "left"
     expert_rows: int = 0
 
     @property
@@ -65,18 +72,18 @@ class ExpertTiling(Tiling):
 
     @property
     def is_flattened(self) -> bool:
-        return self.is_persistent and not self.gathers
+        return self.is_persistent and not (self.gathered or self.low or self.expert_rows)
 
     @property
     def is_paired(self) -> bool:
         return bool(self.activation) and not self.is_transposed
 
     def view(
-        self, shape: tuple[int, ...], block: tuple[int, int], is_gathered: bool = False
+        self, shape: tuple[int, ...], block: tuple[int, int], is_by_pointer: bool = False
     ) -> View:
         parts, rows, columns = (1, *shape)[-3:]
         # A descriptor's rows must start on multiples of 16 bytes.
-        is_descriptor = self.has_descriptors and columns % 8 == 0 and not is_gathered
+        is_descriptor = self.has_descriptors and columns % 8 == 0 and not is_by_pointer
         return View(parts, rows, columns, *block, True, is_descriptor)
 
 
@@ -84,6 +91,11 @@ def tile_height(gpu: Gpu, dtype: Any, choices: int, experts: int) -> int:
     """Returns the rows of a route's tile: the card's own, unless an even group is smaller."""
     most = 32 if gpu.interpreted else tiles.tile_for(gpu, dtype, (4096, 4096, 4096)).rows
     return min(most, max(16, triton.next_power_of_2(3 * choices // experts // 2)))
+
+
+def _narrowed(block: int, columns: int) -> int:
+    """An adapter's ranks fill only a narrow tile."""
+    return min(block, max(16, triton.next_power_of_2(columns)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,27 +106,43 @@ class Products:
     route: Route
 
     def by_expert(
-        self, left: jax.Array, weights: jax.Array, *, gathers: bool, is_transposed: bool = False
+        self,
+        left: jax.Array,
+        weights: Weights,
+        term: Term = None,
+        *,
+        gathers: bool,
+        is_transposed: bool = False,
     ) -> jax.Array:
-        tiling = self._rows_tiling(left, weights, is_transposed, gathers=gathers)
-        results = self._launch_rows(kernel._experts_product_kernel, tiling, left, weights, {}, {})
-        return results["output"][0]
+        if self._reads_four_bits(weights) and not is_transposed:
+            return self._from_four_bits(left, weights, term, gathers)
+        tiling = self._rows_tiling(left, weights, term, is_transposed, gathered="left" * gathers)
+        operands = left, weights, term
+        return self._launch_rows(kernel._experts_product_kernel, tiling, operands, {}, {})[
+            "output"
+        ][0]
 
     def up(
         self,
         activation: Activation,
         x: jax.Array,
-        gate_up: jax.Array,
+        gate_up: Weights,
         bias: jax.Array | None,
         scales: jax.Array,
+        term: Term,
         *,
         keeps: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
-        tiling = self._rows_tiling(x, gate_up, False, activation=activation)
+        if self._reads_four_bits(gate_up):
+            wide = self._from_four_bits(x, gate_up, term, True).astype(jnp.float32)
+            wide += 0 if bias is None else bias[self.route.experts].repeat(self.route.height, 0)
+            after = gated(activation, *jnp.split(wide, 2, 1)) * scales[:, None]
+            return after.astype(x.dtype), wide.astype(x.dtype) if keeps else None
+        tiling = self._rows_tiling(x, gate_up, term, False, activation=activation)
         inputs = {"bias_ptr": bias, "scales_ptr": scales}
         before = jax.ShapeDtypeStruct(tiling.halves.shape, x.dtype) if keeps else None
         results = self._launch_rows(
-            kernel._experts_up_kernel, tiling, x, gate_up, inputs, {"before": before}
+            kernel._experts_up_kernel, tiling, (x, gate_up, term), inputs, {"before": before}
         )
         return results["output"][0], jax.lax.collapse(results["before"], 1) if keeps else None
 
@@ -122,49 +150,66 @@ class Products:
         self,
         activation: Activation,
         cotangent: jax.Array,
-        down: jax.Array,
+        down: Weights,
         before: jax.Array,
         scales: jax.Array,
+        term: Term,
         *,
         remakes: bool,
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        tiling = self._rows_tiling(cotangent, down, True, activation=activation)
+        tiling = self._rows_tiling(cotangent, down, term, True, activation=activation)
         outputs: dict[str, Any] = {"before": before.reshape(tiling.halves.shape)}
         outputs["d_scales_ptr"] = floats(tiling.rows, tiling.column_tiles)
         results = self._launch_rows(
-            *(kernel._experts_gate_gradient_kernel, tiling, cotangent, down),
+            *(kernel._experts_gate_gradient_kernel, tiling, (cotangent, down, term)),
             {"scales_ptr": scales},
             outputs | ({} if remakes else {"output": None}),
         )
         after = results["output"][0] if remakes else None
         return results["before"].reshape(before.shape), results["d_scales_ptr"].sum(1), after
 
-    def outer(self, left: jax.Array, right: jax.Array, *, gathers_left: bool) -> jax.Array:
+    def outer(self, left: jax.Array, right: jax.Array, *, gathered: str | None) -> jax.Array:
         route, shape = self.route, (len(self.route.bounds), left.shape[1], right.shape[1])
         tiling = ExpertTiling.of(self.gpu, left.dtype, (shape[1], len(route.choices), shape[2]))
-        rows, columns = tiling.block_rows, tiling.block_columns
+        rows, columns = tiling.block_rows, _narrowed(tiling.block_columns, shape[2])
         inner, padded = min(tiling.block_inner, route.height), tiling.row_tiles * rows
         tiling = dataclasses.replace(
             tiling,
             rows=shape[0] * padded,
+            block_columns=columns,
             block_inner=inner,
             # The tokens are themselves loaded, which takes half of the stages.
-            num_stages=2 * tiling.num_stages - 1,
-            left=tiling.view(left.shape, (inner, rows), gathers_left),
-            right=tiling.view(right.shape, (inner, columns), not gathers_left),
+            num_stages=2 * tiling.num_stages - 1 if gathered else tiling.num_stages,
+            left=tiling.view(left.shape, (inner, rows), gathered == "left"),
+            right=tiling.view(right.shape, (inner, columns), gathered == "right"),
             output=tiling.view(shape, (rows, columns)),
-            gathers_left=gathers_left,
+            gathered=gathered or "",
             expert_rows=padded,
         )
         views = {"left": tiling.left, "right": tiling.right, "output": tiling.output}
-        inputs = {"left": left[None], "right": right[None], "tokens_ptr": route.tokens}
+        inputs = {
+            "left": left[None],
+            "right": right[None],
+            "tokens_ptr": route.tokens if gathered else None,
+        }
         return self._launch(kernel._experts_outer_kernel, tiling, views)(
             inputs | {"bounds_ptr": route.bounds},
             {"output": jax.ShapeDtypeStruct(shape, left.dtype)},
         )["output"]
 
+    def _reads_four_bits(self, weights: Weights) -> bool:
+        """With more rows, unpacking the whole stack first is faster."""
+        return isinstance(weights, NF4) and self.route.height < _FEW_ROWS
+
+    def _from_four_bits(self, left: jax.Array, weights: Any, term: Term, gathers: bool) -> Any:
+        route, arrays = self.route, SideBySide(weights)
+        experts = jnp.where(jnp.arange(len(route.experts)) < route.used, route.experts, -1)
+        left = take(left, route.tokens) if gathers else left
+        product = kernel_few_rows.project(self.gpu, Parts.of_one(arrays), left, arrays, experts)
+        return product if term is None else product + self.by_expert(*term, gathers=False)
+
     def _rows_tiling(
-        self, left: jax.Array, weights: jax.Array, is_transposed: bool, **constants: Any
+        self, left: jax.Array, weights: Weights, term: Term, is_transposed: bool, **constants: Any
     ) -> ExpertTiling:
         rows, height = len(self.route.choices), self.route.height
         inner, columns = weights.shape[1:][:: -1 if is_transposed else 1]
@@ -181,13 +226,19 @@ class Products:
             tile |= {"num_stages": 4, "is_persistent": False, "has_descriptors": False}
         elif columns % 8:  # An up projection's blocks must start on multiples of 16 bytes too.
             tile["has_descriptors"] = False
+        if not has_gate:
+            tile["block_columns"] = _narrowed(tile["block_columns"], columns)
         tiling = dataclasses.replace(tiling, block_rows=height, **tile)
+        if term is not None:
+            low = tiling.view(term[0].shape, (height, RANK_STEP), True)
+            factor = tiling.view(term[1].shape, (RANK_STEP, tiling.block_columns), True)
+            tiling = dataclasses.replace(tiling, low=low, factor=factor)
         block = tiling.block_inner, tiling.block_columns
         width = tiling.block_columns // (2 if has_gate and is_transposed else 1)
         output = tiling.view((rows, columns), (height, width))
         return dataclasses.replace(
             tiling,
-            left=tiling.view(left.shape, (height, tiling.block_inner), tiling.gathers),
+            left=tiling.view(left.shape, (height, tiling.block_inner), bool(tiling.gathered)),
             right=tiling.view(weights.shape, (block[1], block[0]) if is_transposed else block),
             output=output,
             halves=output._replace(parts=2, is_stack=False),
@@ -197,12 +248,11 @@ class Products:
         self,
         function: Any,
         tiling: ExpertTiling,
-        left: jax.Array,
-        weights: jax.Array,
+        operands: tuple[jax.Array, Weights, Term],
         inputs: dict[str, Any],
         outputs: dict[str, Any],
     ) -> dict[str, jax.Array]:
-        route = self.route
+        route, (left, weights, term) = self.route, operands
         outputs = {"output": jax.ShapeDtypeStruct(tiling.output.shape, left.dtype)} | outputs
         views = {"output": tiling.output, "before": tiling.halves}
         views = {name: each for name, each in views.items() if outputs.get(name) is not None}
@@ -211,10 +261,11 @@ class Products:
         )
         shared: dict[str, Any] = {
             "left": left[None],
-            "weights": weights,
+            "weights": unpacked(weights, left),
             "experts_ptr": route.experts,
         }
-        shared |= {"tokens_ptr": route.tokens if tiling.gathers else None, "used_ptr": route.used}
+        shared |= {"tokens_ptr": route.tokens if tiling.gathered else None, "used_ptr": route.used}
+        shared |= zip(("low_ptr", "factor_ptr"), term or (None, None), strict=True)
         return launch(shared | inputs, outputs)
 
     def _launch(self, function: Any, tiling: ExpertTiling, views: dict[str, View]) -> Launch:

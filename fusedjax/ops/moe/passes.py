@@ -24,13 +24,17 @@ class Arrays(NamedTuple):
         first: Each expert's first matrix.
         bias: What is added after it.
         second: Each expert's second matrix.
+        first_lora: The two factors of an adapter on `first`.
+        second_lora: Likewise.
     """
 
     x: jax.Array
     weights: jax.Array
-    first: jax.Array
+    first: Any
     bias: jax.Array | None = None
-    second: jax.Array | None = None
+    second: Any = None
+    first_lora: Any = None
+    second_lora: Any = None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # One trace for all layers.
@@ -49,10 +53,10 @@ def _apply(choice: Choice, activation: Any, arrays: Arrays, ids: jax.Array) -> j
 def _forward_rule(choice: Choice, activation: Any, primals: Any, ids: Any) -> tuple[Any, Any]:
     arrays, wanted = derivatives.unwrap(primals)
     forward = functools.partial(_forward, choice, activation, True)
-    output, route, before = choice.run_loop(forward, arrays, ids.value)
-    # Only the first matrix's gradient reads `x`.
-    kept = arrays if wanted.first else arrays._replace(x=arrays.x[:0])
-    return output, (kept, route, before, derivatives.pack_flags(wanted))
+    output, route, between = choice.run_loop(forward, arrays, ids.value)
+    reads_x = any(jax.tree.leaves((wanted.first, wanted.first_lora)))
+    kept = arrays if reads_x else arrays._replace(x=arrays.x[:0])
+    return output, (kept, route, between, derivatives.pack_flags(wanted))
 
 
 def _backward_rule(choice: Choice, activation: Any, residuals: Any, cotangent: Any) -> Any:
@@ -66,21 +70,25 @@ _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 def _forward(
     choice: Choice, activation: Any, keeps: bool, gpu: Gpu | None, arrays: Arrays, ids: jax.Array
-) -> tuple[jax.Array, Route, jax.Array | None]:
-    x, weights, first, bias, second = arrays
-    axes = varying.axes_of(ids)
+) -> tuple[jax.Array, Route, Any]:
+    """Also returns the pre-activations, and each adapter's input times its first factor."""
+    x, weights, first, bias, second, first_lora, second_lora = arrays
+    axes, experts = varying.axes_of(ids), first.shape[0]
     # By the choice, and not by this platform, since each platform must keep the same shapes.
-    height = _tile_height(choice.gpu, x.dtype, ids.size, len(first))
+    height = _tile_height(choice.gpu, x.dtype, ids.size, experts)
     lay_out = Route.unsorted if len(ids) == 1 and not keeps else Route.sorted
-    route = varying.along(axes, lay_out(ids, len(first), height))
-    products, before = _products(gpu, route), None
+    route = varying.along(axes, lay_out(ids, experts, height))
+    products, between = _products(gpu, route), None
     if activation is None:
         results = products.by_expert(x, first, gathers=True)
     else:
         scales = rows.take(weights.ravel(), route.choices)
-        after, before = products.up(activation, x, first, bias, scales, keeps=keeps)
-        results = products.by_expert(after, second, gathers=False)
-    return varying.along(axes, (rows.add_up(results, route.slots), route, before))
+        early = _term(products, x, first_lora, gathers=True)
+        after, before = products.up(activation, x, first, bias, scales, early, keeps=keeps)
+        late = _term(products, after, second_lora, gathers=False)
+        results = products.by_expert(after, second, late, gathers=False)
+        between = before, early and early[0], late and late[0]
+    return varying.along(axes, (rows.add_up(results, route.slots), route, between))
 
 
 def _backward(
@@ -89,30 +97,58 @@ def _backward(
     gpu: Gpu | None,
     arrays: Arrays,
     route: Route,
-    before: jax.Array | None,
+    between: Any,
     cotangent: jax.Array,
 ) -> Arrays:
-    x, weights, first, bias, second = arrays
-    products = _products(gpu, route)
+    x, weights, first, bias, second, first_lora, second_lora = arrays
+    products, early = _products(gpu, route), None
     found: dict[str, Any] = dict.fromkeys(Arrays._fields)
     if activation is None:
         d_before = rows.take(cotangent, route.tokens)
     else:
+        before, first_low, second_low = between
         scales = rows.take(weights.ravel(), route.choices)
+        late = _term(products, cotangent, _transposed(second_lora), gathers=True)
+        remakes = any(jax.tree.leaves((wanted.second, wanted.second_lora)))
         d_before, d_scales, after = products.through_gate(
-            activation, cotangent, second, before, scales, remakes=wanted.second
+            activation, cotangent, second, before, scales, late, remakes=remakes
         )
         found["weights"] = rows.take(d_scales, route.slots)
-        if wanted.second:
-            found["second"] = products.outer(after, cotangent, gathers_left=False)
-    if wanted.first:
-        found["first"] = products.outer(x, d_before, gathers_left=True)
+        if wanted.second is True:
+            found["second"] = products.outer(after, cotangent, gathered="right")
+        if any(wanted.second_lora or ()):
+            d_first = products.outer(after, late[0], gathered=None)
+            d_second = products.outer(second_low, cotangent, gathered="right")
+            found["second_lora"] = _like(second_lora, (d_first, d_second))
+        early = _term(products, d_before, _transposed(first_lora), gathers=False)
+        if any(wanted.first_lora or ()):
+            d_first = products.outer(x, early[0], gathered="left")
+            d_second = products.outer(first_low, d_before, gathered=None)
+            found["first_lora"] = _like(first_lora, (d_first, d_second))
+    if wanted.first is True:
+        found["first"] = products.outer(x, d_before, gathered="left")
     if bias is not None and wanted.bias:
         found["bias"] = _sum_by_expert(route, d_before)
     if wanted.x:
-        d_rows = products.by_expert(d_before, first, gathers=False, is_transposed=True)
+        d_rows = products.by_expert(d_before, first, early, gathers=False, is_transposed=True)
         found["x"] = rows.add_up(d_rows, route.slots)
     return varying.along(varying.axes_of(cotangent), Arrays(**found))
+
+
+def _term(products: Any, left: jax.Array, factors: Any, *, gathers: bool) -> Any:
+    """Returns what an adapter adds, as its rows' low-rank values and the factor that they meet."""
+    if factors is None:
+        return None
+    first, second = (each.astype(left.dtype) for each in factors)
+    return products.by_expert(left, first, gathers=gathers), second
+
+
+def _transposed(factors: Any) -> Any:
+    return factors and (factors[1].mT, factors[0].mT)
+
+
+def _like(factors: Any, gradients: Any) -> Any:
+    return jax.tree.map(lambda each, gradient: gradient.astype(each.dtype), factors, gradients)
 
 
 def _sum_by_expert(route: Route, array: jax.Array) -> jax.Array:

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 from fusedjax._base import rows, varying
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax.ops.gated.xla import gelu
+from fusedjax.ops.linear.nf4 import NF4, Weights
 from fusedjax.ops.moe.route import Route
 
 Activation = Literal["silu", "gelu", "gpt_oss"]
 ACTIVATIONS = "silu", "gelu", "gpt_oss"
 GPT_OSS_LIMIT, GPT_OSS_SLOPE = 7.0, 1.702
+# What an adapter adds to a product: `[rows, rank]` times each expert's `[rank, columns]`
+Term = tuple[jax.Array, jax.Array] | None
 
 
 def tile_height(choices: int, experts: int) -> int:
@@ -41,22 +44,26 @@ class Products:
     route: Route
 
     def by_expert(
-        self, left: jax.Array, weights: jax.Array, *, gathers: bool, is_transposed: bool = False
+        self,
+        left: jax.Array,
+        weights: Weights,
+        term: Term = None,
+        *,
+        gathers: bool,
+        is_transposed: bool = False,
     ) -> jax.Array:
         """Multiplies each row by its expert's matrix."""
-        return self._by_expert(left, weights, gathers, is_transposed, lambda each, *_: each)
+        return self._by_expert(left, weights, term, gathers, is_transposed, lambda each, *_: each)
 
-    def outer(self, left: jax.Array, right: jax.Array, *, gathers_left: bool) -> jax.Array:
-        """Returns `left.T @ right` over each expert's rows. One of the two is gathered."""
+    def outer(self, left: jax.Array, right: jax.Array, *, gathered: str | None) -> jax.Array:
+        """Returns `left.T @ right` over each expert's rows. One of the two is 0 on padding."""
         route, wide = self.route, wide_dtype(left.dtype)
         shape = len(route.bounds), left.shape[1], right.shape[1]
 
         def add_tile(tile: jax.Array, carry: tuple[jax.Array, jax.Array]) -> Any:
             (total, stack), expert = carry, route.experts[tile]
-            first, second = (
-                self._tile(left, tile, gathers_left),
-                self._tile(right, tile, not gathers_left),
-            )
+            first = self._tile(left, tile, gathered == "left")
+            second = self._tile(right, tile, gathered == "right")
             total = jnp.where(route.bounds[expert, 0] == tile * route.height, 0, total)
             total += jnp.matmul(first.T, second, preferred_element_type=wide)
             rounded = _as_bits(total.astype(left.dtype))
@@ -69,9 +76,10 @@ class Products:
         self,
         activation: Activation,
         x: jax.Array,
-        gate_up: jax.Array,
+        gate_up: Weights,
         bias: jax.Array | None,
         scales: jax.Array,
+        term: Term,
         *,
         keeps: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
@@ -82,15 +90,16 @@ class Products:
             after = gated(activation, *jnp.split(before, 2, 1)) * self._tile(scales, tile)[:, None]
             return after, before if keeps else None
 
-        return self._by_expert(x, gate_up, True, False, finish)
+        return self._by_expert(x, gate_up, term, True, False, finish)
 
     def through_gate(
         self,
         activation: Activation,
         cotangent: jax.Array,
-        down: jax.Array,
+        down: Weights,
         before: jax.Array,
         scales: jax.Array,
+        term: Term,
         *,
         remakes: bool,
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
@@ -104,19 +113,25 @@ class Products:
             again, pull_back = jax.vjp(after, *own)
             return *pull_back(d_after), again if remakes else None
 
-        return self._by_expert(cotangent, down, True, True, finish)
+        return self._by_expert(cotangent, down, term, True, True, finish)
 
     def _by_expert(
-        self, left: jax.Array, weights: jax.Array, gathers: bool, is_transposed: bool, finish: Any
+        self, left: Any, weights: Any, term: Term, gathers: bool, is_transposed: bool, finish: Any
     ) -> Any:
         """Stores what `finish` makes of each wide tile. Its matrices are rounded."""
         route, axes = self.route, (((1,), (int(is_transposed),)), ((), ()))
-        weights = _as_bits(weights)
+        weights = weights if isinstance(weights, NF4) else _as_bits(weights)
+        term = jax.tree.map(_as_bits, term)
 
         def of_tile(tile: Any) -> Any:
             expert, wide = route.experts[tile], wide_dtype(left.dtype)
-            operands = self._tile(left, tile, gathers), _from_bits(weights[expert])
-            results = finish(jax.lax.dot_general(*operands, axes, None, wide), tile, expert)
+            own = jax.tree.map(lambda each: each[expert], weights)
+            matrix = own.dequantize(left.dtype) if isinstance(own, NF4) else _from_bits(own)
+            product = jax.lax.dot_general(self._tile(left, tile, gathers), matrix, axes, None, wide)
+            if term is not None:
+                low, factor = map(_from_bits, (self._tile(term[0], tile), term[1][expert]))
+                product += jnp.matmul(low, factor, preferred_element_type=wide)
+            results = finish(product, tile, expert)
             return jax.tree.map(lambda x: x.astype(left.dtype) if x.ndim > 1 else x, results)
 
         def store(tile: jax.Array, stored: Any) -> Any:

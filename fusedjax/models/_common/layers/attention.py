@@ -18,6 +18,7 @@ from fusedjax.models._common.layers.norms import norm_terms
 from fusedjax.models._common.paged import Paged
 from fusedjax.models._common.sharded_cache_attention import attend_with_cache
 from fusedjax.models._common.sharding import ModelMesh, keep_split
+from fusedjax.nnx.linear import project
 from fusedjax.ops.attention.api import attention
 from fusedjax.ops.attention.xla_cached import KeyValues
 from fusedjax.ops.decoding.pages import Extras
@@ -97,8 +98,8 @@ class Attention(nnx.Module):
             split = projected.astype(x.dtype).reshape(*x.shape[:2], *shape)
             return keep_split(self.axes, split, "batch", "sequence", "heads")
 
-        query = heads(self.q_proj(x), 1 + self.is_gated)
-        key, value = heads(self.k_proj(x)), heads(self.v_proj(x))
+        query, key, value = project(x, self.q_proj, self.k_proj, self.v_proj)
+        query, key, value = heads(query, 1 + self.is_gated), heads(key), heads(value)
         if self.is_gated:
             query, gate = jnp.split(query, 2, axis=-1)
         if self.q_norm is not None and self.k_norm is not None:

@@ -1,57 +1,86 @@
 """Projections of one input as a single matmul, which a decoding step has few rows for."""
 
 import itertools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from fusedjax.models._common.adapters import base_and_adapters
-
-# The adapters' columns are padded to a multiple of this, so that every row starts aligned.
-_ALIGNMENT = 16
+from fusedjax._base.axes import Axes
+from fusedjax._runtime.implementation import Implementation
+from fusedjax.models._common.adapters import base_and_adapters, factors
+from fusedjax.ops.linear import few_rows
+from fusedjax.ops.linear.api import TokenSplit
+from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
+from fusedjax.ops.linear.nf4 import NF4
 
 
 class MergedProjections(nnx.Module):
-    """Holds a copy of the weights side by side, and after them the adapters' first factors.
+    """Holds a copy of the weights side by side, and likewise of their adapters.
 
     An adapter is not added to its weights, since 16 bits would round a small update away.
     """
 
-    def __init__(self, layers: list[nnx.Module], dtype: np.dtype) -> None:
+    def __init__(
+        self,
+        layers: list[nnx.Module],
+        dtype: np.dtype,
+        axes: Axes | None,
+        implementation: Implementation,
+    ) -> None:
+        self.dtype, self.axes, self.implementation = dtype, axes, implementation
         bases, adapters = zip(*map(base_and_adapters, layers), strict=True)
-        self.edges = (0, *itertools.accumulate(each.kernel.shape[1] for each in bases))
-        kernels, seconds, width = [each.kernel[...] for each in bases], [], self.edges[-1]
-        for (start, end), own in zip(itertools.pairwise(self.edges), adapters, strict=True):
-            kernels += [each.lora_a[...] for each in own]
-            seconds += [jnp.pad(each.lora_b[...], ((0, 0), (start, width - end))) for each in own]
-        if seconds:
-            spare = -sum(map(len, seconds)) % _ALIGNMENT
-            kernels.append(jnp.zeros((len(kernels[0]), spare)))
-            seconds.append(jnp.zeros((spare, width)))
+        columns = (0, *itertools.accumulate(each.kernel.shape[1] for each in bases))
+        firsts, seconds, ranks = [], [], [0]
+        for (start, end), own in zip(itertools.pairwise(columns), adapters, strict=True):
+            ranks.append(ranks[-1])
+            for first, second in map(factors, own):
+                spare = 0, -len(second) % RANK_STEP
+                firsts.append(jnp.pad(first, ((0, 0), spare)))
+                seconds.append(jnp.pad(second, (spare, (start, columns[-1] - end))))
+                ranks[-1] += len(seconds[-1])
+        self.parts = Parts(columns, tuple(ranks))
 
-        def joined(arrays: list[jax.Array], axis: int) -> nnx.Param:
-            return nnx.Param(jnp.concatenate([each.astype(dtype) for each in arrays], axis))
+        def joined(arrays: list[Any], axis: int) -> Any:
+            if arrays and isinstance(arrays[0], NF4):
+                return jax.tree.map(lambda *each: jnp.concatenate(each, axis), *arrays)
+            return jnp.concatenate([x.astype(dtype) for x in arrays], axis) if arrays else None
 
         biases = [jnp.zeros(x.kernel.shape[1]) if x.bias is None else x.bias[...] for x in bases]
-        self.kernel = joined(kernels, 1)
-        self.second_factors = joined(seconds, 0) if seconds else None
-        self.bias = joined(biases, 0) if any(each.bias is not None for each in bases) else None
+        has_bias = any(each.bias is not None for each in bases)
+        kernel = joined([each.kernel[...] for each in bases], 1)
+        arrays = kernel, joined(firsts, 1), joined(seconds, 0), joined(biases * has_bias, 0)
+        self.arrays = nnx.Variable(SideBySide(*arrays))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(self.kernel.dtype) @ self.kernel[...]
-        if self.second_factors is not None:
-            y, low = jnp.split(y, (self.edges[-1],), axis=-1)
-            y += low @ self.second_factors[...]
-        return y if self.bias is None else y + jax.lax.broadcast_to_rank(self.bias[...], y.ndim)
+    def __call__(self, x: jax.Array, is_gated: bool = False) -> jax.Array:
+        x, arrays = x.astype(self.dtype), self.arrays.get_value()
+        call = TokenSplit(self.axes, self.implementation, x, arrays)
+        parts = self.parts._replace(is_gated=is_gated)
+        return call.run(lambda *each: [few_rows.project(call.choice, parts, *each)], x, arrays)[0]
 
 
 class MergedPart(nnx.Module):
-    """Stands in for one of the projections. XLA computes the product once for all the parts."""
+    """Stands in for one of the projections."""
 
     def __init__(self, whole: MergedProjections, index: int) -> None:
         self.whole, self.index = whole, index
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.whole(x)[..., self.whole.edges[self.index] : self.whole.edges[self.index + 1]]
+        return self.call_with(x, [self])[0]
+
+    def call_with(self, x: jax.Array, parts: list[Self]) -> list[jax.Array]:
+        """Returns the outputs of these parts of the same whole."""
+        outputs = jnp.split(self.whole(x), self.whole.parts.columns[1:-1], axis=-1)
+        return [outputs[each.index] for each in parts]
+
+
+class MergedMLP(nnx.Module):
+    """Stands in for a `GatedMLP` with SiLU."""
+
+    def __init__(self, gate_up: MergedProjections, down: MergedProjections) -> None:
+        self.gate_up, self.down = gate_up, down
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(self.gate_up(x, is_gated=True))

@@ -1,26 +1,73 @@
-"""Recomputes a layer in the backward pass."""
+"""Recomputes layers in the backward pass."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from fusedjax._base import checks
+
+Remat = bool | Literal["layers", "offload"]
+
+_INPUT = "layer input"
+_POLICIES = {
+    "layers": None,
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[_INPUT],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
+}
 
 
-def run_layer(layer: Any, *inputs: Any, remat: bool) -> Any:
-    """Returns `layer(*inputs)`. With `remat`, only the inputs are kept for the backward pass.
+def check(remat: Any) -> None:
+    if not (isinstance(remat, bool) or (isinstance(remat, str) and remat in _POLICIES)):
+        raise (ValueError if isinstance(remat, str) else TypeError)(
+            f"`remat` must be True, False or one of {', '.join(map(repr, _POLICIES))}. Received "
+            f"{checks.describe(remat)}."
+        )
 
-    `nnx.remat` writes every parameter back, and so fails on a frozen model that a jitted function
-    closes over. This writes back only the other state, such as a dropout's random stream.
+
+def layer_runner(remat: Remat) -> Callable[..., Any]:
+    """Returns what calls `layer(x, *others)`. With `remat`, only those are kept for the gradient.
+
+    `nnx.remat` writes every variable back, and so fails on a frozen model that a jitted function
+    closes over. This writes back only what changed, such as a dropout's random stream.
     """
+    check(remat)
     if not remat:
-        return layer(*inputs)
-    graph = nnx.graphdef(layer)
+        return lambda layer, *inputs: layer(*inputs)
+    policy = _POLICIES["layers" if remat is True else remat]
+    # Layers that are alike share a function, which JAX then traces and differentiates once.
+    known: list[tuple[Any, Callable[..., Any]]] = []
 
-    @jax.checkpoint
-    def run(parameters: Any, others: Any, *inputs: Any) -> tuple[Any, Any]:
-        copy: Any = nnx.merge(graph, parameters, others, copy=True)
-        return copy(*inputs), nnx.state(copy, nnx.Not(nnx.Param))
+    def run(layer: Any, *inputs: Any) -> Any:
+        graph = nnx.graphdef(layer)
+        function = next((each for other, each in known if other == graph), None)
+        if function is None:
+            function = jax.checkpoint(functools.partial(_call, graph), policy=policy)
+            known.append((graph, function))
+        output, changed = function(*nnx.state(layer, nnx.Param, ...), *inputs)
+        nnx.update(layer, changed)
+        return output
 
-    output, others = run(*nnx.state(layer, nnx.Param, ...), *inputs)
-    nnx.update(layer, others)
-    return output
+    return run
+
+
+def changed_state(module: nnx.Module, before: Any) -> Any:
+    """Returns the variables, but for parameters, whose arrays are not among those of `before`."""
+    known = {id(leaf) for leaf in jax.tree.leaves(before)}
+
+    def has_changed(_: Any, variable: Any) -> bool:
+        return any(id(leaf) not in known for leaf in jax.tree.leaves(variable))
+
+    return nnx.state(module, nnx.All(nnx.Not(nnx.Param), has_changed))
+
+
+def _call(graph: Any, parameters: Any, others: Any, x: jax.Array, *inputs: Any) -> tuple[Any, Any]:
+    layer: Any = nnx.merge(graph, parameters, others, copy=True)
+    return layer(checkpoint_name(x, _INPUT), *inputs), changed_state(layer, others)

@@ -1,0 +1,1 @@
+"""Projections: with adapters, from 4-bit weights, and for the few rows of a decoding step."""

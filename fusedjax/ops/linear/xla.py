@@ -1,0 +1,27 @@
+"""The products of projections with adapters, in plain JAX and for any leading axes."""
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base.dtypes import wide_dtype
+
+
+class Products:
+    """The kernels' class of this name has the same methods."""
+
+    def sum(self, terms: list[tuple[jax.Array, jax.Array]], is_transposed: bool) -> jax.Array:
+        """Returns the sum of `left @ right`, or of `left @ right.T`."""
+        first, *rest = (left @ (right.T if is_transposed else right) for left, right in terms)
+        return sum(rest, first)
+
+    def factor_gradients(
+        self, wide: jax.Array, low: jax.Array, factor: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns `low.T @ wide` unrounded, and `wide @ factor.T` if there is a factor."""
+        return outer(low, wide), None if factor is None else wide @ factor.T
+
+
+def outer(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns `left.T @ right` over all the tokens, unrounded."""
+    wide = wide_dtype(left.dtype)
+    return jnp.einsum("...i,...j->ij", left, right, preferred_element_type=wide)
