@@ -11,12 +11,12 @@ import numpy as np
 from flax import nnx
 
 import fusedjax
-from benchmarks.jobs.problems import KL_WEIGHT, Iteration, milliseconds
+from benchmarks.jobs.problems import KL_WEIGHT, RANK, Iteration, milliseconds
 from benchmarks.results.markdown import Results
 from fusedjax import models, objectives
 from fusedjax.models._generation.capacity import ROUND
 
-_END, _RANK = 0, 16
+_END = 0
 _COPIED_BYTES = 2**32
 _DTYPES: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
 
@@ -39,7 +39,7 @@ def step(job: Iteration, options: dict[str, Any], has_lora: bool = False) -> Res
     model = make_model(job)
     least = _least_bytes(model, job)
     if has_lora:
-        _add_lora(model)
+        models.add_lora(model, rank=RANK, rngs=nnx.Rngs(0))
     whole, seconds = _first_call(functools.partial(sample, model, job, [_END], **options))
     # With nothing else to draw, each row ends at once. What is left is the prompts and one round.
     others = np.arange(1, model.config.vocab_size)
@@ -101,7 +101,7 @@ def whole(job: Iteration, groups: int = 2) -> Results:
 
 
 def make_model(job: Iteration) -> Any:
-    return models.from_config(job.settings, **_DTYPES, rngs=nnx.Rngs(0))
+    return models.from_config(job.settings, **_DTYPES, quantize=job.quantize, rngs=nnx.Rngs(0))
 
 
 def sample(model: Any, job: Iteration, unwanted: Any, **options: Any) -> Any:
@@ -138,12 +138,3 @@ def _least_bytes(model: Any, job: Iteration) -> float:
     weights = size(model) - (0 if model.lm_head is None else size(model.embed_tokens))
     tokens = job.prompts * job.prompt + rows * job.completion / 2
     return weights + token * tokens + 2 * rows * (one - token)
-
-
-def _add_lora(model: Any) -> None:
-    rngs = nnx.Rngs(0)
-    for _, owner in [*nnx.iter_modules(model.layers)]:
-        for name, base in [*nnx.iter_children(owner)]:
-            if isinstance(base, nnx.Linear):
-                sizes = base.in_features, _RANK, base.out_features
-                setattr(owner, str(name), nnx.LoRA(*sizes, base_module=base, rngs=rngs))

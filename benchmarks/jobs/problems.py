@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LEARNING_RATE, KL_WEIGHT = 1e-5, 0.04
+RANK = 16  # Of every adapter
 DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
@@ -108,10 +109,22 @@ class Iteration(NamedTuple):
     group: int = 8
     prompt: int = 1024
     completion: int = 512
+    quantize: str | None = None
 
     def tokens(self) -> np.ndarray:
         shape = self.prompts, self.prompt
         return np.random.default_rng(0).integers(self.settings["vocab_size"], size=shape)
+
+
+class FineTuning(NamedTuple):
+    """A step of supervised fine-tuning. Without adapters, it trains every weight."""
+
+    settings: dict[str, Any] = LLAMA_8B
+    shape: tuple[int, int] = 4, 4096
+    quantize: str | None = None
+    remat: Any = True
+    chunk_size: int | None = None  # The MLPs'
+    has_lora: bool = True
 
 
 class Batch(NamedTuple):

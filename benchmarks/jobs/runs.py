@@ -19,6 +19,7 @@ from benchmarks.jobs.problems import (
     LLAMA_8B,
     QWEN3_5,
     QWEN3_MOE,
+    FineTuning,
     Iteration,
     Outcome,
     Problem,
@@ -41,6 +42,13 @@ SAMPLING_STEPS: dict[str, tuple[Any, ...]] = {
     "The same with LoRA of rank 16": (Iteration(), {}, True),
     "Qwen3.5 752M, 128 rows": (Iteration(QWEN3_5), {}),
     "Llama 8B, one row": (Iteration(LLAMA_8B, 1, 1), {}),
+    "The same from 4 bits": (Iteration(LLAMA_8B, 1, 1, quantize="nf4"), {}),
+}
+FINE_TUNINGS = {
+    "LoRA": FineTuning(),
+    "QLoRA": FineTuning(quantize="nf4"),
+    "QLoRA, one long row": FineTuning(shape=(1, 81_920), quantize="nf4", remat="offload"),
+    "Every weight, with 8-bit moments": FineTuning(has_lora=False),
 }
 QUEUES = {
     "128 prompts, in groups of 8": Iteration(prompts=128, completion=256),
@@ -95,6 +103,14 @@ def iteration() -> Results:
     with _process("with_torch") as call:
         results["whole"]["transformers"] = call("iteration", Iteration())
     return results
+
+
+def fine_tuning() -> Results:
+    """Returns the figures of Llama 8B's steps on one card, and those of PEFT's."""
+    with _process("fine_tuning") as call:
+        timed = {name: call("measure", job) for name, job in FINE_TUNINGS.items()}
+    with _process("with_torch") as call:
+        return {"timed": timed, "peft": call("lora", FINE_TUNINGS["LoRA"])}
 
 
 def compared(problem: Problem, outcomes: dict[str, Outcome | None]) -> Results:

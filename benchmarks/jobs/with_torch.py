@@ -15,7 +15,9 @@ from benchmarks.harness.pytorch import scratch_bytes
 from benchmarks.jobs.problems import (
     KL_WEIGHT,
     LEARNING_RATE,
+    RANK,
     Batch,
+    FineTuning,
     Iteration,
     Outcome,
     Problem,
@@ -89,15 +91,15 @@ def iteration(job: Iteration, device: str = "cuda") -> dict[str, float]:
     """Times `generate`, and the gradients of its rows a group at a time."""
     if device == "cuda":
         importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_qwen3()
-    config = transformers.AutoConfig.for_model(**job.settings)
-    with torch.device(device):
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = _random_model(job.settings, device)
     prompts = torch.as_tensor(job.tokens(), device=device).repeat_interleave(job.group, 0)
     loss = liger.LigerFusedLinearGRPOLoss(KL_WEIGHT, loss_type="grpo", compiled=device == "cuda")
 
     def sample(count: int) -> torch.Tensor:
         options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "max_new_tokens": count}
-        return model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
+        # cuDNN's attention would plan afresh for each length.
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            return model.generate(prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
 
     def gradients() -> None:
         for rows in tokens.to(device).split(job.group):
@@ -105,7 +107,7 @@ def iteration(job: Iteration, device: str = "cuda") -> dict[str, float]:
             labels = rows[:, job.prompt :]
             ones = torch.ones(labels.shape, device=device)
             arguments = model.lm_head.weight, labels, ones, ones[:, 0]
-            reference = -math.log(config.vocab_size) * ones
+            reference = -math.log(model.config.vocab_size) * ones
             value = loss(hidden[:, job.prompt - 1 : -1], *arguments, ref_per_token_logps=reference)
             value[0].backward()
         model.lm_head.weight.grad[0, 0].item()
@@ -115,6 +117,37 @@ def iteration(job: Iteration, device: str = "cuda") -> dict[str, float]:
     tokens = sample(job.completion)
     sampling_ms = 1000 * (time.perf_counter() - start)
     return {"sampling_ms": sampling_ms, "gradients_ms": milliseconds(gradients)}
+
+
+def lora(job: FineTuning, device: str = "cuda") -> dict[str, float]:
+    """Times PEFT's step, with float32 adapters under autocast, as transformers' trainer runs it."""
+    peft = importlib.import_module("peft")
+    if device == "cuda":
+        importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama()
+    model = _random_model(job.settings, device)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules="all-linear")).train()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimizer = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    tokens = torch.randint(job.settings["vocab_size"], job.shape, device=device)
+
+    def step() -> None:
+        with torch.autocast(device, torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    step()
+    ms = milliseconds(step)
+    return {"ms": ms, "gib": torch.cuda.max_memory_allocated() / GIB if device == "cuda" else 0}
+
+
+def _random_model(settings: dict[str, Any], device: str) -> Any:
+    config = transformers.AutoConfig.for_model(**settings)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def _measure(problem: Problem, folder: str, device: str) -> Outcome:

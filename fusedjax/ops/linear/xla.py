@@ -1,5 +1,7 @@
 """The products of projections with adapters, in plain JAX and for any leading axes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -24,4 +26,10 @@ class Products:
 def outer(left: jax.Array, right: jax.Array) -> jax.Array:
     """Returns `left.T @ right` over all the tokens, unrounded."""
     wide = wide_dtype(left.dtype)
-    return jnp.einsum("...i,...j->ij", left, right, preferred_element_type=wide)
+    product = functools.partial(jnp.einsum, "...i,...j->ij", preferred_element_type=wide)
+
+    def widened(*arrays: jax.Array) -> jax.Array:
+        """A CPU has no such product of bfloat16 in some layouts."""
+        return product(*(each.astype(wide) for each in arrays))
+
+    return jax.lax.platform_dependent(left, right, cpu=widened, default=product)
