@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import triton
 import triton.language as tl
 
+from fusedjax._base import hashing
 from fusedjax.ops.sampling import xla
 from fusedjax.ops.sampling.settings import Numbers, Settings
 
@@ -12,8 +13,8 @@ LOGIT_WEIGHT, NOISE_WEIGHT, SHARPNESS, LEAST_GAP, DROPPED_SHARE = map(
     tl.constexpr, range(len(Numbers._fields))
 )
 NO_TOKEN = tl.constexpr(2**30)
-_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, xla.MULTIPLIERS)
-_FIRST_SHIFT, _SECOND_SHIFT, _LAST_SHIFT = map(tl.constexpr, xla.SHIFTS)
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, hashing.MULTIPLIERS)
+_FIRST_SHIFT, _SECOND_SHIFT, _LAST_SHIFT = map(tl.constexpr, hashing.SHIFTS)
 _MOST_UNIFORM = tl.constexpr(xla.MOST_UNIFORM)
 
 

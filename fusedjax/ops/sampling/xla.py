@@ -10,10 +10,9 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from fusedjax._base.hashing import mix
 from fusedjax.ops.sampling.settings import Numbers, Settings
 
-# Chris Wellons's "lowbias32", a bijection in which each input bit flips half of the output's
-MULTIPLIERS, SHIFTS = (0x7FEB352D, 0x846CA68B), (16, 15, 16)
 # The largest float32 below 1. At 1 the noise would be -inf, and tie with that of a banned token.
 MOST_UNIFORM = 1 - 2.0**-24
 
@@ -72,17 +71,11 @@ def filtered_draw(logits: jax.Array, seeds: jax.Array, settings: Settings) -> ja
 
 
 def _noisy(logits: jax.Array, ids: jax.Array, seeds: jax.Array, numbers: Numbers) -> jax.Array:
-    bits = _mix(_mix(ids.astype(jnp.uint32)[None] ^ seeds[:, :1]) + seeds[:, 1:])
+    bits = mix(mix(ids.astype(jnp.uint32)[None] ^ seeds[:, :1]) + seeds[:, 1:])
     # Rare tokens win by a uniform number near 0, where float32 keeps all 32 bits.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, MOST_UNIFORM)
     gumbel = -jnp.log(-jnp.log1p(-uniform))
     return logits * numbers.logit_weight + gumbel * numbers.noise_weight
-
-
-def _mix(bits: jax.Array) -> jax.Array:
-    for multiplier, shift in zip(MULTIPLIERS, SHIFTS, strict=False):
-        bits = (bits ^ (bits >> shift)) * jnp.uint32(multiplier)
-    return bits ^ (bits >> SHIFTS[-1])
 
 
 def _ordered(logits: jax.Array) -> jax.Array:
