@@ -4,7 +4,7 @@ The functions take fusedjax's arguments, less those that only change how the wor
 They hold whole logits and leave the gradients to autograd.
 """
 
-from torch_ref import objectives
+from torch_ref import objectives, optim
 from torch_ref.attention import attention
 from torch_ref.experts import expert_load, grouped_matmul, load_balancing_loss, mixture_of_experts
 from torch_ref.gated import geglu, swiglu
@@ -62,6 +62,7 @@ __all__ = [
     "log_probs",
     "mixture_of_experts",
     "objectives",
+    "optim",
     "policy_loss",
     "preference_loss",
     "rms_norm",
