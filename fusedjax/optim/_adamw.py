@@ -21,7 +21,7 @@ class AdamWState(NamedTuple):
         moments: Trees like the parameters: the two moments, or in 8 bits one that holds both.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name for it hides the tuple's method.
     moments: tuple[Any, ...]
 
 
@@ -38,7 +38,7 @@ def adamw(
     """Returns an AdamW that loses no small step, on average, in bfloat16 or float16 weights.
 
     It rounds each new weight stochastically, and its update is the way to that value. So it must
-    come last in an `optax.chain`. Wider weights get AdamW's update as it is.
+    come last in an `optax.chain`. The update of a wider weight is not rounded.
 
     Args:
         learning_rate: A number, or a schedule.
@@ -89,6 +89,7 @@ def adamw(
         step = _step.Step(count, rate_at(state.count), eps, *averages)
         decay = decay_at(state.count)
 
+        structure: Any
         weights, structure = jax.tree.flatten_with_path(params)
         gradients, *moments = map(structure.flatten_up_to, (updates, *state.moments))
         leaves = zip(weights, gradients, _options.decayed(mask, params), *moments, strict=True)

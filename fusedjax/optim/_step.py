@@ -38,9 +38,9 @@ class Average(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What all the arrays share in one step. `count` starts from 1."""
+    """What all the arrays share in one step. `number` starts from 1."""
 
-    count: jax.Array
+    number: jax.Array
     learning_rate: Scalar
     eps: Scalar
     first: Average
@@ -65,7 +65,7 @@ def update(
     # Constants would be compiled in, and then no two arrays could share a kernel.
     seed = jax.lax.optimization_barrier(seed)
     old, gradient = weight.astype(dtype), gradient.astype(dtype)
-    noise = _noise.draw(weight, step.count, seed)
+    noise = _noise.draw(weight, step.number, seed)
 
     first, second = _moments.load(stored, step.second.last_correction.astype(jnp.float32))
     first = step.first.kept * first + step.first.added * gradient

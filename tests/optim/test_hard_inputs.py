@@ -63,7 +63,7 @@ def test_no_size_of_gradient_blows_up_a_step(bits):
     end, _ = run(optim.adamw(1.0, moment_bits=bits), np.zeros_like(sizes), gradients)
     # Past 8 bits' largest second moment, only the clipped ratio bounds the momentum.
     most = np.where((sizes > 1e7) & (bits == 8), 200, 25)
-    assert (np.abs(end) < most).all()
+    assert ((-most < end) & (end <= 0)).all()
 
 
 @every_width

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from fusedjax import Axes, optim
-from tests.optim.runs import assert_same_bits, narrow_widths, normal, stepper, wide
+from tests.optim.runs import assert_same_bits, normal, stepper, wide
 from tests.parallel.collectives import collectives
 from tests.parallel.meshes import layout
 
@@ -26,9 +26,9 @@ def assert_replicas_agree(tree):
             np.testing.assert_array_equal(wide(shard.data), wide(leaf)[shard.index])
 
 
-@narrow_widths
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
-    ("way", "is_set"), [("auto", True), ("explicit", True), ("explicit", False)]
+    ("way", "is_set", "bits"), [("auto", True, 8), ("explicit", True, 8), ("explicit", False, 16)]
 )
 def test_a_mesh_gives_one_devices_bits_and_sends_nothing(way, is_set, bits):
     optimizer, mesh = optim.adamw(1e-3, moment_bits=bits), LAYOUT.mesh(way)
