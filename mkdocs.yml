@@ -29,6 +29,7 @@ nav:
       - experts.md
       - flax.md
       - models.md
+      - optimizer.md
       - sampling.md
       - checkpoints.md
       - qwen3_5.md
@@ -45,6 +46,7 @@ nav:
       - api/nnx.md
       - api/linen.md
       - api/models.md
+      - api/optim.md
       - api/tunix.md
   - Contributing:
       - internals.md
