@@ -15,7 +15,7 @@ import fusedjax
 from benchmarks.harness.measure import GIB
 from benchmarks.jobs.problems import LEARNING_RATE, RANK, FineTuning, milliseconds
 from benchmarks.results.markdown import Results
-from fusedjax import models
+from fusedjax import models, optim
 
 
 class Step(NamedTuple):
@@ -84,8 +84,6 @@ def compile_step(job: FineTuning) -> Step:
 def _optimizer(job: FineTuning) -> optax.GradientTransformation:
     if job.has_lora:
         return optax.adamw(LEARNING_RATE)
-    from fusedjax import optim
-
     return optim.adamw(LEARNING_RATE, moment_bits=8)
 
 

@@ -30,7 +30,8 @@ class Launch:
         kernel: A `triton.jit` function.
         gpu: What to compile it for.
         programs: The size of the grid. It has one axis, since the others stop at 65,535.
-        constants: The kernel's `tl.constexpr` arguments.
+        constants: The kernel's `tl.constexpr` arguments, and any plain integers. Those come after
+            its arrays, and launches that differ only in them share a compiled kernel.
         descriptors: The block shape of each array to pass as a tensor descriptor, not a pointer.
     """
 
@@ -88,7 +89,10 @@ class Launch:
         updated = updated | {
             name: jax.lax.empty(out.shape, out.dtype) for name, out in blank.items()
         }
-        operands: dict[str, Any] = read | updated
+        # XLA fuses a call with a slice that it reads or writes, and then loses which results are
+        # its operands' buffers. The kernel would write to one place, and the result lie in another.
+        keep_apart = jax.lax.optimization_barrier if updated else lambda arrays: arrays
+        operands: dict[str, Any] = keep_apart(read | updated)
         for name, block_shape in self.descriptors.items():
             operands[name] = jax_triton.TensorDescriptor.from_array(operands[name], block_shape)
         parameters = inspect.signature(self.kernel.fn).parameters
@@ -118,7 +122,7 @@ class Launch:
                 **operands,
                 **self.constants,
             )
-        return dict(zip(written, arrays, strict=True))
+        return keep_apart(dict(zip(written, arrays, strict=True)))
 
 
 def _ptx_version(capability: int) -> int:

@@ -145,4 +145,7 @@ def test_importing_needs_jax_alone_and_starts_no_backend():
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     layers = "GatedMLP GroupNorm LMHead LayerNorm MixtureOfExperts RMSNorm attention_fn"
-    assert done.stdout.strip() == f"GatedDeltaNet {layers} swap_layers and {layers}", done.stderr
+    assert (
+        done.stdout.strip()
+        == f"AdaptedLinear Adapter GatedDeltaNet {layers} swap_layers and {layers}"
+    ), done.stderr

@@ -9,16 +9,13 @@ import itertools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.launch import Launch, interpreter_block
-from fusedjax.ops._kernel_tile import floats, zero_tile
-from fusedjax.ops.linear import xla
-from fusedjax.ops.matmul.kernel import load_block, matmul, store
-from fusedjax.ops.matmul.tiling import Tiling, dot_precision
+from fusedjax.ops.linear import kernel_factors, xla
+from fusedjax.ops.matmul.kernel import matmul, store
+from fusedjax.ops.matmul.tiling import Tiling
 
 _MOST_TERMS, _MOST_RANK = 5, 64
 
@@ -116,52 +113,6 @@ def _sum_of_products_kernel(
     )  # fmt: skip
 
 
-@triton.jit
-def _factor_gradient_kernel(
-    wide_ptr: tl.tensor,
-    low_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    d_factor_ptr: tl.tensor,  # Each range of rows' share of `low.T @ wide`
-    d_low_ptr: tl.tensor,  # Each tile of columns' share of `wide @ factor.T`
-    SHARE: tl.constexpr,
-    TILING: tl.constexpr,
-) -> None:
-    """The inner axis is the tokens', and the tiling's rows are the ranks."""
-    RANK: tl.constexpr = TILING.rows
-    part, column_tile = (
-        tl.program_id(0) // TILING.column_tiles,
-        tl.program_id(0) % TILING.column_tiles,
-    )
-    first_column, ranks = column_tile * TILING.block_columns, tl.arange(0, TILING.block_rows)
-    if factor_ptr is not None:
-        factor = load_block(
-            factor_ptr, 0, first_column, RANK, TILING.columns,
-            TILING.block_rows, TILING.block_columns, False,
-        )  # fmt: skip
-    total = zero_tile(TILING.block_columns, TILING.block_rows)
-    for first in range(
-        part * SHARE, tl.minimum(part * SHARE + SHARE, TILING.inner), TILING.block_inner
-    ):
-        wide = load_block(
-            wide_ptr, first, first_column, TILING.inner, TILING.columns,
-            TILING.block_inner, TILING.block_columns, False,
-        )  # fmt: skip
-        low = load_block(
-            low_ptr, first, 0, TILING.inner, RANK, TILING.block_inner, TILING.block_rows, False
-        )
-        total = tl.dot(wide.T, low, total, input_precision=TILING.precision)
-        if factor_ptr is not None:
-            tokens = first + tl.arange(0, TILING.block_inner)[:, None]
-            lines = column_tile.to(tl.int64) * TILING.inner + tokens
-            d_low = tl.dot(wide, factor.T, input_precision=TILING.precision)
-            is_inside = (tokens < TILING.inner) & (ranks[None, :] < RANK)
-            tl.store(d_low_ptr + lines * RANK + ranks[None, :], d_low, mask=is_inside)
-    columns = first_column + tl.arange(0, TILING.block_columns)[:, None]
-    lines = (part * RANK + ranks[None, :]).to(tl.int64)
-    is_inside = (columns < TILING.columns) & (ranks[None, :] < RANK)
-    tl.store(d_factor_ptr + lines * TILING.columns + columns, total, mask=is_inside)
-
-
 @dataclasses.dataclass(frozen=True)
 class Products:
     """As `xla.Products`."""
@@ -188,23 +139,9 @@ class Products:
     def factor_gradients(
         self, wide: jax.Array, low: jax.Array, factor: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        (tokens, columns), rank, gpu = wide.shape, low.shape[1], self.gpu
-        if rank > _MOST_RANK:  # Arithmetic is then much of the time, and the shares are large.
+        if low.shape[1] > _MOST_RANK:  # Arithmetic is then much of the time.
             return xla.Products().factor_gradients(wide, low, factor)
-        tiling = _factor_tiling(gpu, wide.dtype, (rank, tokens, columns))
-        wanted = max(1, gpu.multiprocessors // tiling.column_tiles)
-        if tiling.column_tiles * wanted < 0.9 * gpu.multiprocessors:
-            wanted = max(1, 4 * gpu.multiprocessors // tiling.column_tiles)
-        share = triton.cdiv(tokens, wanted * tiling.block_inner) * tiling.block_inner
-        parts, constants = triton.cdiv(tokens, share), {"SHARE": share, "TILING": tiling}
-        programs, options = parts * tiling.column_tiles, (tiling.num_warps, tiling.num_stages)
-        d_low = floats(tiling.column_tiles, tokens, rank, if_wanted=factor is not None)
-        shares = Launch(_factor_gradient_kernel, gpu, programs, constants, {}, *options)(
-            {"wide_ptr": wide, "low_ptr": low, "factor_ptr": factor},
-            {"d_factor_ptr": floats(parts, rank, columns), "d_low_ptr": d_low},
-        )
-        sums = {name: each.sum(0) for name, each in shares.items()}
-        return sums["d_factor_ptr"], None if factor is None else sums["d_low_ptr"].astype(low.dtype)
+        return kernel_factors.gradients(self.gpu, wide, low, factor)
 
 
 def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumTiling:
@@ -222,13 +159,3 @@ def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumT
     block = changes.get("block_inner", tiling.block_inner)
     *starts, inner = 0, *itertools.accumulate(triton.cdiv(x, block) * block for x in lengths)
     return dataclasses.replace(tiling, inner=inner, starts=tuple(starts), **changes)
-
-
-def _factor_tiling(gpu: Gpu, dtype: Any, shape: tuple[int, int, int]) -> Tiling:
-    tile = 256, 64, 4, 4 if gpu.capability in (80, 90, 100) else 2
-    if gpu.interpreted:
-        tile = interpreter_block(shape[2], 32), interpreter_block(shape[1], 32), 4, 1
-    elif dtype == jnp.float32 or gpu.capability < 80:
-        tile = 64, 32, 4, 1
-    height, precision = max(16, triton.next_power_of_2(shape[0])), dot_precision(gpu, dtype)
-    return Tiling(*shape, False, precision, False, False, gpu.multiprocessors, height, *tile)

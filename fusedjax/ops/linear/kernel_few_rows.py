@@ -61,6 +61,7 @@ class Sizes(NamedTuple):
     block_inner: int
     block_rank: int
     share: int
+    stages: int
     windows: tuple[tuple[int, int], ...]
     has_descriptors: bool
     precision: str
@@ -130,7 +131,9 @@ def _few_rows_kernel(
     total = zero_tile(SIZES.block_rows, SIZES.block_columns)
     up, low = total, zero_tile(SIZES.block_rows, SIZES.block_rank)
     source = x, weights, scales_ptr
-    for step in range(split * SIZES.share // SIZES.block_inner, tl.cdiv(end, SIZES.block_inner)):
+    first_step, steps = split * SIZES.share // SIZES.block_inner, tl.cdiv(end, SIZES.block_inner)
+    # Named here, the stages hold the scales too, and not only what a dot reads.
+    for step in tl.range(first_step, steps, num_stages=SIZES.stages):
         first_inner = step * SIZES.block_inner
         below = matrix * SIZES.inner + first_inner
         left = load_block(
@@ -171,7 +174,7 @@ def project(
     if experts is not None:
         tile = tile._replace(rows=len(x) // len(experts), splits=1)
     windows, block_rank = _windows(parts, tile.columns)
-    if parts.is_gated and (width % tile.columns or block_rank > _MOST_RANK):
+    if parts.is_gated and (width % tile.columns or tile.splits > 1 or block_rank > _MOST_RANK):
         return few_rows.gated(project(gpu, parts._replace(is_gated=False), x, arrays, experts))
     if block_rank > _MOST_RANK and experts is None:
         plain = Parts(parts.columns, (0,) * len(parts.ranks))
@@ -185,20 +188,20 @@ def project(
     splits, matrices = triton.cdiv(inner, share), 1 if experts is None else kernel.shape[0]
     has_lookup = is_packed and not gpu.interpreted and x.dtype.itemsize == 2
     has_descriptors = tile.has_descriptors and gpu.has_descriptors and not inner % 8 + columns % 8
-    sizes = Sizes(
-        *(len(x), inner, columns, 0 if lora_a is None else lora_a.shape[-1]),
-        *(matrices, matrices * inner, width, tile.rows, tile.columns, tile.inner),
-        *(block_rank, share, windows),
-        *(has_descriptors, dot_precision(gpu, x.dtype)),
-        kernel_nf4.lookup_program(x.dtype) if has_lookup else "",
-    )
-    blocks = {"x": (tile.rows, tile.inner), "weights": (tile.inner, tile.columns)}
-    programs = triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.columns) * splits
     read = (1 + parts.is_gated) * tile.columns // (4 if is_packed else 1) + tile.rows
     step_bytes = x.dtype.itemsize * tile.inner * (read + block_rank * (lora_a is not None))
     stages = min(
         tile.num_stages, max(1, _PIPELINE_KIB.get(gpu.capability, 80) * 1024 // step_bytes)
     )
+    sizes = Sizes(
+        *(len(x), inner, columns, 0 if lora_a is None else lora_a.shape[-1]),
+        *(matrices, matrices * inner, width, tile.rows, tile.columns, tile.inner),
+        *(block_rank, share, stages, windows),
+        *(has_descriptors, dot_precision(gpu, x.dtype)),
+        kernel_nf4.lookup_program(x.dtype) if has_lookup else "",
+    )
+    blocks = {"x": (tile.rows, tile.inner), "weights": (tile.inner, tile.columns)}
+    programs = triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.columns) * splits
     options = blocks if has_descriptors else {}, tile.num_warps, stages
     weights, scales = (kernel.codes, kernel.scales) if is_packed else (kernel, None)  # type: ignore[union-attr]
     inputs: dict[str, Any] = {"x": x, "weights": weights, "scales_ptr": scales, "bias_ptr": bias}
@@ -228,15 +231,20 @@ def _tile(
         return Tile(height, 64, 64, 1 if is_gated else 2, 4, 1, not is_packed)
     if dtype == jnp.float32 or gpu.capability < 80:
         return Tile(16, 32, 64, 1, 4, 1)
-    if is_packed:
-        tile = Tile(min(height, 64), 64 if is_gated else 128, nf4.BLOCK, 1, 4, 4)
-        wanted = 4 * gpu.multiprocessors
+    programs = gpu.multiprocessors
+    if is_packed:  # Unpacking bounds the time, and many small programs hide its waits.
+        tile = Tile(min(height, 64), 64, nf4.BLOCK, 1, 2 if height < 64 else 4, 4)
+        programs *= 8 if height < 64 else 3
     elif height < 64:
-        tile, wanted = Tile(height, 32 if is_gated else 64, 128, 1, 4, 4), gpu.multiprocessors
+        tile = (
+            Tile(height, 128, 64, 1, 4, 4)
+            if width >= 96 * programs
+            else Tile(height, 64, 128, 1, 4, 4)
+        )
     else:
-        is_roomy = gpu.capability in (90, 100)
-        tile = Tile(height if is_roomy else 64, 64, 64, 1, 8, 6 if is_roomy else 3, True)
-        wanted = gpu.multiprocessors
+        tile = Tile(64, 64, 128 if gpu.capability == 90 else 64, 1, 4, 5, True)
+        if gpu.capability == 90 and triton.cdiv(width, 64) * triton.cdiv(rows, 64) > programs:
+            tile = tile._replace(rows=height, num_warps=height // 16)
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.columns)
-    most = 1 if is_gated else min(16, max(1, inner // 256))
-    return tile._replace(splits=min(most, max(1, wanted // tiles)))
+    most = 1 if is_gated and not is_packed else min(16, max(1, inner // 256))
+    return tile._replace(splits=min(most, max(1, programs // tiles)))

@@ -114,7 +114,9 @@ def _backward(
     if wanted.x:
         pairs = zip(cotangents, kernels, strict=True)
         found["x"] = products.sum([(dy, unpacked(each, dy)) for dy, each in pairs] + terms, True)
-    return Arrays(**found)
+    # XLA would put these small sums off, and keep each layer's activations until it had made them.
+    early = {name: found[name] for name in ("x", "lora_a", "lora_b")}
+    return Arrays(**found | jax.lax.optimization_barrier(early))
 
 
 def _of_few_rows(gpu: Gpu, x: jax.Array, kernel: Any, lora_a: Any, lora_b: Any) -> jax.Array:

@@ -235,7 +235,11 @@ class Products:
             tiling = dataclasses.replace(tiling, low=low, factor=factor)
         block = tiling.block_inner, tiling.block_columns
         width = tiling.block_columns // (2 if has_gate and is_transposed else 1)
-        output = tiling.view((rows, columns), (height, width))
+        # Stores through descriptors take shared memory, which does more good as further stages.
+        is_deep = tiling.is_persistent and has_gate and is_transposed
+        if is_deep:
+            tiling = dataclasses.replace(tiling, num_stages=tiling.num_stages + 2)
+        output = tiling.view((rows, columns), (height, width), is_deep)
         return dataclasses.replace(
             tiling,
             left=tiling.view(left.shape, (height, tiling.block_inner), bool(tiling.gathered)),
