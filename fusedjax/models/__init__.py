@@ -4,7 +4,7 @@ A model returns hidden states and never logits. Pass them to a loss, with `model
 """
 
 from fusedjax.models._generation.api import generate
-from fusedjax.models.lora import add_lora, without_adapters
+from fusedjax.models.lora import add_lora, load_adapter, save_adapter, without_adapters
 from fusedjax.models.pretrained import from_config, from_pretrained, save_pretrained
 from fusedjax.models.qwen3_5.vision_preparation import prepare_vision
 
@@ -13,7 +13,9 @@ __all__ = [
     "from_config",
     "from_pretrained",
     "generate",
+    "load_adapter",
     "prepare_vision",
+    "save_adapter",
     "save_pretrained",
     "without_adapters",
 ]

@@ -23,7 +23,10 @@ _SETTINGS = (*NEEDED, *(f"{kind}processor_config.json" for kind in ("", "pre", "
 # All that a model keeps. People upload what they save, so a token or a data set must not match.
 WANTED = (*_SETTINGS, "*.json", "*.md", "*.py", "LICENSE*", "NOTICE*", "*.tiktoken", "*.model.v*")
 # These describe weights, a trainer's state or subfolders, which a save does not bring along.
-_LEFT_BEHIND = (".*", "config.json", "*.index.json", "trainer_state.json", "modules.json")
+_LEFT_BEHIND = (
+    *(".*", "config.json", "adapter_config.json", "*.index.json", "trainer_state.json"),
+    "modules.json",
+)
 # Anything larger than a licence, a card or a script is the user's data.
 _MOST_BYTES = 16 * 2**20
 # Lists the settings that were in a folder before any weights, so that later saves keep them too.
@@ -39,6 +42,18 @@ def read(files: dict[str, Path]) -> tuple[tuple[str, bytes], ...]:
     }
     names = sorted(others | _matching(files, _SETTINGS))
     return tuple((name, files[name].read_bytes()) for name in names)
+
+
+def overlaid(
+    base: tuple[tuple[str, bytes], ...], files: dict[str, Path]
+) -> tuple[tuple[str, bytes], ...]:
+    """Returns a base's files, under any tokenizer and settings that its adapter came with."""
+    kept = dict(base)
+    if _matching(files, _VOCABULARY) - {"tokenizer_config.json", "special_tokens_map.json"}:
+        # Two tokenizers are never mixed.
+        kept = {name: kept[name] for name in kept.keys() - _matching(kept, _TOKENIZER)}
+    kept |= {name: files[name].read_bytes() for name in _matching(files, _SETTINGS)}
+    return tuple(sorted(kept.items()))
 
 
 def plan(

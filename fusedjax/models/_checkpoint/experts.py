@@ -4,13 +4,14 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.checkpoint_format import ExpertNames
 
-_STACKS = "gate_up_proj", "down_proj"
+STACKS = "gate_up_proj", "down_proj"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,18 @@ class _Stack(StoredTensor):
 
         return np.stack([np.concatenate([*of_expert(self.members[at])]) for at in range(*experts)])
 
+    def four_bit(self) -> tuple[StoredTensor, StoredTensor] | None:
+        held: Any = [[tensor.four_bit() for tensor in expert] for expert in self.members]
+        if not all(map(all, held)):
+            return None
+
+        def stack_of(which: int) -> _Stack:
+            members = tuple(tuple(pair[which] for pair in expert) for expert in held)
+            shape = *self.shape[:2], members[0][0].shape[1]
+            return _Stack(self.file, self.name, shape, members[0][0].format, members=members)
+
+        return stack_of(0), stack_of(1)
+
 
 def stacked(tensors: dict[str, StoredTensor], names: ExpertNames) -> dict[str, StoredTensor]:
     """Returns the tensors under the model's short names, with each layer's experts as two."""
@@ -46,7 +59,7 @@ def stacked(tensors: dict[str, StoredTensor], names: ExpertNames) -> dict[str, S
             _add_once(found, name, tensor)
     for layer, own in layers.items():
         count = len({expert for expert, _ in own})
-        for stack, projections in zip(_STACKS, names.by_stack, strict=True):
+        for stack, projections in zip(STACKS, names.by_stack, strict=True):
             _add_once(found, f"{layer}.{stack}", _stack(layer, own, count, projections))
     return found
 
@@ -60,7 +73,7 @@ def slices(name: str, shape: tuple[int, ...], names: ExpertNames) -> Iterator[tu
         return
     layer, projections = (
         layer.replace(".mlp.", f".{names.block}."),
-        names.by_stack[_STACKS.index(last)],
+        names.by_stack[STACKS.index(last)],
     )
     rows = shape[1] // len(projections)
     for expert in range(shape[0]):

@@ -1,9 +1,9 @@
 """Turns a folder's path or a Hugging Face Hub id into a local folder."""
 
+import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from fusedjax._base import checks
@@ -18,6 +18,49 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:[/\\]")
 _SIDE_FILES = ("*mtp*.safetensors", "*_head.safetensors")
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A local folder, which may be a download that lacks its weights so far."""
+
+    folder: Path
+    hub_id: str | None = None
+    revision: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What finds it again from any working directory."""
+        return self.hub_id or str(self.folder.resolve())
+
+    def has(self, name: str) -> bool:
+        return name in list_files(self.folder)
+
+    def with_weights(self) -> Path:
+        """Returns the folder, having downloaded a model's weights if need be."""
+        # By name, since many repositories hold a second copy of the weights in another layout.
+        folder = self._with(reading.WEIGHTS)
+        names = reading.weight_files(list_files(folder))
+        if names != [reading.WEIGHTS]:
+            return self._with(*names)
+        if (folder / reading.WEIGHTS).exists():
+            return folder
+        return self._with(reading.PYTORCH_WEIGHTS)
+
+    def adapter_weights(self) -> Path:
+        """Returns the file of an adapter's weights, having downloaded it if need be."""
+        for name in reading.ADAPTER_WEIGHTS:
+            if file := list_files(self._with(name)).get(name):
+                return file
+        raise FileNotFoundError(
+            f"A PEFT adapter must have {' or '.join(reading.ADAPTER_WEIGHTS)}, and {self.name} "
+            "has neither. Copy or download it again."
+        )
+
+    def _with(self, *names: str) -> Path:
+        if self.hub_id is None:
+            return self.folder
+        return _download(self.hub_id, self.revision, [*names])
+
+
 def local_path(folder: str | os.PathLike[str]) -> Path:
     """Returns `folder` as a path, unless it is a URL, which would become a folder named `gs:`."""
     if not isinstance(folder, str | os.PathLike):
@@ -30,10 +73,8 @@ def local_path(folder: str | os.PathLike[str]) -> Path:
     return Path(folder).expanduser()
 
 
-def locate(
-    source: str | os.PathLike[str], revision: str | None, check: Callable[[Path], object]
-) -> Path:
-    """Returns the folder of `source`. `check` sees a download before its weights are fetched."""
+def locate(source: str | os.PathLike[str], revision: str | None) -> Source:
+    """Finds a folder, or downloads all but the weights, so that the settings can be checked."""
     folder = local_path(source)
     if revision is not None and not isinstance(revision, str):
         raise TypeError(
@@ -46,7 +87,7 @@ def locate(
                 f"`revision` is for a Hub id. Received {revision!r} with the folder "
                 f"{folder.absolute()}. Leave it out, or rename the folder if you meant the Hub."
             )
-        return folder
+        return Source(folder)
     if folder.exists():
         raise NotADirectoryError(
             f"A checkpoint is a folder, and {folder} is a file. Pass the folder that holds it."
@@ -56,15 +97,7 @@ def locate(
             f"A checkpoint must be a folder, or a Hub id such as 'owner/name'. Received "
             f"'{source}', and there is no folder {folder.absolute()}."
         )
-    check(_download(source, revision, []))
-    # By name, since many repositories hold a second copy of the weights in another layout.
-    folder = _download(source, revision, [reading.WEIGHTS])
-    names = reading.weight_files(list_files(folder))
-    if names != [reading.WEIGHTS]:
-        return _download(source, revision, names)
-    if (folder / reading.WEIGHTS).exists():
-        return folder
-    return _download(source, revision, [reading.PYTORCH_WEIGHTS])
+    return Source(_download(source, revision, []), source, revision)
 
 
 def _download(hub_id: str, revision: str | None, weights: list[str]) -> Path:

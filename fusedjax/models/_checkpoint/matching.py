@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from fusedjax.models._checkpoint import experts
+from fusedjax.models._checkpoint import bitsandbytes, experts
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.decoder import Decoder
@@ -18,7 +18,7 @@ Tensors = dict[str, StoredTensor]
 
 _WRAPPERS = re.compile(r"^((model|language_model|module|_orig_mod)\.)*")
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
+FLOAT_FORMATS = ("F16", "BF16", "F32", "F64")
 _NUMPY_FORMAT = re.compile(r"B?F16|F32|F64|BOOL|[IU]\d+")
 _COMPARED_ROWS = 4096
 _MISMATCH = "Check that the config and the weights come from the same model."
@@ -29,6 +29,7 @@ def match(
 ) -> tuple[OriginalFiles, Tensors]:
     """Returns the origin of the model that the tensors make, and those that are its parameters."""
     settings, checkpoint = family._CONFIG.with_default_sizes(origin.settings), family._CHECKPOINT
+    stored = bitsandbytes.gathered(stored)
     own, others = _own_and_others(stored, checkpoint.prefixes(settings["model_type"]))
     checkpoint.correct(settings, own)
     config = family._CONFIG.from_settings(settings)
@@ -67,6 +68,10 @@ def check_shapes(
         )
 
 
+def shortened(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
 def listed(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     return "; ".join(names[:most]) + (f"; and {len(names) - most} more" if names[most:] else "")
@@ -79,7 +84,7 @@ def _own_and_others(
     own: Tensors = {}
     others = []
     for name, tensor in sorted(stored.items()):
-        short = _WRAPPERS.sub("", name)
+        short = shortened(name)
         # Old checkpoints store RoPE's frequencies, which are not weights: the config gives them.
         if short.split(".")[0] not in modules or short.endswith("rotary_emb.inv_freq"):
             others.append(tensor)
@@ -92,13 +97,13 @@ def _own_and_others(
 
 
 def _check_formats(own: Tensors, others: list[StoredTensor]) -> None:
-    wrong = [each for each in own.values() if each.format not in _FLOAT_FORMATS]
+    wrong = [each for each in own.values() if each.format not in FLOAT_FORMATS]
     wrong += [each for each in others if not _NUMPY_FORMAT.fullmatch(each.format)]
     if wrong:
         raise ValueError(
-            "The checkpoint's weights must be floats of 16 bits or more. Quantised: "
-            f"{listed(f'{each.name} is {each.format}' for each in wrong)}. Load the checkpoint "
-            "that this one was made from."
+            "The checkpoint's weights must be floats of 16 bits or more, or bitsandbytes' NF4. "
+            f"Quantised: {listed(f'{each.name} is {each.format}' for each in wrong)}. Load the "
+            "checkpoint that this one was made from."
         )
 
 

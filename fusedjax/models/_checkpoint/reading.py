@@ -21,6 +21,7 @@ PYTORCH_WEIGHTS = "pytorch_model.bin"
 PYTORCH_INDEX = "pytorch_model.bin.index.json"
 ANY_WEIGHTS = WEIGHTS, INDEX, PYTORCH_WEIGHTS, PYTORCH_INDEX
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"  # The first wins.
 # Files and tensors that are another copy of the model or a trainer's state, and so go stale.
 _STALE_FILE = re.compile(r"\.|model-\d+-of-|adapter_model|optim|scheduler|rng_state")
 _STALE_TENSOR = re.compile(
@@ -47,22 +48,24 @@ class StoredTensor:
                 return contents.get_tensor(self.name)
             return contents.get_slice(self.name)[part]
 
+    def four_bit(self) -> "tuple[StoredTensor, StoredTensor] | None":
+        """Returns an `NF4`'s codes and scales, in this tensor's order of axes, if it holds them."""
+        return None
 
-def read_origin(folder: Path) -> OriginalFiles:
-    """Returns the folder's config, and its files other than the weights."""
+
+def read_settings(folder: Path) -> dict[str, Any]:
     files = list_files(folder)
-    if ADAPTER_CONFIG in files:
-        raise ValueError(
-            f"A checkpoint must hold whole weights and no PEFT adapter, and {folder} has an "
-            f"{ADAPTER_CONFIG}. Merge the adapter with PEFT's `merge_and_unload` and save to a new "
-            "folder or, to load the weights without it, move that file away."
-        )
     if CONFIG not in files:
         raise FileNotFoundError(
             f"A checkpoint must have a {CONFIG}, and {folder} has none. Pass the folder that "
             "`save_pretrained` wrote."
         )
-    config_json = json.dumps(read_json(files[CONFIG]), sort_keys=True)
+    return read_json(files[CONFIG])
+
+
+def read_origin(folder: Path) -> OriginalFiles:
+    """Returns the folder's config, and its files other than the weights."""
+    files, config_json = list_files(folder), json.dumps(read_settings(folder), sort_keys=True)
     return OriginalFiles(config_json, companions.read(files), side_files=_side_files(files))
 
 
@@ -72,7 +75,7 @@ def _side_files(files: dict[str, Path]) -> tuple[CarriedTensor, ...]:
     for name in sorted(files.keys() - weight_files(files)):
         if name.endswith(".safetensors") and not _STALE_FILE.match(name):
             with contextlib.suppress(ValueError, OSError):  # Such as a pointer of Git LFS.
-                if not any(_STALE_TENSOR.match(each.name) for each in _tensors_in(files[name])):
+                if not any(_STALE_TENSOR.match(each.name) for each in tensors_in(files[name])):
                     found.append(CarriedTensor.of(name, np.memmap(files[name], mode="r")))
     return tuple(found)
 
@@ -89,7 +92,7 @@ def read_tensors(folder: Path) -> dict[str, StoredTensor]:
                 f"A checkpoint must have {WEIGHTS}, {PYTORCH_WEIGHTS}, or every shard that an "
                 f"index lists. {folder / shard} is missing. Copy or download it again."
             )
-        for tensor in _tensors_in(file):
+        for tensor in tensors_in(file):
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise ValueError(
                     f"A tensor must be in one shard. `{tensor.name}` is in {first.file} and in "
@@ -145,7 +148,7 @@ def parse_json(name: str, data: bytes) -> dict[str, Any]:
     return value
 
 
-def _tensors_in(file: Path) -> list[StoredTensor]:
+def tensors_in(file: Path) -> list[StoredTensor]:
     if file.suffix == ".bin":
         return [
             StoredTensor(file, name, array.shape, _format(array.dtype), array)

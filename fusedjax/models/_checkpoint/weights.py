@@ -13,10 +13,14 @@ from jax.sharding import NamedSharding
 from fusedjax.models._checkpoint import experts
 from fusedjax.models._checkpoint.matching import check_shapes, listed
 from fusedjax.models._checkpoint.reading import StoredTensor
-from fusedjax.models._common.adapters import merged_projection
+from fusedjax.models._common.adapters import merged, merged_projection
 from fusedjax.models._common.checkpoint_format import ParameterPath
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh, on_host, parameters_of
+from fusedjax.models._common.sites import Site, sites
+from fusedjax.models._tuning import four_bit, whole_modules
+from fusedjax.nnx.linear import FourBit
+from fusedjax.ops.linear.nf4 import NF4
 
 _REBUILD = "Build a model of the new size with `from_config`, and copy the weights into it."
 
@@ -29,23 +33,61 @@ class PendingTensor(NamedTuple):
     fetch: Callable[[], np.ndarray]
 
 
-def load_weights(model: Decoder, tensors: dict[str, StoredTensor], mesh: ModelMesh | None) -> None:
-    """Fills an abstract model from the tensors that `matching` found to be its own."""
+def load_weights(
+    model: Decoder, tensors: dict[str, StoredTensor], mesh: ModelMesh | None, quantizes: bool
+) -> None:
+    """Fills an abstract model from the tensors that `matching` found to be its own.
+
+    A projection that is stored in 4 bits stays so, and `quantizes` rounds the others.
+    """
     rules = {} if mesh is None else model._rules(mesh)
     parameters, short_name = dict(parameters_of(model)), model._CHECKPOINT.short_name
-    prefixes = model._CHECKPOINT.prefixes(model.origin.settings["model_type"])
-    shapes = {
-        short_name(path): tuple(parameter.shape[at] for at in _stored_axes(path, parameter.ndim))
-        for path, parameter in parameters.items()
-    }
-    check_shapes(tensors, shapes, functools.partial(_full_name, prefixes))
+    shapes = {short_name(path): stored_shape(path, x.shape) for path, x in parameters.items()}
+    check_shapes(tensors, shapes, full_namer(model))
+    if quantizes:
+        four_bit.check_any(model)
+    quantizable = four_bit.quantizable(model)
     for path, parameter in parameters.items():
-        tensor, axes = tensors[short_name(path)], _stored_axes(path, parameter.ndim)
-        if mesh is None:
-            parameter.set_value(jnp.asarray(tensor.read(), parameter.dtype).transpose(axes))
+        tensor, site = tensors[short_name(path)], quantizable.get(path)
+        packed = None if site is None else tensor.four_bit()
+        if site is None or not (packed or quantizes):
+            dims = () if mesh is None else mesh.parameter_dims(rules, path, parameter.shape)
+            sharding = None if mesh is None else mesh.sharding(dims)
+            parameter.set_value(read_array(tensor, path, parameter.dtype, sharding))
+            continue
+        dims = () if mesh is None else four_bit.dims_of(site, mesh, rules)
+        sharding = None if mesh is None else mesh.sharding(dims)
+        if packed:
+            site.set_four_bit(NF4(*(read_array(each, path, None, sharding) for each in packed)))
         else:
-            sharding = mesh.sharding(mesh.parameter_dims(rules, path, parameter.shape))
-            parameter.set_value(_read_parts(tensor, axes, parameter.dtype, sharding))
+            # Rounding to `param_dtype` first would move some weights to another level.
+            site.set_four_bit(
+                four_bit.rounded(read_array(tensor, path, None, sharding), mesh, dims)
+            )
+
+
+def read_array(
+    tensor: StoredTensor, path: ParameterPath, dtype: Any, sharding: NamedSharding | None
+) -> jax.Array:
+    """Returns the value of the parameter at `path`, by default in the tensor's own dtype."""
+    axes = _stored_axes(path, len(tensor.shape))
+    if sharding is None:
+        return jnp.asarray(tensor.read(), dtype).transpose(axes)
+    return _read_parts(tensor, axes, dtype, sharding)
+
+
+def stored_shape(path: ParameterPath, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(shape[at] for at in _stored_axes(path, len(shape)))
+
+
+def stored_values(path: ParameterPath, array: jax.Array) -> np.ndarray:
+    """Returns a parameter's tensor. If several processes hold it, they must all call this."""
+    return on_host(array.transpose(_stored_axes(path, array.ndim)))
+
+
+def full_namer(model: Decoder) -> Callable[[str], str]:
+    """Returns what gives a short name the prefix that it has in transformers."""
+    return functools.partial(model._CHECKPOINT.full_name, model.origin.settings["model_type"])
 
 
 def export_weights(
@@ -58,25 +100,32 @@ def export_weights(
     tensors: dict[str, PendingTensor] = {}
     saved: set[int] = set()
     checkpoint, model_type = template._CHECKPOINT, template.origin.settings["model_type"]
-    prefixes, expert_names = checkpoint.prefixes(model_type), checkpoint.expert_names(model_type)
+    full_name, expert_names = full_namer(template), checkpoint.expert_names(model_type)
+    # The stacks of experts and a tied head are no layers, and their adapters lie beside them.
+    apart = {each.path: each for each in sites(model) if type(each) is not Site}
     # The parts of a stack of experts are written one after another, and share one fetch.
     fetch = functools.lru_cache(maxsize=1)(_fetch)
     for path, expected in parameters_of(template):
-        read = _reader(model, template, path)
+        if path[:-1] in apart:
+            read: Callable[[], Any] = functools.partial(_read_tied_head, model)
+        else:
+            read = _reader(model, template, path)
+            read = functools.partial(_read_stack, apart[path]) if path in apart else read
         array, variables = read()
         if array is None or array.shape != expected.shape:
             raise ValueError(
                 f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
                 f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
             )
-        saved.update(map(id, variables))
-        stored = np.dtype(variables[0].dtype if dtype is None else dtype)
-        shape = tuple(array.shape[at] for at in _stored_axes(path, array.ndim))
+        saved.update(id(each.scales if isinstance(each, FourBit) else each) for each in variables)
+        choices = dtype, whole_modules.base_dtype(model, path), variables[0].dtype
+        stored = np.dtype(next(each for each in choices if each is not None))
+        shape = stored_shape(path, array.shape)
         parts = list(experts.slices(checkpoint.short_name(path), shape, expert_names))
         for name, index in parts:
             part = functools.partial(_part, functools.partial(fetch, read, path, stored), index)
             size = array.size * stored.itemsize // len(parts)
-            tensors[_full_name(prefixes, name)] = PendingTensor(size, stored, part)
+            tensors[full_name(name)] = PendingTensor(size, stored, part)
     extra = [_dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
     if extra:
         raise ValueError(
@@ -94,7 +143,7 @@ def _stored_axes(path: ParameterPath, count: int) -> tuple[int, ...]:
 
 
 def _read_parts(
-    tensor: StoredTensor, axes: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding
+    tensor: StoredTensor, axes: tuple[int, ...], dtype: Any, sharding: NamedSharding
 ) -> jax.Array:
     """Reads the parts that this process's devices hold, each once, and nothing else."""
     shape = tuple(tensor.shape[at] for at in axes)
@@ -149,13 +198,22 @@ def _read_parameter(
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
 
 
+def _read_stack(site: Site) -> tuple[Any, list[Any]]:
+    factors = (x for each in site.adapters for x in (each.lora_a, each.lora_b))
+    return merged(site.weights[...], site.adapters), [site.weights, *factors]
+
+
+def _read_tied_head(model: Decoder) -> tuple[Any, list[Any]]:
+    table, adapter = model.embed_tokens.embedding, model.tied_head_lora
+    return merged(table[...].T, [adapter]), [table, adapter.lora_a, adapter.lora_b]
+
+
 def _part(fetch: Callable[[], np.ndarray], index: tuple[Any, ...]) -> np.ndarray:
     return fetch()[index] if index else fetch()
 
 
 def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.ndarray:
-    array, _ = read()
-    values = on_host(array.transpose(_stored_axes(path, array.ndim)))
+    values = stored_values(path, read()[0])
     with np.errstate(over="ignore"):
         # safetensors writes an array's buffer as it lies, whatever its strides.
         stored = np.ascontiguousarray(values, dtype)
@@ -165,10 +223,6 @@ def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.
             f"`{_dotted(path)}` reaches {float(abs(values).max()):g}. Pass a wider `dtype`."
         )
     return stored
-
-
-def _full_name(prefixes: dict[str, str], short_name: str) -> str:
-    return prefixes[short_name.split(".")[0]] + short_name
 
 
 def _dotted(path: ParameterPath) -> str:

@@ -96,6 +96,11 @@ def check_replaceable(
         # A config that the tensors overruled on loading is overruled by the new ones too.
         loaded = json.loads(origin.config_json)
         saved = loaded | {"tie_word_embeddings": config.tie_word_embeddings}
+        if old.is_quantized:
+            raise FileExistsError(
+                f"A save does not replace quantised weights, and {folder} holds bitsandbytes'. "
+                "Save to another folder."
+            )
         if old == config or old in map(read_config, (loaded, saved)):
             return
         names = [field.name for field in dataclasses.fields(config) if field.compare]
@@ -113,7 +118,7 @@ def write_checkpoint(
     """Writes the config, the weights and the origin's files, and clears what they make stale."""
     folder.mkdir(parents=True, exist_ok=True)
     staging.finish(folder)
-    files, config = staging.list_files(folder), _json(settings)
+    files, config = staging.list_files(folder), json_bytes(settings)
     old_shards = _existing_shards(files)
     shards = _plan_shards(tensors, taken=old_shards)
     small_files, stale = companions.plan(
@@ -126,7 +131,7 @@ def write_checkpoint(
     if WEIGHTS not in shards:
         metadata = {"total_size": sum(tensor.nbytes for tensor in tensors.values())}
         weight_map = {name: file for file, names in shards.items() for name in names}
-        small_files[INDEX] = _json({"metadata": metadata, "weight_map": weight_map})
+        small_files[INDEX] = json_bytes({"metadata": metadata, "weight_map": weight_map})
     small_files[CONFIG] = config
     # A new folder is no checkpoint until its config arrives, last.
     new = [*shards, *small_files]
@@ -137,13 +142,11 @@ def write_checkpoint(
         for name, contents in small_files.items():
             (staged / name).write_bytes(contents)
         for name, members in shards.items():
-            _write_shard(staged / name, {each: tensors[each].fetch() for each in members})
-            # safetensors ignores the umask, and would hide the weights from the user's team.
-            with contextlib.suppress(OSError):  # Some mounted drives have no modes.
-                shutil.copymode(staged / CONFIG, staged / name)
+            write_shard(staged / name, {x: tensors[x].fetch() for x in members}, staged / CONFIG)
 
 
-def _write_shard(file: Path, arrays: dict[str, Any]) -> None:
+def write_shard(file: Path, arrays: dict[str, Any], config: Path) -> None:
+    """Writes a safetensors file, with the permissions that its `config` has."""
     safetensors = require("safetensors", "Saving a checkpoint")
     save_file = require("safetensors.numpy", "Saving a checkpoint").save_file
     try:
@@ -153,6 +156,9 @@ def _write_shard(file: Path, arrays: dict[str, Any]) -> None:
             f"Could not write {file}: {error}. The folder is as it was. Check that its disk has "
             "room for the new checkpoint beside any old one."
         ) from error
+    # safetensors ignores the umask, and would hide the weights from the user's team.
+    with contextlib.suppress(OSError):  # Some mounted drives have no modes.
+        shutil.copymode(config, file)
 
 
 def _plan_shards(tensors: Tensors, taken: set[str]) -> dict[str, list[str]]:
@@ -185,5 +191,5 @@ def _existing_shards(files: dict[str, Path]) -> set[str]:
     return shards
 
 
-def _json(value: dict[str, Any]) -> bytes:
+def json_bytes(value: dict[str, Any]) -> bytes:
     return (json.dumps(value, indent=2, sort_keys=True) + "\n").encode()

@@ -36,6 +36,9 @@ class CheckpointFormat:
         """Returns the model's top modules, with what precedes their short names in a save."""
         return {"embed_tokens": "model.", "layers": "model.", "norm": "model.", "lm_head": ""}
 
+    def full_name(self, model_type: str, short_name: str) -> str:
+        return self.prefixes(model_type)[short_name.split(".")[0]] + short_name
+
     def short_name(self, path: ParameterPath) -> str:
         name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
         return ".".join(map(str, (*path[:-1], name)))
@@ -56,3 +59,4 @@ class CheckpointFormat:
         # transformers casts the weights to this as it loads them. Older ones read `torch_dtype`.
         settings["dtype"] = settings["torch_dtype"] = dtype
         settings["tie_word_embeddings"] = config.tie_word_embeddings
+        settings.pop("quantization_config", None)

@@ -51,6 +51,7 @@ class DecoderConfig:
     layer_types: tuple[str, ...]
     rotary: Rotary
     initializer_range: float = dataclasses.field(compare=False)
+    is_quantized: bool = dataclasses.field(default=False, compare=False)  # By bitsandbytes, to NF4
 
     @property
     def mlp_widths(self) -> dict[str, int]:
@@ -86,7 +87,7 @@ class DecoderConfig:
         """Reads what all families read alike. Each adds `layer_types`, `rotary` and its own."""
         read.check_supported(settings, "is_causal", True)
         read.check_supported(settings, "rope_interleaved", False)
-        for name in ("quantization_config", "per_layer_config", "transformers_weights"):
+        for name in ("per_layer_config", "transformers_weights"):
             read.check_supported(settings, name, {})
         hidden_size = read.size(settings, "hidden_size")
         heads = read.size(settings, "num_attention_heads")
@@ -107,7 +108,27 @@ class DecoderConfig:
             "rms_norm_eps": read.number(settings, "rms_norm_eps", 1e-6),
             "tie_word_embeddings": read.flag(settings, "tie_word_embeddings"),
             "initializer_range": read.number(settings, "initializer_range", 0.02),
+            "is_quantized": _read_quantization(settings.get("quantization_config")),
         }
+
+
+def _read_quantization(given: Any) -> bool:
+    if given in (None, {}):
+        return False
+    section = given if isinstance(given, dict) else {}
+    method, kind = section.get("quant_method"), section.get("bnb_4bit_quant_type", "fp4")
+    if section.get("load_in_8bit"):
+        came = "bitsandbytes' 8 bits"
+    elif not section.get("load_in_4bit"):
+        came = repr(method or given)
+    elif kind != "nf4":
+        came = f"bitsandbytes' {kind}"
+    else:
+        return True
+    raise ValueError(
+        f"The config's `quantization_config` must be unset or bitsandbytes' NF4. Received {came}. "
+        'Load the checkpoint that this one was made from, with `quantize="nf4"` to get 4 bits.'
+    )
 
 
 def read_experts(

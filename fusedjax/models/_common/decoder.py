@@ -64,10 +64,11 @@ class Decoder(nnx.Module):
         param_dtype: np.dtype,
         remat: Remat,
         axes: Axes | None = None,
+        defers: bool = False,  # Whether the caller draws the weights, with `parameter_roles.placed`
         rngs: nnx.Rngs,
     ) -> None:
         config, mesh = self._CONFIG.from_settings(origin.settings), ModelMesh.of(axes)
-        normal = nnx.initializers.normal if mesh is None else parameter_roles.deferred_normal
+        normal = parameter_roles.deferred_normal if mesh or defers else nnx.initializers.normal
         initializer = normal(config.initializer_range)
         factory = self._FACTORY(config, dtype, param_dtype, axes, initializer, rngs)
         self.axes = axes
@@ -81,7 +82,8 @@ class Decoder(nnx.Module):
         is_tied = config.tie_word_embeddings
         self.lm_head = None if is_tied else factory.linear(config.hidden_size, config.vocab_size)
         self.tied_head_lora: Any = nnx.data(None)
-        if mesh is not None:
+        self.originals: Any = nnx.data(None)  # Of the modules that train whole beside adapters
+        if mesh is not None and not defers:
             parameter_roles.place(self, mesh, self._rules(mesh))
 
     @property

@@ -42,6 +42,9 @@ class OriginalFiles:
         corrections_json: Where the model departs from the config, because the tensors do.
         carried: The tensors that are not parameters.
         side_files: The bytes of each safetensors file that is no part of the weights.
+        source: The Hub id or the absolute folder that it was loaded from, which an adapter names.
+            It is compared too, or `jit` could hand one model back with another's.
+        revision: The Hub's revision, if one was asked for.
     """
 
     config_json: str
@@ -49,6 +52,8 @@ class OriginalFiles:
     corrections_json: str = "{}"
     carried: tuple[CarriedTensor, ...] = ()
     side_files: tuple[CarriedTensor, ...] = ()
+    source: str | None = None
+    revision: str | None = None
 
     @property
     def settings(self) -> dict[str, Any]:

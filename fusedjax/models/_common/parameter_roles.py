@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fusedjax._base.axes import Dims
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.sharding import ModelMesh, SplitRules, parameters_of
 
@@ -67,13 +68,17 @@ def place(model: nnx.Module, mesh: ModelMesh, rules: SplitRules) -> None:
     """Draws the deferred parameters part by part, as one device would, and moves the vectors."""
     for path, parameter in parameters_of(model):
         value = parameter.get_value()
-        dims = mesh.parameter_dims(rules, path, value.shape)
-        if isinstance(value, _Undrawn):
-            stddev = jnp.array(value.stddev, value.dtype)
-            value = mesh.create(_normal, tuple(value.shape), stddev.dtype, dims, value.key, stddev)
-        else:
-            value = mesh.put(value, dims)
-        parameter.set_value(value)
+        parameter.set_value(placed(value, mesh, mesh.parameter_dims(rules, path, value.shape)))
+
+
+def placed(value: Any, mesh: ModelMesh | None, dims: Dims) -> jax.Array:
+    """Returns a parameter's value, drawn if it was deferred, and split as `dims`."""
+    if not isinstance(value, _Undrawn):
+        return value if mesh is None else mesh.put(value, dims)
+    stddev, shape = jnp.array(value.stddev, value.dtype), tuple(value.shape)
+    if mesh is None:
+        return _normal(value.key, stddev, shape, stddev.dtype)
+    return mesh.create(_normal, shape, stddev.dtype, dims, value.key, stddev)
 
 
 def _normal(key: jax.Array, stddev: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:

@@ -43,6 +43,10 @@ class Site:
         return base_and_adapters(self.layer)[0].kernel
 
     @property
+    def weights_path(self) -> tuple[Any, ...]:
+        return *self.path, "kernel"
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """`[in_features, out_features]`, after any axis of experts."""
         return self.weights.shape
@@ -52,15 +56,23 @@ class Site:
         return self.layer.lora if type(self.layer) is AdaptedLinear else None
 
     @property
+    def adapters(self) -> list[Any]:
+        """Its `Adapter` and any hand-wrapped ones."""
+        return base_and_adapters(self.layer)[1]
+
+    @property
     def is_free(self) -> bool:
         """Whether `attach` can give it an adapter."""
         return is_plain(self.layer) or (type(self.layer) is AdaptedLinear and self.adapter is None)
 
     @property
+    def is_router(self) -> bool:
+        return isinstance(self.owner, MixtureOfExperts) and self.path[-1] == "gate"
+
+    @property
     def is_in_layers(self) -> bool:
         """Whether it is a projection of a decoder's layer, other than a router."""
-        is_router = isinstance(self.owner, MixtureOfExperts) and self.path[-1] == "gate"
-        return self.path[0] == "layers" and not is_router
+        return self.path[0] == "layers" and not self.is_router
 
     @property
     def takes_dropout(self) -> bool:
@@ -72,9 +84,9 @@ class Site:
         """Whether its weights divide into whole blocks."""
         return self.path != (HEAD,) and self.shape[-2] % BLOCK == 0
 
-    def attach(self, adapter: Adapter) -> None:
-        """Sets the adapter, and puts it on the model's mesh."""
-        if (mesh := ModelMesh.for_call(self.model)) is not None:
+    def attach(self, adapter: Adapter, mesh: ModelMesh | None) -> None:
+        """Sets the adapter, and puts it on `mesh`, which is `ModelMesh.for_call(model)`."""
+        if mesh is not None:
             rules = self.model._rules(mesh)
             for path, node in nnx.iter_graph(adapter):
                 if isinstance(node, nnx.Variable):
@@ -88,7 +100,8 @@ class Site:
         if type(base) is nnx.LoRALinear or (
             type(base) is AdaptedLinear and not isinstance(base.kernel, FourBit)
         ):
-            base = _as_linear(base)
+            options = {name: getattr(base, name) for name in ("dtype", "preferred_element_type")}
+            base = linear_of(base.kernel, base.bias, **options)
         elif type(base) is AdaptedLinear:
             base.lora = None
         setattr(self.owner, self.path[-1], base)
@@ -120,6 +133,10 @@ class _HeldApart(Site):
         return getattr(self.owner, self._adapter_path[-1])
 
     @property
+    def adapters(self) -> list[Any]:
+        return [] if self.adapter is None else [self.adapter]
+
+    @property
     def is_free(self) -> bool:
         return self.adapter is None
 
@@ -141,6 +158,10 @@ class StackSite(_HeldApart):
     def weights(self) -> Any:
         return self.layer
 
+    @property
+    def weights_path(self) -> tuple[Any, ...]:
+        return self.path
+
     def set_four_bit(self, weights: NF4) -> None:
         setattr(self.owner, self.path[-1], FourBit(weights, self.layer.dtype))
 
@@ -155,6 +176,10 @@ class TiedHeadSite(_HeldApart):
     @property
     def weights(self) -> Any:
         return self.model.embed_tokens.embedding
+
+    @property
+    def weights_path(self) -> tuple[Any, ...]:
+        return "embed_tokens", "embedding"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -183,10 +208,9 @@ def _sites_in(model: Decoder, path: tuple[Any, ...], owner: Any) -> Iterator[Sit
             yield from _sites_in(model, (*path, name), child)
 
 
-def _as_linear(layer: Any) -> nnx.Linear:
-    """Returns an `nnx.Linear` with the layer's own parameters."""
-    options = {name: getattr(layer, name) for name in ("dtype", "preferred_element_type")}
-    options |= {"use_bias": layer.bias is not None, "param_dtype": layer.kernel.dtype}
-    linear = nnx.eval_shape(lambda: nnx.Linear(*layer.kernel.shape, **options, rngs=nnx.Rngs(0)))
-    linear.kernel, linear.bias = layer.kernel, layer.bias
+def linear_of(kernel: Any, bias: nnx.Param | None, **options: Any) -> nnx.Linear:
+    """Returns an `nnx.Linear` with these very parameters."""
+    options |= {"use_bias": bias is not None, "param_dtype": kernel.dtype}
+    linear = nnx.eval_shape(lambda: nnx.Linear(*kernel.shape, **options, rngs=nnx.Rngs(0)))
+    linear.kernel, linear.bias = kernel, bias
     return linear

@@ -45,5 +45,6 @@ class Qwen35Format(CheckpointFormat):
             vision["out_hidden_size"] = config.hidden_size
         for section in filter(None, (text, vision)):
             section["dtype"] = dtype
+            section.pop("quantization_config", None)
             if "torch_dtype" in section:
                 section["torch_dtype"] = dtype

@@ -1,0 +1,1 @@
+"""Changes to a model for fine-tuning, beyond its adapters."""
