@@ -27,6 +27,9 @@ _STALE_FILE = re.compile(r"\.|model-\d+-of-|adapter_model|optim|scheduler|rng_st
 _STALE_TENSOR = re.compile(
     r"((\w*model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head|visual)\."
 )
+# Closing a file frees the pages that were read, but opening it parses its whole header again. With
+# several tensors for each expert, one file may have tens of thousands.
+_MOST_TO_REOPEN = 2000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +41,16 @@ class StoredTensor:
     shape: tuple[int, ...]
     format: str
     mapped: np.ndarray | None = dataclasses.field(default=None, compare=False)  # For a .bin file.
+    opened: Any = dataclasses.field(default=None, compare=False)  # For a file of many tensors.
 
     def read(self, part: tuple[slice, ...] | None = None) -> np.ndarray:
         """Returns the tensor, or a part of it without reading the rest."""
         if self.mapped is not None:
             return np.array(self.mapped[part or ()], order="C")
-        with _open(self.file) as contents:
-            if part is None:
-                return contents.get_tensor(self.name)
-            return contents.get_slice(self.name)[part]
+        contents = self.opened or _open(self.file)
+        if part is None:
+            return contents.get_tensor(self.name)
+        return contents.get_slice(self.name)[part]
 
     def four_bit(self) -> "tuple[StoredTensor, StoredTensor] | None":
         """Returns an `NF4`'s codes and scales, in this tensor's order of axes, if it holds them."""
@@ -154,12 +158,13 @@ def tensors_in(file: Path) -> list[StoredTensor]:
             StoredTensor(file, name, array.shape, _format(array.dtype), array)
             for name, array in pytorch_files.map_tensors(file).items()
         ]
-    with _open(file) as contents:
-        headers = {name: contents.get_slice(name) for name in contents.keys()}  # noqa: SIM118
-        return [
-            StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
-            for name, header in headers.items()
-        ]
+    contents = _open(file)
+    headers = {name: contents.get_slice(name) for name in contents.keys()}  # noqa: SIM118
+    opened = contents if len(headers) > _MOST_TO_REOPEN else None
+    return [
+        StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype(), opened=opened)
+        for name, header in headers.items()
+    ]
 
 
 def _format(dtype: np.dtype) -> str:

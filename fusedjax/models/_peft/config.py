@@ -13,7 +13,7 @@ from fusedjax.models._checkpoint.staging import list_files
 
 # These change nothing that a loaded adapter computes.
 _IGNORED = {
-    *("auto_mapping", "peft_version", "inference_mode", "fan_in_fan_out", "runtime_config"),
+    *("auto_mapping", "inference_mode", "fan_in_fan_out", "runtime_config"),
     *("megatron_config", "megatron_core", "qalora_group_size", "modules_to_tie"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
 }
@@ -58,6 +58,7 @@ _NAMES_OR_REGEX = "a list of names or a regular expression", _list_of(_is_a(str)
 _FLAG = "true or false", _is_a(bool)
 _FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "base_model_name_or_path": ("a string", _is_a(str)),
+    "peft_version": ("a string", _is_a(str)),
     "revision": ("a string", _is_a(str)),
     "r": ("a positive integer", _is_rank),
     "lora_alpha": ("a number", _is_number),
@@ -70,7 +71,7 @@ _FORMS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "target_parameters": _NAMES,
     "modules_to_save": _NAMES,
     "layers_to_transform": ("one or more integers", _list_of(_is_a(int), _is_a(int))),
-    "layers_pattern": ("one or more names", _list_of(_is_a(str), _is_a(str))),
+    "layers_pattern": ("one or more names", _list_of(_is_regex, _is_regex)),
     "ensure_weight_tying": _FLAG,
 }
 
@@ -80,6 +81,7 @@ class AdapterConfig:
     """The checked settings, with PEFT's names and defaults. Methods take transformers' names."""
 
     base_model_name_or_path: str | None = None
+    peft_version: str = ""
     revision: str | None = None
     r: int = 8
     lora_alpha: float = 8
@@ -113,6 +115,12 @@ class AdapterConfig:
             _check(name, value)
         return cls(**{name: settings[name] for name in settings.keys() & _FORMS.keys()})
 
+    @property
+    def transposes_stacks(self) -> bool:
+        """Whether its PEFT took the outputs of a stack of experts for the inputs."""
+        version = tuple(map(int, re.findall(r"\d+", self.peft_version)[:3]))
+        return () < version < (0, 19, 1)
+
     def rank(self, name: str) -> int:
         return _first_match(self.rank_pattern, name, self.r)
 
@@ -128,29 +136,39 @@ class AdapterConfig:
         return any(f".{each}." in f".{name}." for each in self.modules_to_save)
 
     def targets_parameter(self, name: str) -> bool:
-        return ends_with_any(name, self.target_parameters)
+        return _ends_with_any(name, self.target_parameters)
 
-    def targets_module(self, name: str, layer: int) -> bool:
+    def targets_module(self, name: str) -> bool:
         """Returns whether a projection of one of the decoder's layers should have an adapter."""
-        targets, layers = self.target_modules, self.layers_to_transform
+        targets = self.target_modules
         if self.saves(name) or _selects(self.exclude_modules or [], name):
             return False
         if targets is None:  # PEFT's default for these families
             targets = [] if self.target_parameters else ["q_proj", "v_proj"]
         if isinstance(targets, str):
             return targets.lower() == "all-linear" or _selects(targets, name)
-        is_chosen = layer in layers if isinstance(layers, list) else layer == layers
-        return name in targets or (_selects(targets, name) and (layers in (None, []) or is_chosen))
+        return name in targets or (_selects(targets, name) and self._is_in_chosen_layer(name))
+
+    def _is_in_chosen_layer(self, name: str) -> bool:
+        if self.layers_to_transform in (None, []):
+            return True
+        lists = "|".join(_as_list(self.layers_pattern or "layers"))
+        numbers = "|".join(map(str, _as_list(self.layers_to_transform)))
+        return re.search(rf"(^|\.)({lists})\.({numbers})\.", name) is not None
 
 
-def ends_with_any(name: str, ends: Iterable[str]) -> bool:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _ends_with_any(name: str, ends: Iterable[str]) -> bool:
     return any(f".{name}".endswith(f".{each}") for each in ends)
 
 
 def _selects(targets: str | list[str], name: str) -> bool:
     if isinstance(targets, str):
         return re.fullmatch(targets, name) is not None
-    return ends_with_any(name, targets)
+    return _ends_with_any(name, targets)
 
 
 def _first_match(patterns: dict[str, Any], name: str, default: Any) -> Any:
@@ -167,8 +185,10 @@ def _check(name: str, value: Any) -> None:
                 f"The adapter's `{name}` must be {form}. Received {came}. Repair its "
                 f"{ADAPTER_CONFIG}."
             )
+        return
     # A key that is unknown here may be a newer PEFT's, and change what the adapter computes.
-    elif value not in _CHOICES[name] if name in _CHOICES else value and name not in _IGNORED:
+    is_supported = value in _CHOICES[name] if name in _CHOICES else not value or name in _IGNORED
+    if not is_supported:
         allowed = " or ".join(map(json.dumps, _CHOICES.get(name, ()))) or "unset"
         raise ValueError(
             f"The adapter's `{name}` must be {allowed}. Received {came}, and fusedjax does not "

@@ -22,6 +22,9 @@ class Factors(NamedTuple):
     def rank(self) -> int:
         return self.first.shape[-1]
 
+    def transposed(self) -> "Factors":
+        return Factors(self.second.swapaxes(-1, -2), self.first.swapaxes(-1, -2), self.scale)
+
 
 def stored_shapes(shape: tuple[int, ...], rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """Returns those of `lora_A` and `lora_B`, for weights of this shape."""

@@ -86,12 +86,14 @@ class _Matcher:
                 self.faults["No such projection"].append(module)
                 continue
             seen.add(site.name)
-            shape, name = site.shape, module
+            shape, name, is_transposed = site.shape, module, False
             if expert is not None:
                 group = self.expert_names.by_stack[experts.STACKS.index(site.path[-1])]
                 shape = shape[1], shape[2] // len(group)
             elif isinstance(site, StackSite):
                 name = f"{_BASE.sub('', module)}.{site.path[-1]}"
+                is_transposed = self._is_transposed(shape, pair)
+                shape = (shape[0], shape[2], shape[1]) if is_transposed else shape
             elif self.config.targets_parameter(f"{module}.weight"):
                 name = f"{module}.weight"
             if (read := self._read(module, pair, shape, name)) is None:
@@ -99,7 +101,7 @@ class _Matcher:
             if site.name in found or (expert is None and site.name in by_expert):
                 self.faults["Stored twice"].append(module)
             elif expert is None:
-                found[site.name] = read
+                found[site.name] = read.transposed() if is_transposed else read
             else:
                 by_expert[site.name][expert, group.index(projection) * shape[1]] = read
         self._check_targets(seen)
@@ -165,13 +167,18 @@ class _Matcher:
             return None, None, ""
         if found[2] is None:
             # PEFT names a stack only by how deep its wrapper lies. No shape fits both.
-            sizes = [pair[x].shape[at:][:1] for x, at in (("A", 1), ("B", 0)) if x in pair]
-            is_gate_up = name != found[1] or sum(sizes, ()) == gate_up.shape[1:]
+            is_gate_up = name != found[1] or sorted(_sizes(pair)) == sorted(gate_up.shape[1:])
             return gate_up if is_gate_up else down, None, ""
         if int(found[2]) >= gate_up.shape[0] or found[3] not in self.expert_names.projections:
             return None, None, ""
         site = gate_up if found[3] in self.expert_names.by_stack[0] else down
         return site, int(found[2]), found[3]
+
+    def _is_transposed(self, shape: tuple[int, ...], pair: dict[str, StoredTensor]) -> bool:
+        """The shapes say which way round a stack's factors are, unless it is square."""
+        if shape[1] == shape[2]:
+            return self.config.transposes_stacks
+        return _sizes(pair) == (shape[2], shape[1])
 
     def _read(
         self, module: str, pair: dict[str, StoredTensor], shape: tuple[int, ...], name: str
@@ -198,7 +205,7 @@ class _Matcher:
             is_target = self.config.targets_parameter(name if is_stack else f"{name}.weight")
             # Older adapters reach the experts and the router by names that no site has.
             if not is_stack and not site.is_router:
-                is_target |= self.config.targets_module(name, site.path[1])
+                is_target |= self.config.targets_module(name)
                 if site.name in seen and not is_target:
                     self.faults["Not among the config's targets"].append(name)
             if is_target and site.name not in seen:
@@ -210,6 +217,11 @@ class _Matcher:
             if (short := shortened(each)).startswith(("layers.", "embed_tokens.", "norm.")):
                 return each.removesuffix(short) + name
         return weights.full_namer(self.model)(name)
+
+
+def _sizes(pair: dict[str, StoredTensor]) -> tuple[int, ...]:
+    """Returns the inputs and outputs that two factors have."""
+    return (*pair["A"].shape[1:], *pair["B"].shape[:1]) if len(pair) == 2 else ()
 
 
 def _is_rounding_of(tensor: StoredTensor, values: np.ndarray) -> bool:
