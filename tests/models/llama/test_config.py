@@ -47,7 +47,7 @@ def test_a_setting_that_cannot_be_honoured_is_named(settings, message):
         ({"rngs": 0}, "`rngs` must be"),
         ({"dtype": jnp.int8}, "`dtype` must be"),
         ({"dtype": "auto"}, "`dtype` must be"),
-        ({"param_dtype": None}, "`param_dtype` must be"),
+        ({"param_dtype": jnp.int8}, "`param_dtype` must be"),
         ({"param_dtype": jnp.float64}, "enable_x64"),
         ({"remat": "full"}, "`remat` must be"),
     ],
