@@ -5,7 +5,7 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ def from_config(
     rngs: nnx.Rngs,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
-    quantize: Literal["nf4"] | None = None,
+    quantize: str | None = None,
     remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
@@ -98,7 +98,7 @@ def from_pretrained(
     revision: str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
-    quantize: Literal["nf4"] | None = None,
+    quantize: str | None = None,
     remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
