@@ -95,6 +95,7 @@ def _arguments(job: FineTuning) -> tuple[Any, Any, Any]:
     model.set_attributes(chunk_size=job.chunk_size)
     if job.has_lora:
         models.add_lora(model, rank=RANK, rngs=nnx.Rngs(1))
-    graph, trained, frozen = nnx.split(model, nnx.LoRAParam if job.has_lora else nnx.Param, ...)
+    parts: Any = nnx.split(model, nnx.LoRAParam if job.has_lora else nnx.Param, ...)
+    graph, trained, frozen = parts
     tokens = np.random.default_rng(0).integers(job.settings["vocab_size"], size=job.shape)
     return graph, (trained, _optimizer(job).init(trained)), (frozen, jnp.asarray(tokens))

@@ -52,14 +52,14 @@ def queue(job: Iteration, slots: int, most: int) -> Results:
     """Returns the tokens a second of rows of one length, and of geometric ones with that mean."""
     model = make_model(job)
     # At this temperature, the end is one of `completion` equally likely tokens.
-    unwanted = np.arange(job.completion, model.config.vocab_size)
-    runs = {"equal": (job, [_END]), "spread": (job._replace(completion=most), unwanted)}
+    others = np.arange(job.completion, model.config.vocab_size)
+    runs = {"equal": (job, [_END]), "spread": (job._replace(completion=most), others)}
     rates = {}
-    for name, each in runs.items():
-        run = functools.partial(sample, model, *each, max_running=slots, temperature=1e9)
-        run()
+    for name, (each, unwanted) in runs.items():
+        run = functools.partial(sample, model, each, max_running=slots, temperature=1e9)
+        run(np.arange(1, model.config.vocab_size))  # Each row ends at once, so this only compiles.
         start = time.perf_counter()
-        rates[name] = int(run()[1].sum()) / (time.perf_counter() - start)
+        rates[name] = int(run(unwanted)[1].sum()) / (time.perf_counter() - start)
     return rates
 
 

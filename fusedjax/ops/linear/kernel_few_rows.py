@@ -99,7 +99,7 @@ def _finish(
         total = tl.dot(low.to(factor.dtype), factor, total, input_precision=SIZES.precision)
     if bias_ptr is not None:
         columns = first_column + tl.arange(0, SIZES.block_columns)[None, :]
-        total += load_wide(bias_ptr + columns, (columns < SIZES.columns) & (split == 0))
+        total += load_wide(bias_ptr + columns, columns < tl.where(split == 0, SIZES.columns, 0))
     return total
 
 

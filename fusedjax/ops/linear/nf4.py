@@ -142,10 +142,12 @@ def _dequantize(weights: NF4, dtype: np.dtype) -> jax.Array:
     *leading, blocks, columns = weights.scales.shape
     words = weights.codes.reshape(*leading, blocks, 1, WORDS, columns)
     shifts = np.arange(0, 16, 4, dtype=np.uint16).reshape(*[1] * len(leading), 1, -1, 1, 1)
-    codes = words >> shifts
-    # A tree of selects, since a gather would not be split like the codes.
-    values: list[Any] = [*LEVELS]
-    for bit in (1, 2, 4, 8):
-        is_set = codes & bit != 0
-        values = [jnp.where(is_set, b, a) for a, b in zip(values[::2], values[1::2], strict=True)]
-    return (values[0] * weights.scales[..., None, None, :]).astype(dtype).reshape(weights.shape)
+    codes = (words >> shifts & 15).astype(jnp.int32)
+    sharding = jax.typeof(codes).sharding
+    split = sharding if any(sharding.spec) else None
+    levels = (
+        jnp.asarray(LEVELS)
+        .at[codes]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=split)
+    )
+    return (levels * weights.scales[..., None, None, :]).astype(dtype).reshape(weights.shape)

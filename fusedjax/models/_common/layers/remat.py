@@ -6,22 +6,13 @@ from typing import Any, Literal
 
 import jax
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 
 from fusedjax._base import checks
+from fusedjax.models._common.layers.offload import offloaded
 
 Remat = bool | Literal["layers", "offload"]
 
-_INPUT = "layer input"
-_POLICIES = {
-    "layers": None,
-    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
-        names_which_can_be_offloaded=[_INPUT],
-        offload_src="device",
-        offload_dst="pinned_host",
-    ),
-}
+_POLICIES = "layers", "offload"
 
 
 def check(remat: Any) -> None:
@@ -41,17 +32,18 @@ def layer_runner(remat: Remat) -> Callable[..., Any]:
     check(remat)
     if not remat:
         return lambda layer, *inputs: layer(*inputs)
-    policy = _POLICIES["layers" if remat is True else remat]
     # Layers that are alike share a function, which JAX then traces and differentiates once.
     known: list[tuple[Any, Callable[..., Any]]] = []
 
-    def run(layer: Any, *inputs: Any) -> Any:
+    def run(layer: Any, x: jax.Array, *inputs: Any) -> Any:
         graph = nnx.graphdef(layer)
         function = next((each for other, each in known if other == graph), None)
         if function is None:
-            function = jax.checkpoint(functools.partial(_call, graph), policy=policy)
+            function = jax.checkpoint(functools.partial(_call, graph))
             known.append((graph, function))
-        output, changed = function(*nnx.state(layer, nnx.Param, ...), *inputs)
+        if remat == "offload":
+            function = functools.partial(offloaded, function)
+        output, changed = function(x, (*nnx.state(layer, nnx.Param, ...), inputs))
         nnx.update(layer, changed)
         return output
 
@@ -68,6 +60,7 @@ def changed_state(module: nnx.Module, before: Any) -> Any:
     return nnx.state(module, nnx.All(nnx.Not(nnx.Param), has_changed))
 
 
-def _call(graph: Any, parameters: Any, others: Any, x: jax.Array, *inputs: Any) -> tuple[Any, Any]:
+def _call(graph: Any, x: jax.Array, rest: Any) -> tuple[Any, Any]:
+    parameters, others, inputs = rest
     layer: Any = nnx.merge(graph, parameters, others, copy=True)
-    return layer(checkpoint_name(x, _INPUT), *inputs), changed_state(layer, others)
+    return layer(x, *inputs), changed_state(layer, others)
