@@ -89,7 +89,7 @@ def gradients_of(reference):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_log_probs_every_gradient_and_greedy_tokens(family, tmp_path):
     reference = write_reference(FAMILIES[family], tmp_path, max_shard_size="20KB")
-    model = models.from_pretrained(tmp_path, remat=family == "qwen3_moe")
+    model = models.from_pretrained(tmp_path, dtype="float32", remat=family == "qwen3_moe")
     batch, inputs = {"input_ids": TOKENS}, {"tokens": TOKENS}
     if "vision_config" in FAMILIES[family]:
         batch = qwen.processed([[2, (4, 6), 3], [1, (8, 2), 2, (2, 2), 3]], length=11)

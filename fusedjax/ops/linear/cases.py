@@ -62,5 +62,5 @@ HARD_SIZES = [
     HardSize(CARDS[1:], "bfloat16", _hard(16_384, 128, 2048, 6144, 16), pipelined=_PIPELINED),
     HardSize(CARDS[1:], "bfloat16", _hard(4096, 1, 4096, 14_336, 64)),
     HardSize([90], "float16", _hard(1001, 40, 576, 332, 7)),
-    HardSize([75, 90], "float32", _hard(333, 5, 128, 64, 32)),
+    HardSize([75, 90], "float32", _hard(333, 5, 64, 64, 64)),
 ]

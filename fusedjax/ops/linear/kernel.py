@@ -9,6 +9,7 @@ import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
@@ -154,7 +155,7 @@ def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumT
     if columns <= _MOST_RANK and not gpu.interpreted:  # The time goes on reading the rows.
         changes |= {"block_rows": 64, "block_columns": max(16, triton.next_power_of_2(columns))}
         changes |= {"num_warps": 4, "is_persistent": False}
-        if tiling.is_persistent:
+        if tiling.is_persistent and dtype != jnp.float32:
             changes |= {"block_inner": 128, "num_stages": 4}
     block = changes.get("block_inner", tiling.block_inner)
     *starts, inner = 0, *itertools.accumulate(triton.cdiv(x, block) * block for x in lengths)

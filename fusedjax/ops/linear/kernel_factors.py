@@ -1,5 +1,6 @@
 """The gradients of an adapter's factor and of its low-rank values, in one pass over the tokens."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ class Sizes(NamedTuple):
 
     tokens: int
     rank: int
+    unit: int  # What the width is a multiple of
     block_tokens: int
     block_columns: int
     block_rank: int
@@ -32,10 +34,12 @@ def _factor_gradient_kernel(
     factor_ptr: tl.tensor,
     d_factor_ptr: tl.tensor,  # Each range of tokens' share of `low.T @ wide`
     d_low_ptr: tl.tensor,  # Each tile of columns' share of `wide @ factor.T`
-    width: tl.tensor,
-    share: tl.tensor,
+    units: tl.tensor,
+    steps: tl.tensor,
     SIZES: tl.constexpr,
 ) -> None:
+    # As products, these tell the compiler that the loads are aligned.
+    width, share = units * SIZES.unit, steps * SIZES.block_tokens
     column_tiles = tl.cdiv(width, SIZES.block_columns)
     part, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     columns = column_tile * SIZES.block_columns + tl.arange(0, SIZES.block_columns)
@@ -68,15 +72,17 @@ def gradients(
     (tokens, width), rank = wide.shape, low.shape[1]
     block_tokens, block_columns, stages = _tile(gpu, wide)
     block_rank, precision = triton.next_power_of_2(rank), dot_precision(gpu, wide.dtype)
-    sizes = Sizes(tokens, rank, block_tokens, block_columns, block_rank, precision)
+    sizes = Sizes(
+        tokens, rank, math.gcd(width, 16), block_tokens, block_columns, block_rank, precision
+    )
     column_tiles = triton.cdiv(width, block_columns)
     # One wave of programs if that fills the card, or else enough of them to even out.
     wanted = gpu.multiprocessors // column_tiles
     if column_tiles * wanted < 0.9 * gpu.multiprocessors:
         wanted = max(1, 4 * gpu.multiprocessors // column_tiles)
-    share = triton.cdiv(tokens, wanted * block_tokens) * block_tokens
-    parts = triton.cdiv(tokens, share)
-    constants: dict[str, Any] = {"width": width, "share": share, "SIZES": sizes}
+    steps = triton.cdiv(tokens, wanted * block_tokens)
+    parts = triton.cdiv(tokens, steps * block_tokens)
+    constants: dict[str, Any] = {"units": width // sizes.unit, "steps": steps, "SIZES": sizes}
     d_low = floats(column_tiles, tokens, rank, if_wanted=factor is not None)
     shares = Launch(_factor_gradient_kernel, gpu, parts * column_tiles, constants, {}, 4, stages)(
         {"wide_ptr": wide, "low_ptr": low, "factor_ptr": factor},

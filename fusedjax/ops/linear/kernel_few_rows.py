@@ -41,8 +41,7 @@ class Sizes(NamedTuple):
     """The shapes of a launch.
 
     Attributes:
-        matrices: How many lie one below another, if each tile of rows has an expert's.
-        stacked: The rows of them all.
+        stacked: The rows of the weights. Experts' matrices lie one below another.
         width: The result's columns, which with a gate are half of the weights'.
         share: How much of the inner axis a program takes.
         windows: From each of these columns on, the ranks start this much later.
@@ -53,7 +52,6 @@ class Sizes(NamedTuple):
     inner: int
     columns: int
     rank: int
-    matrices: int
     stacked: int
     width: int
     block_rows: int
@@ -93,7 +91,7 @@ def _finish(
     first_rank, first_column, split = corner
     if lora_b_ptr is not None:
         factor = load_block(
-            lora_b_ptr, first_rank, first_column, SIZES.matrices * SIZES.rank, SIZES.columns,
+            lora_b_ptr, first_rank, first_column, SIZES.rank, SIZES.columns,
             SIZES.block_rank, SIZES.block_columns, False,
         )  # fmt: skip
         total = tl.dot(low.to(factor.dtype), factor, total, input_precision=SIZES.precision)
@@ -146,12 +144,11 @@ def _few_rows_kernel(
             up = _add_step(up, left, source, corner, SIZES)
         if lora_a_ptr is not None:
             factor = load_block(
-                lora_a_ptr, below, first_rank, SIZES.stacked, SIZES.rank,
+                lora_a_ptr, first_inner, first_rank, SIZES.inner, SIZES.rank,
                 SIZES.block_inner, SIZES.block_rank, False,
             )  # fmt: skip
             low = tl.dot(left, factor, low, input_precision=SIZES.precision)
 
-    first_rank += matrix * SIZES.rank
     total = _finish(total, low, (lora_b_ptr, bias_ptr), (first_rank, first_column, split), SIZES)
     if IS_GATED:
         at = first_rank, SIZES.width + first_column, split
@@ -166,7 +163,7 @@ def _few_rows_kernel(
 def project(
     gpu: Gpu, parts: Parts, x: jax.Array, arrays: SideBySide, experts: jax.Array | None = None
 ) -> jax.Array:
-    """As `few_rows.project`. With `experts`, each equal share of the rows has its own matrices."""
+    """As `few_rows.project`. Given `experts`, each share of the rows has a matrix of a stack."""
     kernel, lora_a, lora_b, bias = arrays
     is_packed, (inner, columns) = isinstance(kernel, nf4.NF4), kernel.shape[-2:]
     width = columns // (1 + parts.is_gated)
@@ -174,35 +171,35 @@ def project(
     if experts is not None:
         tile = tile._replace(rows=len(x) // len(experts), splits=1)
     windows, block_rank = _windows(parts, tile.columns)
-    if parts.is_gated and (width % tile.columns or tile.splits > 1 or block_rank > _MOST_RANK):
+    # Beside 4-bit weights, an adapter as wide as the tile would make ptxas serialise the matmuls.
+    is_too_wide = block_rank > _MOST_RANK // (1 + is_packed)
+    if parts.is_gated and (width % tile.columns or tile.splits > 1 or is_too_wide):
         return few_rows.gated(project(gpu, parts._replace(is_gated=False), x, arrays, experts))
-    if block_rank > _MOST_RANK and experts is None:
+    if is_too_wide:
         plain = Parts(parts.columns, (0,) * len(parts.ranks))
         return project(gpu, plain, x, SideBySide(kernel, bias=bias)) + x @ lora_a @ lora_b
     if lora_a is not None and (spare := -lora_a.shape[-1] % block_rank):
-        stack = [(0, 0)] * (lora_a.ndim - 2)
-        lora_a = jnp.pad(lora_a, [*stack, (0, 0), (0, spare)])
-        lora_b = jnp.pad(lora_b, [*stack, (0, spare), (0, 0)])
+        lora_a, lora_b = (
+            jnp.pad(lora_a, ((0, 0), (0, spare))),
+            jnp.pad(lora_b, ((0, spare), (0, 0))),
+        )
 
+    read = (1 + parts.is_gated) * tile.columns // (4 if is_packed else 1) + tile.rows
+    tile = _fitted(gpu, tile, x.dtype.itemsize * (read + block_rank * (lora_a is not None)))
     share = triton.cdiv(inner, tile.splits * tile.inner) * tile.inner
     splits, matrices = triton.cdiv(inner, share), 1 if experts is None else kernel.shape[0]
     has_lookup = is_packed and not gpu.interpreted and x.dtype.itemsize == 2
     has_descriptors = tile.has_descriptors and gpu.has_descriptors and not inner % 8 + columns % 8
-    read = (1 + parts.is_gated) * tile.columns // (4 if is_packed else 1) + tile.rows
-    step_bytes = x.dtype.itemsize * tile.inner * (read + block_rank * (lora_a is not None))
-    stages = min(
-        tile.num_stages, max(1, _PIPELINE_KIB.get(gpu.capability, 80) * 1024 // step_bytes)
-    )
     sizes = Sizes(
         *(len(x), inner, columns, 0 if lora_a is None else lora_a.shape[-1]),
-        *(matrices, matrices * inner, width, tile.rows, tile.columns, tile.inner),
-        *(block_rank, share, stages, windows),
+        *(matrices * inner, width, tile.rows, tile.columns, tile.inner),
+        *(block_rank, share, tile.num_stages, windows),
         *(has_descriptors, dot_precision(gpu, x.dtype)),
         kernel_nf4.lookup_program(x.dtype) if has_lookup else "",
     )
     blocks = {"x": (tile.rows, tile.inner), "weights": (tile.inner, tile.columns)}
     programs = triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.columns) * splits
-    options = blocks if has_descriptors else {}, tile.num_warps, stages
+    options = blocks if has_descriptors else {}, tile.num_warps, tile.num_stages
     weights, scales = (kernel.codes, kernel.scales) if is_packed else (kernel, None)  # type: ignore[union-attr]
     inputs: dict[str, Any] = {"x": x, "weights": weights, "scales_ptr": scales, "bias_ptr": bias}
     inputs |= {"lora_a_ptr": lora_a, "lora_b_ptr": lora_b, "experts_ptr": experts}
@@ -211,6 +208,13 @@ def project(
     first, *rest = launch(inputs, {"output_ptr": output})["output_ptr"]
     # Slices, since XLA fuses their sum into what reads it, as it does not a reduction.
     return sum(rest, first).astype(x.dtype)
+
+
+def _fitted(gpu: Gpu, tile: Tile, bytes_a_line: int) -> Tile:
+    """Returns the tile with as many stages as fit, and shorter steps if those would be few."""
+    lines = 1024 * _PIPELINE_KIB.get(gpu.capability, 80) // bytes_a_line
+    inner = tile.inner if lines // tile.inner >= 3 else min(tile.inner, nf4.BLOCK)
+    return tile._replace(inner=inner, num_stages=max(1, min(tile.num_stages, lines // inner)))
 
 
 def _windows(parts: Parts, block_columns: int) -> tuple[tuple[tuple[int, int], ...], int]:

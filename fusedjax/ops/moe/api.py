@@ -76,7 +76,7 @@ def grouped_matmul(
     ids = (jnp.arange(len(x))[:, None] >= ends[None]).sum(1, jnp.int32, keepdims=True)
     ids = jnp.where(ids < call.experts, ids, -1)
     output = call.run(None, ids, jnp.ones(ids.shape), (kernel.astype(call.x.dtype), *[None] * 5))
-    return jnp.where(is_wrong, jnp.nan, output)
+    return _poisoned(output, is_wrong)
 
 
 def mixture_of_experts(
@@ -136,7 +136,7 @@ def mixture_of_experts(
     )
     arrays = nf4.cast(gate_up, dtype), next(biases), nf4.cast(down, dtype), *factors, next(biases)
     output = call.run(activation, ids, jnp.where(ids < 0, 0, weights).astype(wide), arrays)
-    return jnp.where((ids >= call.experts).any(-1, keepdims=True), jnp.nan, output)
+    return _poisoned(output, (ids >= call.experts).any(-1, keepdims=True))
 
 
 def checked_ids(value: Any, experts: int, shape: tuple[int, ...]) -> jax.Array:
@@ -215,6 +215,11 @@ def _experts(
     # The mask keeps the gradient of a token with no expert, which may be NaN, from the bias.
     added = tokens.keep((ids >= 0).any(1), jnp.matmul(shares, bias, precision="highest"))
     return (output + added).astype(x.dtype)
+
+
+def _poisoned(output: jax.Array, is_wrong: jax.Array) -> jax.Array:
+    """Adds NaN. A select would keep a mask as large as the output for the backward pass."""
+    return output + jnp.where(is_wrong, jnp.nan, 0).astype(output.dtype)
 
 
 def _factors(name: str, stack: Any, pair: Any) -> tuple[jax.Array, jax.Array] | None:

@@ -238,7 +238,9 @@ class Products:
         # Stores through descriptors take shared memory, which does more good as further stages.
         is_deep = tiling.is_persistent and has_gate and is_transposed
         if is_deep:
-            tiling = dataclasses.replace(tiling, num_stages=tiling.num_stages + 2)
+            tiling = dataclasses.replace(
+                tiling, num_stages=tiling.num_stages + 3 * (left.dtype != jnp.float32)
+            )
         output = tiling.view((rows, columns), (height, width), is_deep)
         return dataclasses.replace(
             tiling,

@@ -130,10 +130,6 @@ def _tiling(gpu: Gpu, rows: jax.Array, projection: Projection) -> Tiling:
         return tiling
     # The weights' bytes bound the time, so the loads run far ahead while a tile's noise is made.
     height = min(128, max(16, triton.next_power_of_2(len(rows))))
-    if tiling.is_persistent and height == 128:
-        # Two programs share a multiprocessor, and one loads while the other draws.
-        tile = {"block_rows": height, "block_columns": 64, "num_warps": 8, "num_stages": 4}
-        return dataclasses.replace(tiling, multiprocessors=2 * gpu.multiprocessors, **tile)  # type: ignore[arg-type]
     return dataclasses.replace(
         tiling,
         block_rows=height,

@@ -75,7 +75,8 @@ def test_memory_grows_only_with_the_hidden_states(mean_loss):
         lowered = jax.jit(differentiate).lower(*(jax.ShapeDtypeStruct(*each) for each in shapes))
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(5120) - scratch(512) < 4 * 4 * (5120 - 512) * features
+    # Both have many chunks, since XLA may plan a short loop with one buffer of logits fewer.
+    assert scratch(10_240) - scratch(5120) < 4 * 4 * 5120 * features
 
 
 @pytest.mark.parametrize("is_vmapped", [False, True])

@@ -25,7 +25,7 @@ from tests.models.qwen3_5 import helpers as qwen
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-peft = pytest.importorskip("peft")
+peft = pytest.importorskip("peft", minversion="0.22")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -141,8 +141,9 @@ def test_on_a_mesh(api, kind, tensor):
         split = {name: jax.device_put(x, specs.get(name, P())) for name, x in inputs.items()}
         compiled = jax.jit(jax.grad(lambda each: loss(each, axes=AXES))).lower(split).compile()
         assert_close(compiled(split), expected)
-    # Only an axis of tokens is a multiple of 3.
-    assert not [shape for shape in moved(compiled, "all-gather") if np.prod(shape) % 3 == 0]
+    # Only an axis of tokens is a multiple of 3, and a device has 2 x 3 of them.
+    gathered = [shape for shape in moved(compiled, "all-gather") if np.prod(shape) % 3 == 0]
+    assert all(shape[:2] == (2, 3) for shape in gathered)
 
 
 @needs_eight_devices
