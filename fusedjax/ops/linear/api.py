@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fusedjax._base import checks, tokens
-from fusedjax._base.axes import Axes, flat
+from fusedjax._base.axes import Axes, among, flat
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, Objection, choose, would_gather
 from fusedjax.ops.linear import nf4, passes
@@ -117,8 +117,8 @@ def checked_rate(dropout: Any) -> float:
 class TokenSplit:
     """Which implementation a projection takes, and how its tokens lie on a mesh.
 
-    A kernel runs on each device's tokens, with the weights gathered. Weights that `heads` splits
-    stay where they are, through XLA.
+    Each device takes its own tokens, and gathers the weights. Weights that `heads` splits stay
+    where they are, through XLA.
     """
 
     def __init__(
@@ -131,7 +131,8 @@ class TokenSplit:
         others = placement.role("heads") + flat(self.typed[0][-1:])
         others += tuple(name for each in self.typed[1:] for name in flat(each))
         is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
-        objections = [would_gather()] * (is_split or placement.is_blind)
+        self.needs_compiler = is_split or placement.is_blind
+        objections = [would_gather()] * self.needs_compiler
         if placement.out_of_reach(self.dims, *self.typed):
             reason = "the `shard_map` around the call leaves out axes that split its arrays"
             objections.append(Objection(reason, NotImplementedError))
@@ -150,9 +151,18 @@ class TokenSplit:
 
         if not placement.opens(dims, *self.typed):
             return local(per_token, weights)
-        if self.choice.gpu is None:
-            return placement.through_compiler(local, dims, per_token, weights)
+        if self.choice.gpu is None and self.needs_compiler:
+            outputs = placement.through_compiler(local, dims, self._in_place(per_token), weights)
+            return self._in_place(outputs)
         return placement.map(local, [per_token, weights], [dims, ()], placement.spec(dims))
+
+    def _in_place(self, per_token: Any) -> Any:
+        """Keeps XLA from moving the tokens to split weights, and not the weights to the tokens."""
+        mesh = self.placement.mesh
+        if not among(flat(self.dims), mesh.auto_axes):
+            return per_token
+        spec = jax.P(*self.placement.spec(self.dims[:-1], mesh.auto_axes), jax.P.UNCONSTRAINED)
+        return jax.lax.with_sharding_constraint(per_token, jax.NamedSharding(mesh, spec))
 
 
 def _lists(kernels: Sequence[Any], lora_a: Any, lora_b: Any, scale: Any) -> list[tuple[Any, ...]]:
