@@ -29,9 +29,11 @@ nav:
       - experts.md
       - flax.md
       - models.md
+      - lora.md
       - optimizer.md
       - sampling.md
       - checkpoints.md
+      - adapter_files.md
       - qwen3_5.md
       - parallel.md
       - tunix.md

@@ -128,6 +128,11 @@ def _measure_experts(machine: Results) -> Results:
     return {"experts": _with_versions(machine, "transformers") | step | experts.measure()}
 
 
+def _measure_fine_tuning(machine: Results) -> Results:
+    print("Measuring Llama 8B's steps", flush=True)
+    return {"fine_tuning": _with_versions(machine, "peft", "transformers") | runs.fine_tuning()}
+
+
 def _measure_scaling(machine: Results) -> Results:
     print("Measuring Llama's step against its tokens and vocabulary", flush=True)
     return {"scaling": _with_versions(machine, "transformers") | runs.scaling()}
@@ -154,11 +159,12 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
-# The first five need the whole card, of which the others leave much in JAX's pool.
+# The first six need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
     "steps": _measure_steps,
     "scaling": _measure_scaling,
     "iteration": _measure_iteration,
+    "fine-tuning": _measure_fine_tuning,
     "experts": _measure_experts,
     "prefixes": _measure_prefixes,
     "head": _measure_head,

@@ -49,9 +49,9 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
         assert text.endswith("\nAfter")
         assert "Stale" not in text
         assert text.count("other card") == 1
-    assert "it is 3.0 times as fast, in 75% less memory" in front
-    assert "it is 2.0 times as fast. A note. | other card |" in front
+    assert "it is 2.0 times as fast, in 75% less memory | other card |" in front
     assert "## The gated delta rule\n\nMeasured on one other card" in full
+    assert "A note." in full
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.jobs import iteration, problems, runs, with_flax
+from benchmarks.jobs import fine_tuning, iteration, problems, runs, with_flax
 from benchmarks.jobs.problems import Outcome, Problem
-from benchmarks.results import experts_report, iteration_report
+from benchmarks.results import experts_report, fine_tuning_report, iteration_report
 from benchmarks.results import step_report as report
 from tests.models.qwen3_5 import helpers as qwen3_5
 
@@ -137,3 +137,14 @@ def test_experts_agree_with_pytorchs_and_are_reported(monkeypatch, tmp_path):
     })  # fmt: skip
     assert "| fusedjax | 2.00 ms; 2.00x;" in text
     assert "| 1 | 2000 µs | 50% |" in text
+
+
+@pytest.mark.slow
+def test_the_steps_of_a_large_model_run_and_are_reported():
+    job = problems.FineTuning(LLAMA | {"hidden_size": 64}, (2, 8), "nf4", "offload")
+    jobs = {"QLoRA": job, "Whole": job._replace(quantize=None, has_lora=False)}
+    timed = {name: fine_tuning.measure(each) for name, each in jobs.items()}
+    assert 0 < timed["QLoRA"]["gib"] != timed["Whole"]["gib"]
+    peer = importlib.import_module("benchmarks.jobs.with_torch").lora(job, "cpu")
+    table = fine_tuning_report.table(MACHINE | {"timed": timed, "peft": peer})
+    assert all(f"| {name}" in table for name in ("QLoRA", "Whole", "LoRA in PEFT"))

@@ -25,7 +25,7 @@ def _table(results: Results, peers: tuple[str, ...]) -> str:
             ratio = each[default]["ms"] / min(each[peer]["ms"] for peer in peers)
             cells = {key: f"{each[key]['ms']:.2f} ms" if key in each else "" for key in columns}
             cells[default] = f"**{cells[default]}**"
-            error = f"{each['triton']['error']:.1e}"
+            error = f"{each['triton']['error']:.1e}" if "error" in each["triton"] else ""
             rows.append([name.capitalize(), *cells.values(), f"{ratio:.2f}", error])
     return markdown(["Queries", *_OURS.values(), *peers, "Ratio", "Error"], rows)
 

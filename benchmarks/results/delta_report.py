@@ -14,11 +14,11 @@ _COLUMNS = {
 
 
 def tables(results: Results) -> str:
-    """Returns the rule beside FLA, and then the convolution. Measuring again drops any `note`."""
+    """Returns the rule beside FLA, and then the convolution."""
     return "\n\n".join([
         machine(results),
-        "FLA is the flash-linear-attention library for PyTorch. Wall time includes the time that "
-        f"the host takes to launch the kernels. {results.get('note', '')}".strip(),
+        "FLA is the flash-linear-attention library for PyTorch. Any wall time includes the time "
+        "that the host takes to launch the kernels.",
         _rule_table(results["rule"]),
         "The convolution's bandwidth is a share of the best in its run, which includes SwiGLU.",
         _conv_table(results["conv"]),

@@ -11,9 +11,11 @@ Results = dict[str, Any]
 
 
 def machine(results: Results) -> str:
-    """Names the card and the versions."""
+    """Names the card and the versions, and gives any `note`, which measuring again drops."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    return f"Measured on one {results['device']}, with {versions}."
+    return (
+        f"Measured on one {results['device']}, with {versions}. {results.get('note', '')}".strip()
+    )
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

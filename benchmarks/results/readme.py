@@ -86,14 +86,9 @@ def _norm_rows(results: Results) -> Iterable[tuple[str, str, str]]:
 
 def _delta_row(results: Results) -> tuple[str, str, str]:
     ours, fla = (results["rule"]["Whole rows"][name] for name in ("triton", "FLA"))
-    text = f"Beside flash-linear-attention (FLA), it is {_beside(ours, fla, 1)}"
-    if "kernel_ms" in ours and "kernel_ms" in fla:
-        text += (
-            f". In kernels alone, it is {fla['kernel_ms'] / ours['kernel_ms']:.1f} times as fast."
-        )
-    else:
-        text += ". That includes the host's time, which is longer for FLA."
-    return "The gated delta rule", f"{text} {results.get('note', '')}".strip(), results["device"]
+    ours, fla = ({"ms": each["kernel_ms"], "gib": each["gib"]} for each in (ours, fla))
+    text = f"In kernels, beside flash-linear-attention (FLA), it is {_beside(ours, fla, 1)}"
+    return "The gated delta rule", text, results["device"]
 
 
 def _prefix_row(results: Results) -> tuple[str, str, str]:

@@ -1,4 +1,4 @@
-"""The steps in docs/models.md are what people copy, so they are held to the rules of a default."""
+"""The steps in the docs are what people copy, so they are held to the rules of a default."""
 
 import functools
 import types
@@ -17,8 +17,6 @@ from tests.models.helpers import assert_all_close, by_name, random_tokens
 from tests.models.meshes import needs_eight_devices
 from tests.test_docs import examples
 
-PAGE = "docs/models.md"
-
 
 @pytest.fixture
 def run(monkeypatch):
@@ -26,10 +24,10 @@ def run(monkeypatch):
     monkeypatch.setattr(models, "save_pretrained", lambda model, folder: None)
     names = {}
 
-    def run(*phrases):
+    def run(*phrases, page="docs/models.md"):
         for phrase in phrases:
-            [source] = [each for each in examples(PAGE) if phrase in each]
-            exec(compile(source, PAGE, "exec"), names)
+            [source] = [each for each in examples(page) if phrase in each]
+            exec(compile(source, page, "exec"), names)
         return types.SimpleNamespace(**names)
 
     return run
@@ -37,8 +35,8 @@ def run(monkeypatch):
 
 @pytest.mark.slow
 def test_the_steps_update_the_model_and_optimizer_in_place(run):
-    for name in ("train_step", "lora_step"):
-        page = run(f"def {name}")
+    for name, guide in (("train_step", "docs/models.md"), ("lora_step", "docs/lora.md")):
+        page = run(f"def {name}", page=guide)
         step, state = getattr(page, name), (page.model, page.optimizer)
         assert step(*state, page.tokens) < page.loss
         assert_updates_in_place(step.lower(*state, page.tokens), state)

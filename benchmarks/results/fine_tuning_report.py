@@ -1,0 +1,17 @@
+"""The table of a large model's steps on one card."""
+
+from benchmarks.results.markdown import Results, machine, markdown
+
+
+def table(results: Results) -> str:
+    """Returns each of our steps, and then PEFT's."""
+    rows = [
+        [name, f"{each['ms']:,.0f} ms", f"{each['gib']:.1f} GiB", f"{each['compile_s']:.0f} s"]
+        for name, each in results["timed"].items()
+    ]
+    if peer := results.get("peft"):
+        rows.append(
+            ["LoRA in PEFT, with Liger", f"{peer['ms']:,.0f} ms", f"{peer['gib']:.1f} GiB", ""]
+        )
+    header = "A step of Llama 8B", "Time", "All the memory", "Compiling"
+    return f"{machine(results)}\n\n{markdown(header, rows)}"
