@@ -76,8 +76,8 @@ def add_lora(
         )
     if taken := [each.name for each in chosen if not each.is_free]:
         raise ValueError(
-            f"A projection takes one adapter, and `{taken[0]}` has one or is wrapped. Choose other "
-            "`targets`, or start from `without_adapters(model)`."
+            f"A target must be a plain projection, and `{taken[0]}` has an adapter, a wrapper, or "
+            "its own `precision` or `dot_general`. Choose other `targets`, or undo that first."
         )
     make = functools.partial(Adapter, rank=rank, alpha=alpha, rank_stabilized=rank_stabilized)
     adapters = [make(x.shape, dropout=dropout if x.takes_dropout else 0, rngs=rngs) for x in chosen]
@@ -99,6 +99,12 @@ def without_adapters(model: Decoder) -> Decoder:
     for site in projections.sites(base):
         site.detach()
     whole_modules.restore(base)
+    if left := [path for path, each in nnx.iter_graph(base) if isinstance(each, nnx.LoRAParam)]:
+        raise ValueError(
+            "An adapter must come from `add_lora` or `load_adapter`, or be a plain `nnx.LoRA` "
+            f"around one projection. Received `{'.'.join(map(str, left[0]))}`, which cannot be "
+            "taken off. Keep a copy of the model from before you wrapped it."
+        )
     return base
 
 

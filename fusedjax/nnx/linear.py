@@ -14,7 +14,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.ops.linear.api import checked_rate, lora_matmul
-from fusedjax.ops.linear.nf4 import NF4, quantize_nf4
+from fusedjax.ops.linear.nf4 import NF4, cast, quantize_nf4
 
 
 class Codes(nnx.Variable):
@@ -178,18 +178,21 @@ def project(x: jax.Array, *layers: Any) -> list[jax.Array]:
 
 
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:
-    dtype = layer.preferred_element_type or layer.dtype
-    return dtype, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
+    dtypes = layer.dtype, layer.preferred_element_type
+    return *dtypes, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
 
 
 def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Array]:
-    dtype, axes, implementation, rate = _settings(layers[0])
+    dtype, result_dtype, axes, implementation, rate = _settings(layers[0])
     x = x.astype(dtype or jnp.result_type(x, *(each.kernel.dtype for each in layers)))
+    kernels = [each.kernel[...] for each in layers]
+    if result_dtype is not None:  # As in `nnx.Linear`, only the result is spared the rounding.
+        x, kernels = x.astype(result_dtype), [cast(each, x.dtype) for each in kernels]
     factors = [(None, None) if each.lora is None else each.lora.factors() for each in layers]
     stream: Any = layers[0].lora and layers[0].lora.rngs
     outputs = lora_matmul(
         x,
-        [each.kernel[...] for each in layers],
+        kernels,
         *zip(*factors, strict=True),
         dropout=rate,
         key=stream() if rate else None,

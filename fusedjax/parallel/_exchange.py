@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fusedjax._base import rows, shard, varying
+from fusedjax._base import derivatives, rows, shard, varying
 from fusedjax._base.axes import Names, among, without
 from fusedjax._base.dtypes import wide_dtype
 
@@ -103,19 +103,29 @@ def _further_rounds(one_round: Any, like: Any, rounds: jax.Array, given: Any, ch
     return _sum_from_one(lambda turn: one_round(turn, given, choices), rounds, like, choices)
 
 
-def _further_gradients(one_round: Any, _: Any, kept: Any, cotangent: jax.Array) -> Any:
-    rounds, given, choices = kept
+def _further_forward(one_round: Any, like: Any, *primals: Any) -> tuple[jax.Array, Any]:
+    arguments, (_, wanted, _) = derivatives.unwrap(primals)
+    return _further_rounds(one_round, like, *arguments), (
+        *arguments,
+        derivatives.pack_flags(wanted),
+    )
+
+
+def _further_gradients(one_round: Any, _: Any, kept: Any, cotangent: Any) -> Any:
+    rounds, given, choices, flags = kept
+    wanted, cotangent = derivatives.unpack_flags(flags), derivatives.instantiate(cotangent)
+    selected = derivatives.select(given, wanted)
 
     def of_round(turn: jax.Array) -> Any:
-        return jax.vjp(lambda each: one_round(turn, each, choices), given)[1](cotangent)[0]
+        def run(selected: Any) -> jax.Array:
+            return one_round(turn, derivatives.merge(selected, given, wanted), choices)
 
-    return None, _sum_from_one(of_round, rounds, given, choices), None
+        return jax.vjp(run, selected)[1](cotangent)[0]
+
+    return None, _sum_from_one(of_round, rounds, selected, choices), None
 
 
-_further_rounds.defvjp(
-    lambda one_round, like, *kept: (_further_rounds(one_round, like, *kept), kept),
-    _further_gradients,
-)
+_further_rounds.defvjp(_further_forward, _further_gradients, symbolic_zeros=True)
 
 
 def _sum_from_one(term: Callable[[Any], Any], rounds: jax.Array, like: Any, choices: Any) -> Any:

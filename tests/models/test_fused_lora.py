@@ -9,7 +9,7 @@ from flax import nnx
 import fusedjax
 from fusedjax import linear_cross_entropy, models, shift_labels
 from fusedjax.models._common.sites import sites
-from tests.models.checkpoint.adapters import WIDE, base_model, trained
+from tests.models.checkpoint.adapters import FAMILIES, WIDE, base_model, trained
 from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
 
@@ -136,13 +136,29 @@ def test_new_adapters_change_nothing_and_the_base_shares_its_arrays():
     assert loss(base) == expected != loss(model)
 
 
+def test_a_new_adapter_on_a_router_changes_no_logit():
+    options = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}
+    model = models.from_config(FAMILIES["mixtral"], **options)
+    expected = model(TOKENS, return_routing=True)[1].logits
+    models.add_lora(model, rank=2, targets="gate", rngs=nnx.Rngs(0))
+    assert_close(model(TOKENS, return_routing=True)[1].logits, expected)
+
+
+def test_an_adapter_that_cannot_be_taken_off_is_an_error():
+    model = base_model("llama")
+    layer = model.layers[0]
+    layer.mlp = nnx.LoRA(24, 2, 24, base_module=layer.mlp, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.lora_a`, which cannot be taken off"):
+        models.without_adapters(model)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"targets": ["q_proj", "query"]}, ValueError, "'query', which matches none"),
         ({"targets": []}, ValueError, "matches none"),
         ({"targets": "(q"}, ValueError, "no regular expression"),
-        ({"targets": ["k_proj", "o_proj"]}, ValueError, "o_proj` has one"),
+        ({"targets": ["k_proj", "o_proj"]}, ValueError, "o_proj` has an adapter"),
         ({"rank": 0}, ValueError, "`rank`"),
         ({"dropout": 1.5}, ValueError, "`dropout`"),
         ({"rngs": 0}, TypeError, "`rngs`"),

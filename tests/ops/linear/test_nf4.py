@@ -12,6 +12,7 @@ import fusedjax
 import torch_ref
 from fusedjax._runtime.implementation import choose
 from fusedjax.ops.linear import few_rows, nf4
+from tests.models.meshes import make_mesh, needs_eight_devices
 from tests.parity import TOLERANCES, assert_close, assert_parity
 
 
@@ -94,6 +95,25 @@ def test_experts_with_adapters(api, tokens, is_packed):
     found = assert_parity(api, call, inputs, constants)
     # With no gradient to keep anything for, one token takes a route of its own.
     assert_close(call(api, **inputs, **constants), found["output"])
+
+
+@needs_eight_devices
+def test_4_bit_experts_on_a_mesh_when_every_token_takes_one():
+    """So many choices for one device take further rounds of the exchange."""
+    stacks = jax.device_get([fusedjax.quantize_nf4(normal(4, 64, x) / 8) for x in (128, 64)])
+    inputs = normal(64, 64), (normal(4, 64, 2) / 8, normal(4, 2, 128) / 8)
+    routing = np.zeros((64, 2), np.int32), normal(64, 2)
+
+    def gradients(axes):
+        def loss(x, lora):
+            y = fusedjax.mixture_of_experts(x, *stacks, *routing, gate_up_lora=lora, axes=axes)
+            return jnp.sin(y).sum()
+
+        return jax.jit(jax.grad(loss, (0, 1)))(*inputs)
+
+    expected = gradients(None)
+    with jax.set_mesh(make_mesh("Auto", data=2)):
+        assert_close(gradients(fusedjax.Axes(batch="data", experts="data")), expected)
 
 
 def test_training_4_bit_weights_is_an_error():
