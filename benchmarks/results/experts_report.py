@@ -35,3 +35,10 @@ def tables(results: Results) -> str:
         f"A fine-tuning step of 8 layers of Qwen3-30B-A3B takes {ours:.0f} ms, and {peer:.0f} ms "
         "in transformers with its grouped matmul and Liger.",
     ])  # fmt: skip
+
+
+def headline(results: Results) -> tuple[str, str, str]:
+    """Returns the README's row."""
+    ours, peer = (results["step"][name]["ms"] for name in ("fusedjax", "transformers"))
+    text = f"{peer / ours:.1f} times as fast as transformers with its grouped matmul and Liger"
+    return "A step of 8 layers of Qwen3-30B-A3B's experts", text, results["device"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from benchmarks.results import iteration_report, layer_report
+from benchmarks.results import experts_report, iteration_report, layer_report
 from benchmarks.results.markdown import Results, markdown
 
 _LOSSES = {"GRPO": "GRPO", "DPO": "DPO", "JSD": "JSD distillation"}
@@ -24,6 +24,8 @@ def summary(results: Results) -> str:
     ]
     if "prefixes" in results:
         rows.append(_prefix_row(results["prefixes"]))
+    if "experts" in results:
+        rows.append(experts_report.headline(results["experts"]))
     if "iteration" in results:
         rows.append(iteration_report.headline(results["iteration"]))
     parts = [

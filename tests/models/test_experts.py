@@ -66,6 +66,8 @@ def write_reference(settings, folder, **options):
     rng = np.random.default_rng(0)
     for name, parameter in model.named_parameters():
         values = random_values(rng, name, parameter.shape) - 3 * ("A_log" in name)
+        # Larger matrices magnify float32's rounding to the tolerance, on its way through a tower.
+        values /= 2 if parameter.ndim > 1 else 1
         parameter.data = torch.tensor(values).float()
     model.save_pretrained(folder, **options)
     return model

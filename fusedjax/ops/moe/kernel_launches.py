@@ -235,7 +235,7 @@ class Products:
             tiling = dataclasses.replace(tiling, low=low, factor=factor)
         block = tiling.block_inner, tiling.block_columns
         width = tiling.block_columns // (2 if has_gate and is_transposed else 1)
-        # Stores through descriptors take shared memory, which does more good as further stages.
+        # The gate's gradient has narrow tiles, and gains more from stages than from descriptors.
         is_deep = tiling.is_persistent and has_gate and is_transposed
         if is_deep:
             tiling = dataclasses.replace(
