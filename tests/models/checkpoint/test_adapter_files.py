@@ -120,7 +120,7 @@ def test_whole_modules_train_in_float32_and_leave_the_base_as_it_was(tmp_path):
     [
         ({"modules_to_save": ["score"]}, ValueError, "'score', which matches none"),
         ({"modules_to_save": "lm_head"}, TypeError, "list of strings"),
-        ({"modules_to_save": ["self_attn"]}, ValueError, "q_proj` has an adapter"),
+        ({"modules_to_save": ["self_attn"]}, ValueError, "q_proj` has one"),
         ({"modules_to_save": ["mlp"]}, ValueError, "all in `modules_to_save`"),
         ({"modules_to_save": ["norm"], "rank": 0}, ValueError, "`rank`"),
     ],
