@@ -64,7 +64,7 @@ def lora_matmul(  # type: ignore[misc]
     axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> Any:
-    """Returns `x @ kernel + scale * dropout(x) @ lora_a @ lora_b`, in one pass over the result.
+    """Returns `x @ kernel + scale * dropout(x) @ lora_a @ lora_b`.
 
     For projections that share `x`, pass lists of weights and factors, and perhaps of scales. The
     result is then a list, and their adapters read `x` once, through one dropout mask.
