@@ -11,7 +11,7 @@ import jax
 from jax.custom_batching import sequential_vmap
 
 from fusedjax._base import varying
-from fusedjax._runtime import assembler
+from fusedjax._runtime import assembler, precompile
 from fusedjax._runtime.hardware import Gpu
 
 Arrays = dict[str, jax.Array]
@@ -82,8 +82,6 @@ class Launch:
     def _call_triton(
         self, fresh: dict[str, jax.ShapeDtypeStruct], read: Arrays, updated: Arrays
     ) -> Arrays:
-        import jax_triton
-
         # A descriptor needs a buffer to describe.
         blank = {name: out for name, out in fresh.items() if name in self.descriptors}
         updated = updated | {
@@ -92,9 +90,7 @@ class Launch:
         # XLA fuses a call with a slice that it reads or writes, and then loses which results are
         # its operands' buffers. The kernel would write to one place, and the result lie in another.
         keep_apart = jax.lax.optimization_barrier if updated else lambda arrays: arrays
-        operands: dict[str, Any] = keep_apart(read | updated)
-        for name, block_shape in self.descriptors.items():
-            operands[name] = jax_triton.TensorDescriptor.from_array(operands[name], block_shape)
+        operands: Arrays = keep_apart(read | updated)
         parameters = inspect.signature(self.kernel.fn).parameters
         given = [name for name in parameters if name in operands]
         results = fresh | updated
@@ -106,23 +102,44 @@ class Launch:
         with warnings.catch_warnings():
             # `jax.new_ref` is its replacement, but loses its type inside `shard_map`.
             warnings.filterwarnings("ignore", "input_output_aliases", DeprecationWarning)
-            arrays = jax_triton.triton_call(
-                kernel=self.kernel,
-                name=self.kernel.fn.__name__.lstrip("_"),
+            arrays = self._bind(
+                operands,
                 out_type=[results[name] for name in written],
                 input_output_aliases={given.index(name): written.index(name) for name in updated},
-                grid=self.programs,
-                num_warps=self.num_warps,
-                num_stages=self.num_stages,
-                compute_capability=self.gpu.capability,
-                backend_options={
-                    "enable_fp_fusion": True,
-                    "ptx_version": _ptx_version(self.gpu.capability),
-                },
-                **operands,
-                **self.constants,
+                grid=self._precompiling_grid(fresh | operands),
             )
         return keep_apart(dict(zip(written, arrays, strict=True)))
+
+    def _precompiling_grid(self, arrays: Mapping[str, Any]) -> precompile.Grid:
+        shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in arrays.items()}
+        # The compiler takes results for operands. `keep_unused` keeps a call that has no result.
+        alone = jax.jit(functools.partial(self._bind, out_type=[], grid=1), keep_unused=True)
+        settings = (tuple(each.items()) for each in (self.constants, self.descriptors, shapes))
+        identity = self.kernel.fn, self.gpu, self.num_warps, self.num_stages, *settings
+        precompile.expect(identity, lambda: alone.trace(shapes).lower(lowering_platforms=("cuda",)))
+        return precompile.Grid(self.programs, identity)
+
+    def _bind(self, arrays: Arrays, **options: Any) -> Any:
+        import jax_triton
+
+        described = {
+            name: jax_triton.TensorDescriptor.from_array(arrays[name], block_shape)
+            for name, block_shape in self.descriptors.items()
+        }
+        return jax_triton.triton_call(
+            kernel=self.kernel,
+            name=self.kernel.fn.__name__.lstrip("_"),
+            num_warps=self.num_warps,
+            num_stages=self.num_stages,
+            compute_capability=self.gpu.capability,
+            backend_options={
+                "enable_fp_fusion": True,
+                "ptx_version": _ptx_version(self.gpu.capability),
+            },
+            **options,
+            **(arrays | described),
+            **self.constants,
+        )
 
 
 def _ptx_version(capability: int) -> int:

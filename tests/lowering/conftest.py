@@ -14,7 +14,7 @@ import subprocess
 import pytest
 from jax_triton import triton_lib
 
-from fusedjax._runtime import hardware
+from fusedjax._runtime import hardware, precompile
 
 NVCC_WHEELS = {13: "nvidia-cuda-nvcc", 12: "nvidia-cuda-nvcc-cu12"}
 
@@ -59,6 +59,8 @@ def compiled(monkeypatch, remembered):
         return results[-1]
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    # Threads would also compile what is traced and not lowered, and might outlive their test.
+    monkeypatch.setattr(precompile, "_threads", lambda: None)
     return results
 
 

@@ -6,14 +6,17 @@ Run with `make lower`: this takes Python 3.12 and jax-triton, and the interprete
 import functools
 import pathlib
 import re
+import threading
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax_triton import triton_lib
 
 import fusedjax
 from fusedjax import objectives
-from fusedjax._runtime import hardware
+from fusedjax._runtime import hardware, precompile
 from fusedjax._self_check import comparison
 from fusedjax._self_check.discovery import CASES, HARD_SIZES
 from fusedjax.losses.cases import every_loss
@@ -88,6 +91,45 @@ def test_every_kernel_compiles_and_fits(folder, size, capability, compiled, asse
     assert {kernel.name for kernel in compiled} >= expected >= set(size.pipelined)
     assert all("cp.async" in each.binary for each in compiled if each.name in size.pipelined)
     assert_sound(compiled, capability, assemble)
+
+
+def test_other_threads_compile_the_later_kernels_and_none_twice(monkeypatch):
+    names, compile_kernel, last_has_begun = [], triton_lib.compile_ttir_inplace, threading.Event()
+
+    def record(*arguments):
+        is_main = threading.current_thread() is threading.main_thread()
+        last_has_begun.wait(20) if is_main else last_has_begun.set()
+        kernel = compile_kernel(*arguments)
+        names.append((kernel.name, is_main))
+        return kernel
+
+    def run(x, weights, first, second):
+        x = fusedjax.rms_norm(x, None, **TRITON)
+        return fusedjax.lora_matmul(x, weights, first, second, **TRITON)
+
+    shapes = [(each, "bfloat16") for each in ((312, 136), (136, 264), (136, 16), (16, 264))]
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    with futures.ThreadPoolExecutor(2) as threads:
+        monkeypatch.setattr(precompile, "_threads", lambda: threads)
+        lower(90, run, *shapes)
+    assert sorted(names) == [("_row_norm_kernel", True), *2 * [("_sum_of_products_kernel", False)]]
+
+
+def test_a_kernel_that_fails_in_another_thread_raises_where_it_is_lowered(monkeypatch):
+    compile_kernel = triton_lib.compile_ttir_inplace
+
+    def refuse_the_gate(ttir, *others):
+        if "_gated_kernel" in str(ttir):
+            raise RuntimeError("refused")
+        return compile_kernel(ttir, *others)
+
+    def run(x):
+        return fusedjax.swiglu(fusedjax.rms_norm(x, None, **TRITON), x, **TRITON)
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", refuse_the_gate)
+    with futures.ThreadPoolExecutor(1) as threads, pytest.raises(RuntimeError, match="refused"):
+        monkeypatch.setattr(precompile, "_threads", lambda: threads)
+        lower(90, run, ((313, 137), "bfloat16"))
 
 
 def test_every_kernel_has_a_hard_size():

@@ -32,5 +32,5 @@ HARD_SIZES = [
     HardSize(CARDS, "bfloat16", _both(128, 2048, 151_936)),
     HardSize([80, 90], "bfloat16", _both(1, 4096, 128_256)),
     HardSize([75, 90], "float32", _both(40, 576, 50_257)),
-    HardSize([90], "float16", _both(1000, 1001, 50_257)),
+    HardSize([90], "float16", _both(1000, 1001, 50_259)),
 ]
