@@ -31,10 +31,10 @@ class Step(NamedTuple):
         return (plan.argument_size_in_bytes + plan.temp_size_in_bytes) / GIB
 
 
-def measure(job: FineTuning, step: Step | None = None) -> Results:
+def measure(job: FineTuning) -> Results:
     """Returns a step's time, its memory, and the time that it took to compile."""
     gc.collect()  # The last job's modules hold their arrays in cycles.
-    step = step or compile_step(job)
+    step = compile_step(job)
     state, fixed = map(jax.tree.leaves, _arguments(job)[1:])
 
     def run() -> None:
@@ -92,7 +92,6 @@ def _arguments(job: FineTuning) -> tuple[Any, Any, Any]:
     options: dict[str, Any] = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
     options |= {"remat": job.remat, "quantize": job.quantize, "rngs": nnx.Rngs(0)}
     model = models.from_config(job.settings, **options)
-    model.set_attributes(chunk_size=job.chunk_size)
     if job.has_lora:
         models.add_lora(model, rank=RANK, rngs=nnx.Rngs(1))
     parts: Any = nnx.split(model, nnx.LoRAParam if job.has_lora else nnx.Param, ...)

@@ -123,7 +123,6 @@ class FineTuning(NamedTuple):
     shape: tuple[int, int] = 4, 4096
     quantize: str | None = None
     remat: Any = True
-    chunk_size: int | None = None  # The MLPs'
     has_lora: bool = True
 
 

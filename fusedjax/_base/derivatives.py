@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from fusedjax._base import varying
@@ -50,10 +51,12 @@ def merge(selected: Tree, tree: Tree, wanted: Any) -> Tree:
     )
 
 
-def instantiate(cotangent: Any) -> jax.Array:
+def instantiate(cotangent: Any) -> Any:
     """Turns a symbolic zero into an array."""
     if not isinstance(cotangent, SymbolicZero):
         return cotangent
+    if cotangent.dtype == jax.dtypes.float0:  # That of an integer, such as an expert's id
+        return np.zeros(cotangent.shape, cotangent.dtype)
     aval: Any = cotangent.aval
     axes = aval.manual_axis_type.varying
     return varying.along(axes, jnp.zeros(cotangent.shape, cotangent.dtype))

@@ -16,8 +16,8 @@ from fusedjax.models._checkpoint import hub, weights
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._checkpoint.writing import write_once
 from fusedjax.models._common import sites as projections
-from fusedjax.models._common.checkpoint_format import ParameterPath
-from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
+from fusedjax.models._common.decoder import Decoder, check_model
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.models._common.sites import HEAD, Site
 from fusedjax.models._peft import exporting, loading, writing
@@ -102,7 +102,7 @@ def without_adapters(model: Decoder) -> Decoder:
     if left := [path for path, each in nnx.iter_graph(base) if isinstance(each, nnx.LoRAParam)]:
         raise ValueError(
             "An adapter must come from `add_lora` or `load_adapter`, or be a plain `nnx.LoRA` "
-            f"around one projection. Received `{'.'.join(map(str, left[0]))}`, which cannot be "
+            f"around one projection. Received `{dotted(left[0])}`, which cannot be "
             "taken off. Keep a copy of the model from before you wrapped it."
         )
     return base
@@ -169,14 +169,6 @@ def load_adapter(
     loading.load(model, source, AdapterConfig.read(source), nnx.Rngs(0) if rngs is None else rngs)
 
 
-def check_model(model: Decoder) -> None:
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            "`model` must come from `from_pretrained` or `from_config`. Received "
-            f"{checks.describe(model)}. For a model of your own, use `fusedjax.nnx.AdaptedLinear`."
-        )
-
-
 def _to_train_whole(model: Decoder, sites: list[Site], names: Any) -> dict[ParameterPath, Any]:
     if not isinstance(names, list | tuple | set) or not all(isinstance(x, str) for x in names):
         raise TypeError(
@@ -187,7 +179,7 @@ def _to_train_whole(model: Decoder, sites: list[Site], names: Any) -> dict[Param
     parameters, full_name = whole_modules.base_parameters(model), weights.full_namer(model)
     tops = model._CHECKPOINT.prefixes(model.origin.settings["model_type"])
     # transformers' whole names, since only `model.norm` tells the last norm from other `norm`s.
-    owners = [(full_name(".".join(map(str, x[:-1]))), x) for x in parameters if x[0] in tops]
+    owners = [(full_name(dotted(x[:-1])), x) for x in parameters if x[0] in tops]
     owners += [(HEAD, whole_modules.TABLE)] * (model.lm_head is None)
     found: dict[ParameterPath, Any] = {}
     for name in names:

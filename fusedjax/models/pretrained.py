@@ -22,7 +22,7 @@ from fusedjax.models._checkpoint import companions, hub, matching, reading, weig
 from fusedjax.models._checkpoint.extras import require
 from fusedjax.models._checkpoint.staging import list_files
 from fusedjax.models._common.adapters import is_quantized
-from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.decoder import Decoder, check_model
 from fusedjax.models._common.layers import remat as recomputing
 from fusedjax.models._common.layers.remat import Remat
 from fusedjax.models._common.origin import OriginalFiles
@@ -176,12 +176,7 @@ def save_pretrained(
         FileExistsError: If the folder holds another architecture, 4-bit weights or a PEFT adapter.
         OSError: If writing fails.
     """
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            "`model` must come from `from_pretrained` or `from_config`. Received "
-            f"{checks.describe(model)}. Call `save_pretrained(model, folder)`, after `nnx.merge` "
-            "if you split the model."
-        )
+    check_model(model)
     require("safetensors", "Saving a checkpoint")
     folder, origin = hub.local_path(folder), model.origin
     if model.tied_head_lora is not None or whole_modules.is_untied(model):

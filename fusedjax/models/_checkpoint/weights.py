@@ -14,7 +14,7 @@ from fusedjax.models._checkpoint import experts
 from fusedjax.models._checkpoint.matching import check_shapes, listed
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.adapters import merged, merged_projection
-from fusedjax.models._common.checkpoint_format import ParameterPath
+from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh, on_host, parameters_of
 from fusedjax.models._common.sites import Site, sites
@@ -114,7 +114,7 @@ def export_weights(
         array, variables = read()
         if array is None or array.shape != expected.shape:
             raise ValueError(
-                f"`{_dotted(path)}` must have the shape that the config gives, {expected.shape}. "
+                f"`{dotted(path)}` must have the shape that the config gives, {expected.shape}. "
                 f"Received {getattr(array, 'shape', None)}. {_REBUILD}"
             )
         saved.update(id(each.scales if isinstance(each, FourBit) else each) for each in variables)
@@ -126,7 +126,7 @@ def export_weights(
             part = functools.partial(_part, functools.partial(fetch, read, path, stored), index)
             size = array.size * stored.itemsize // len(parts)
             tensors[full_name(name)] = PendingTensor(size, stored, part)
-    extra = [_dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
+    extra = [dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
     if extra:
         raise ValueError(
             f"A checkpoint has no place for these parameters: {listed(extra)}. Merge them into "
@@ -170,12 +170,12 @@ def _reader(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Cal
         kind = next(stock, type(expected))
         if not may_be_adapted and not isinstance(layer, kind):
             raise ValueError(
-                f"`{_dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
+                f"`{dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
                 f"describes. Received {type(layer).__name__}. Save a changed model with Orbax."
             )
         if isinstance(expected, nnx.List) and len(layer) != len(expected):
             raise ValueError(
-                f"`{_dotted(path[:depth])}` must have the length that the config gives, "
+                f"`{dotted(path[:depth])}` must have the length that the config gives, "
                 f"{len(expected)}. Received {len(layer)}. {_REBUILD}"
             )
     return functools.partial(_read_parameter, layer, path, isinstance(expected, nnx.Linear))
@@ -192,7 +192,7 @@ def _read_parameter(
     if not is_projection:
         variable = getattr(layer, path[-1])
         return (None, []) if variable is None else (variable[...], [variable])
-    projection = merged_projection(layer, _dotted(path[:-1]))
+    projection = merged_projection(layer, dotted(path[:-1]))
     if path[-1] == "kernel":
         return projection.kernel, projection.kernel_variables
     return (None, []) if projection.bias is None else (projection.bias[...], [projection.bias])
@@ -220,10 +220,6 @@ def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.
     if dtype != values.dtype and np.isinf(stored).sum() > np.isinf(values).sum():
         raise ValueError(
             f"`dtype` must be able to hold every weight. Received {dtype.name}, and "
-            f"`{_dotted(path)}` reaches {float(abs(values).max()):g}. Pass a wider `dtype`."
+            f"`{dotted(path)}` reaches {float(abs(values).max()):g}. Pass a wider `dtype`."
         )
     return stored
-
-
-def _dotted(path: ParameterPath) -> str:
-    return ".".join(map(str, path))

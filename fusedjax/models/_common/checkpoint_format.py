@@ -8,6 +8,10 @@ from fusedjax.models._common.config import DecoderConfig
 ParameterPath = tuple[Any, ...]
 
 
+def dotted(path: ParameterPath) -> str:
+    return ".".join(map(str, path))
+
+
 class ExpertNames(NamedTuple):
     """How a checkpoint names its experts. One that holds them stacked always loads too.
 
@@ -41,7 +45,7 @@ class CheckpointFormat:
 
     def short_name(self, path: ParameterPath) -> str:
         name = "weight" if path[-1] in ("kernel", "embedding", "scale") else path[-1]
-        return ".".join(map(str, (*path[:-1], name)))
+        return dotted((*path[:-1], name))
 
     def expert_names(self, model_type: str) -> ExpertNames:
         return ExpertNames()

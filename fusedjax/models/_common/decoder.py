@@ -320,6 +320,15 @@ class Decoder(nnx.Module):
         return jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
 
 
+def check_model(model: Any) -> None:
+    if not isinstance(model, Decoder):
+        raise TypeError(
+            "`model` must come from `from_pretrained` or `from_config`. Received "
+            f"{checks.describe(model)}. Call `nnx.merge` first if you split the model. A model of "
+            "your own can use the functions of `fusedjax` and the layers of `fusedjax.nnx`."
+        )
+
+
 def _present(hidden: jax.Array, *others: Any) -> Any:
     present = [each for each in others if each is not None]
     return (hidden, *present) if present else hidden

@@ -7,6 +7,7 @@ from typing import Any
 from flax import nnx
 
 from fusedjax.models._common.adapters import base_and_adapters, is_linear
+from fusedjax.models._common.checkpoint_format import dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh
 from fusedjax.nnx import MixtureOfExperts
@@ -31,7 +32,7 @@ class Site:
 
     @property
     def name(self) -> str:
-        return ".".join(map(str, self.path))
+        return dotted(self.path)
 
     @property
     def layer(self) -> Any:

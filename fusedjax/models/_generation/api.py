@@ -14,7 +14,7 @@ from fusedjax._base import checks
 from fusedjax._base.checks import Scalar
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._base.tokens import as_rows
-from fusedjax.models._common.decoder import Decoder
+from fusedjax.models._common.decoder import Decoder, check_model
 from fusedjax.models._common.inputs import Inputs, VisionInputs
 from fusedjax.models._common.routing import RoutingRequest
 from fusedjax.models._common.sharding import ModelMesh
@@ -110,11 +110,7 @@ def generate(
         >>> mask.astype(int).tolist()
         [[0, 0, 0, 1, 1], [0, 1, 1, 0, 0]]
     """
-    if not isinstance(model, Decoder):
-        raise TypeError(
-            "`model` must come from `from_pretrained` or `from_config`. Received "
-            f"{checks.describe(model)}. Call `nnx.merge` first if you split the model."
-        )
+    check_model(model)
     origin, config, dtype = model.origin, model.config, wide_dtype(model.dtype)
     mesh = ModelMesh.for_call(model, checks.integer_array("tokens", tokens))
     end_ids = special_tokens.end_ids(eos_token_id, origin, config)

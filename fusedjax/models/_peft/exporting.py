@@ -13,7 +13,7 @@ from flax import nnx
 from fusedjax.models._checkpoint import experts, weights
 from fusedjax.models._checkpoint.matching import listed
 from fusedjax.models._checkpoint.weights import PendingTensor
-from fusedjax.models._common.checkpoint_format import ParameterPath
+from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import on_host, parameters_of
 from fusedjax.models._common.sites import HEAD, Site, StackSite, sites
@@ -84,12 +84,12 @@ def _whole_parameters(
             f"In PEFT, a module trains whole or has adapters. `{both[0]}` does both. Merge it "
             "with `save_pretrained`, or save the whole state with Orbax."
         )
-    return whole, [_dotted(each) for each in owners if not is_within(each)]
+    return whole, [dotted(each) for each in owners if not is_within(each)]
 
 
 def _check_all_saved(model: Decoder, saved: set[int]) -> None:
     trained = (pair for pair in parameters_of(model) if isinstance(pair[1], nnx.LoRAParam))
-    if extra := [_dotted(path) for path, each in trained if id(each) not in saved]:
+    if extra := [dotted(path) for path, each in trained if id(each) not in saved]:
         raise ValueError(
             f"A PEFT adapter has no place for these parameters: {listed(extra)}. It holds those "
             "of `add_lora`, and of an `nnx.LoRA` or `nnx.LoRALinear` in place of one of the "
@@ -157,7 +157,7 @@ def _dropout(adapted: list[Site]) -> dict[str, Any]:
 def _targets(template: Decoder, adapted: list[Site], whole: list[str]) -> dict[str, Any]:
     full_name = weights.full_namer(template)
     paths = [path for path, _ in parameters_of(template)]
-    modules = {HEAD, *(_dotted(path[:depth]) for path in paths for depth in range(1, len(path)))}
+    modules = {HEAD, *(dotted(path[:depth]) for path in paths for depth in range(1, len(path)))}
     # PEFT takes a module's name that fits an expert's projection to mean the stack as well.
     stacks = {name for name in modules if name.endswith(".experts")}
     modules |= {f"{x}.{y}_proj" for x in stacks for y in ("gate", "up", "down")}
@@ -194,7 +194,3 @@ def _is_parameter(site: Site) -> bool:
 
 def _target(site: Site) -> str:
     return site.name + ".weight" * site.is_router
-
-
-def _dotted(path: ParameterPath) -> str:
-    return ".".join(map(str, path))

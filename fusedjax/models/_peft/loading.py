@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax.models._checkpoint import reading, weights
 from fusedjax.models._checkpoint.hub import Source
-from fusedjax.models._common.checkpoint_format import ParameterPath
+from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh, parameters_of
 from fusedjax.models._common.sites import Site, sites
@@ -24,7 +24,7 @@ def load(model: Decoder, source: Source, config: AdapterConfig, rngs: nnx.Rngs) 
     parameters = dict(parameters_of(model))
     if held := [path for path, each in parameters.items() if isinstance(each, nnx.LoRAParam)]:
         raise ValueError(
-            f"A model takes one adapter, and this one has `{'.'.join(map(str, held[0]))}`. Load "
+            f"A model takes one adapter, and this one has `{dotted(held[0])}`. Load "
             "into `without_adapters(model)`. There is no need to call `add_lora` first."
         )
     contents = matching.match(model, config, reading.tensors_in(source.adapter_weights()))

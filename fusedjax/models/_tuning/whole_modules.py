@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from fusedjax.models._common.checkpoint_format import ParameterPath
+from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import parameters_of
 from fusedjax.models._common.sites import HEAD, linear_of
@@ -49,7 +49,7 @@ def check_trainable(parameters: dict[ParameterPath, Any], paths: Iterable[Parame
     for path in paths:
         if isinstance(parameters.get(path), FourBit):
             raise ValueError(
-                f"4-bit weights cannot be trained. `modules_to_save` includes `{_key(path)}`, "
+                f"4-bit weights cannot be trained. `modules_to_save` includes `{dotted(path)}`, "
                 "which is in 4 bits. Give it an adapter instead, or load the model unquantised."
             )
 
@@ -57,7 +57,7 @@ def check_trainable(parameters: dict[ParameterPath, Any], paths: Iterable[Parame
 def train(model: Decoder, path: ParameterPath, value: jax.Array) -> None:
     """Puts `value` in a parameter's place. It must be an array of its own, which a step donates."""
     owner = _module_at(model, path[:-1])
-    setattr(_originals(model), _key(path), Original(getattr(owner, path[-1]).get_value()))
+    setattr(_originals(model), dotted(path), Original(getattr(owner, path[-1]).get_value()))
     setattr(owner, path[-1], nnx.LoRAParam(value))
 
 
@@ -74,8 +74,8 @@ def is_untied(model: Decoder) -> bool:
 def base_dtype(model: Decoder, path: ParameterPath) -> Any:
     """Returns the dtype that a parameter had before it trained whole, or else `None`."""
     if path == HEAD_KERNEL and model.config.tie_word_embeddings:
-        return getattr(model.originals, _key(TABLE), model.embed_tokens.embedding).dtype
-    original = getattr(model.originals, _key(path), None)
+        return getattr(model.originals, dotted(TABLE), model.embed_tokens.embedding).dtype
+    original = getattr(model.originals, dotted(path), None)
     return None if original is None else original.dtype
 
 
@@ -84,7 +84,7 @@ def restore(model: Decoder) -> None:
     if model.originals is None:
         return
     for path, _ in [*parameters_of(model)]:
-        if (original := getattr(model.originals, _key(path), None)) is not None:
+        if (original := getattr(model.originals, dotted(path), None)) is not None:
             setattr(_module_at(model, path[:-1]), path[-1], nnx.Param(original.get_value()))
     if model.originals.was_tied:
         model.lm_head = nnx.static(None)
@@ -103,7 +103,3 @@ def _module_at(model: Any, path: ParameterPath) -> Any:
         return parent[step] if is_item else getattr(parent, step)
 
     return functools.reduce(child, path, model)
-
-
-def _key(path: ParameterPath) -> str:
-    return ".".join(map(str, path))

@@ -15,7 +15,7 @@ from fusedjax.ops.linear import nf4, passes
 from fusedjax.ops.linear.few_rows import RANK_STEP
 from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.parallel._activations import ActivationSplit, Roles
-from fusedjax.parallel._placement import typed_dims
+from fusedjax.parallel._placement import Placement, typed_dims
 
 
 def nf4_matmul(
@@ -93,7 +93,7 @@ def lora_matmul(  # type: ignore[misc]
     kernels, firsts, seconds = zip(*(_checked(x, *each) for each in given), strict=True)
     if any(each.dtype == jnp.float64 for each in jax.tree.leaves((kernels, firsts, seconds))):
         x = x.astype(jnp.float64)
-    call = TokenSplit(axes, implementation, x, (kernels, firsts, seconds))
+    call = ProjectionCall(axes, implementation, x, (kernels, firsts, seconds))
     present = [each for each in firsts if each is not None]
     dropped = _dropped(x, checked_rate(dropout), key) if present else None
 
@@ -114,7 +114,7 @@ def checked_rate(dropout: Any) -> float:
     return rate
 
 
-class TokenSplit:
+class ProjectionCall:
     """Which implementation a projection takes, and how its tokens lie on a mesh.
 
     Each device takes its own tokens, and gathers the weights. Weights that `heads` splits stay
@@ -125,7 +125,7 @@ class TokenSplit:
         self, axes: Axes | None, implementation: Implementation, x: jax.Array, weights: Any
     ) -> None:
         split = ActivationSplit.of(axes, [x], Roles(x.ndim - 1))
-        self.placement = placement = split.placement.of(axes, [x, weights])
+        self.placement = placement = Placement.of(axes, [x, weights])
         self.dims = (*split.dims[:-1], ())
         self.typed = [typed_dims(each) for each in jax.tree.leaves((x, weights))]
         others = placement.role("heads") + flat(self.typed[0][-1:])

@@ -12,7 +12,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.adapters import base_and_adapters, factors
 from fusedjax.ops.linear import few_rows
-from fusedjax.ops.linear.api import TokenSplit
+from fusedjax.ops.linear.api import ProjectionCall
 from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
 from fusedjax.ops.linear.nf4 import NF4
 
@@ -56,7 +56,7 @@ class MergedProjections(nnx.Module):
 
     def __call__(self, x: jax.Array, is_gated: bool = False) -> jax.Array:
         x, arrays = x.astype(self.dtype), self.arrays.get_value()
-        call = TokenSplit(self.axes, self.implementation, x, arrays)
+        call = ProjectionCall(self.axes, self.implementation, x, arrays)
         parts = self.parts._replace(is_gated=is_gated)
         return call.run(lambda *each: [few_rows.project(call.choice, parts, *each)], x, arrays)[0]
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from fusedjax._base import derivatives
 
@@ -29,7 +28,7 @@ def _forward(function: Callable[..., Any], *primals: Any) -> tuple[Any, Any]:
 
 def _backward(function: Callable[..., Any], residuals: Any, cotangents: Any) -> Any:
     on_host, rest, flags = residuals
-    leaves, structure = jax.tree.flatten(jax.tree.map(_instantiate, cotangents))
+    leaves, structure = jax.tree.flatten(jax.tree.map(derivatives.instantiate, cotangents))
     # The first is that of the hidden states, which the layer above has to finish.
     on_host, leaves[0] = jax.lax.optimization_barrier((on_host, leaves[0]))
     arguments = jax.device_put(on_host, jax.memory.Space.Device), rest
@@ -43,9 +42,3 @@ def _backward(function: Callable[..., Any], residuals: Any, cotangents: Any) -> 
 
 
 offloaded.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _instantiate(cotangent: Any) -> Any:
-    if cotangent.dtype == jax.dtypes.float0:  # That of an integer, such as an expert's id
-        return np.zeros(cotangent.shape, cotangent.dtype)
-    return derivatives.instantiate(cotangent)
