@@ -127,9 +127,10 @@ def test_a_kernel_that_fails_in_another_thread_raises_where_it_is_lowered(monkey
         return fusedjax.swiglu(fusedjax.rms_norm(x, None, **TRITON), x, **TRITON)
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", refuse_the_gate)
-    with futures.ThreadPoolExecutor(1) as threads, pytest.raises(RuntimeError, match="refused"):
+    with futures.ThreadPoolExecutor(1) as threads:
         monkeypatch.setattr(precompile, "_threads", lambda: threads)
-        lower(90, run, ((313, 137), "bfloat16"))
+        with pytest.raises(RuntimeError, match="refused"):
+            lower(90, run, ((313, 137), "bfloat16"))
 
 
 def test_every_kernel_has_a_hard_size():
