@@ -48,10 +48,10 @@ def _add_to_outputs(
 ) -> tl.tuple:
     weighted, total, peak = sums
     queries, key, value, row, key_head = given
-    lows, counts = route.route(first, last, SIZES)
-    for phase in tl.static_range(route.PHASES):
-        for index in range(counts[phase]):
-            at = route.step_start(lows, counts, index, phase, SIZES)
+    blocks = route.route(ranges_ptr, first, last, SIZES)
+    for phase in tl.static_range(2 + SIZES.has_padding):
+        for index in range(route.steps(blocks, phase, SIZES)):
+            at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
             keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
             scores = tile.bend(tl.dot(queries, keys.T, input_precision=SIZES.precision), SIZES)
@@ -111,10 +111,10 @@ def _add_to_d_queries(
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     queries, d_outputs, logsumexp, mean, key, value, row, key_head = given
-    lows, counts = route.route(first, last, SIZES)
-    for phase in tl.static_range(route.PHASES):
-        for index in range(counts[phase]):
-            at = route.step_start(lows, counts, index, phase, SIZES)
+    blocks = route.route(ranges_ptr, first, last, SIZES)
+    for phase in tl.static_range(2 + SIZES.has_padding):
+        for index in range(route.steps(blocks, phase, SIZES)):
+            at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
             keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
             values = tile.load_step(value, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
@@ -174,10 +174,10 @@ def _add_to_d_keys(
     GROUP: tl.constexpr = SIZES.heads // SIZES.key_heads
     d_keys, d_values = sums
     keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head = given
-    lows, counts = route.route(first, last, SIZES)
-    for phase in tl.static_range(route.PHASES):
-        for index in range(GROUP * counts[phase]):
-            at = route.step_start(lows, counts, index // GROUP, phase, SIZES)
+    blocks = route.route(ranges_ptr, first, last, SIZES)
+    for phase in tl.static_range(2 + SIZES.has_padding):
+        for index in range(GROUP * route.steps(blocks, phase, SIZES)):
+            at = route.step_start(blocks, index // GROUP, phase, SIZES)
             place = row, at, key_head * GROUP + index % GROUP
             queries = tile.load_step(query, place, ranges_ptr, SIZES.heads, phase, SIZES)
             d_outputs = tile.load_step(d_output, place, ranges_ptr, SIZES.heads, phase, SIZES)

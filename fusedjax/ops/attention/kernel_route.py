@@ -8,8 +8,9 @@ In a tree a token meets a range in each of several runs, and the program takes a
 import triton
 import triton.language as tl
 
-# A loop for each kind of block is faster than a branch in one loop.
-EDGES, _INNER, PHASES = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+# A loop for each kind of block is faster than a branch in one loop. If any of a program's edges
+# may hold padding, they all go to the last loop, whose loads are slower.
+_INNER, _EDGES, PADDED_EDGES = map(tl.constexpr, range(3))
 # The fields of `Ranges`, which lie along the second axis of one array
 _FIRST, LAST, _BOUND, _LINK, _POSITION = map(tl.constexpr, range(5))
 
@@ -108,21 +109,43 @@ def later_run(
 
 
 @triton.jit
-def route(first: tl.tensor, last: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Returns each phase's first block, and each one's count of blocks."""
+def route(
+    ranges_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, SIZES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns the start and count of the inner blocks and of the edges, and what shows padding."""
     low, inner_low = tl.min(first) // SIZES.step, tl.cdiv(tl.max(first), SIZES.step)
-    inner = tl.maximum((tl.min(last) + 1) // SIZES.step - inner_low, 0)
-    return (low, inner_low), (tl.cdiv(tl.max(last) + 1, SIZES.step) - low - inner, inner)
+    end, least_last = tl.cdiv(tl.max(last) + 1, SIZES.step), tl.min(last)
+    inner = tl.maximum((least_last + 1) // SIZES.step - inner_low, 0)
+    lasts = least_last
+    if SIZES.has_padding:
+        # Padding lies in no range, so it is among the program's own tokens or in an outer block.
+        tokens = tl.arange(0, 2 * SIZES.step)
+        blocks = tl.where(tokens < SIZES.step, low, tl.maximum(end - 1, 0))
+        lasts = field(ranges_ptr, LAST, blocks * SIZES.step + tokens % SIZES.step, SIZES)
+    return inner_low, inner, low, end - low - inner, least_last, lasts
+
+
+@triton.jit
+def steps(blocks: tl.tuple, PHASE: tl.constexpr, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns how many of a route's blocks a phase takes."""
+    _, inner, _, count, least_last, lasts = blocks
+    if PHASE == _INNER:
+        count = inner
+    elif SIZES.has_padding:
+        is_padded = tl.minimum(tl.min(lasts), least_last) < 0
+        count = tl.where(is_padded == (PHASE == PADDED_EDGES), count, 0)
+    return count
 
 
 @triton.jit
 def step_start(
-    lows: tl.tensor, counts: tl.tensor, index: tl.tensor, PHASE: tl.constexpr, SIZES: tl.constexpr
+    blocks: tl.tuple, index: tl.tensor, PHASE: tl.constexpr, SIZES: tl.constexpr
 ) -> tl.tensor:
     """Returns the first token of a step."""
-    block = lows[PHASE] + index
-    if PHASE == EDGES:  # They lie on both sides of the inner blocks.
-        block = tl.where(block < lows[_INNER], block, block + counts[_INNER])
+    inner_low, inner, low, _, _, _ = blocks
+    block = inner_low + index
+    if PHASE != _INNER:  # Edges lie on both sides of the inner blocks.
+        block = tl.where(low + index < inner_low, low + index, low + index + inner)
     return block * SIZES.step
 
 
@@ -136,7 +159,7 @@ def hide(
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     """Gives -inf to the scores of the step from `at` that are out of range."""
-    if PHASE == EDGES:
+    if PHASE != _INNER:
         columns = tl.arange(0, SIZES.step)[None, :]
         is_seen = ((first - at)[:, None] <= columns) & (columns <= (last - at)[:, None])
         scores = tl.where(is_seen, scores, -float("inf"))

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedjax.ops._kernel_tile import LOG2_E, tanh
-from fusedjax.ops.attention.kernel_route import EDGES, LAST, field
+from fusedjax.ops.attention.kernel_route import LAST, PADDED_EDGES, field
 
 
 @triton.jit
@@ -88,8 +88,8 @@ def load_step(
     PHASE: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a step's tile. Only an edge can hold padding, whose NaN no weight of 0 would hide."""
-    if SIZES.has_padding and PHASE == EDGES:
+    """Returns a step's tile. Padding is read as 0, since no weight of 0 would hide a NaN."""
+    if PHASE == PADDED_EDGES:
         tile = _load(source[1], place, ranges_ptr, HEADS, SIZES.step, SIZES)
     else:
         tile = _load(source[0], place, None, HEADS, SIZES.step, SIZES)

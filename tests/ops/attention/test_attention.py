@@ -99,6 +99,27 @@ def test_a_sequence_that_ends_beside_a_blocks_edge(api):
 
 
 @pytest.mark.wide
+@pytest.mark.parametrize("causal", [True, False])
+def test_padding_that_only_a_far_block_holds(name_implementation, causal):
+    """The blocks in the middle of these sequences hold no padding, but meet blocks that do."""
+    api = name_implementation("triton")
+    segments = np.array([[0] * 3 + [1] * 252, [1] * 252 + [0] * 3])
+    is_real = (segments != 0)[..., None, None]
+    clean = problem(segments.shape, jnp.bfloat16, 16, heads=(1, 1))
+
+    @jax.jit
+    def both_passes(padding):
+        inputs = jax.tree.map(lambda each: jnp.where(is_real, each, padding), clean)
+        call = partial(attend, api, segment_ids=segments, causal=causal)
+        output, pull_back = jax.vjp(lambda inputs: call(**inputs), inputs)
+        return output, pull_back(inputs["value"])
+
+    actual, expected = both_passes(np.nan), both_passes(0.0)
+    assert np.isfinite(np.float32(jax.tree.leaves(actual))).all()
+    jax.tree.map(np.testing.assert_array_equal, actual, expected)
+
+
+@pytest.mark.wide
 def test_scores_too_large_to_exponentiate(api, small_blocks):
     inputs = problem(SEGMENTS.shape)
     inputs["query"] *= 60
