@@ -216,8 +216,8 @@ def _experts_gate_gradient_kernel(
 @triton.jit
 def _begin_outer(operands: tl.tuple, first_row: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """The experts' results lie one below another, each padded to whole tiles."""
-    bounds_ptr = operands[3] + 2 * (first_row // TILING.expert_rows)
-    return first_row % TILING.expert_rows, tl.load(bounds_ptr), tl.load(bounds_ptr + 1)
+    queue_ptr = operands[3] + 3 * (first_row // TILING.expert_rows)
+    return first_row % TILING.expert_rows, tl.load(queue_ptr), tl.load(queue_ptr + 1)
 
 
 @triton.jit
@@ -252,9 +252,10 @@ def _store_outer(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    expert, own_row = first_row // TILING.expert_rows, first_row % TILING.expert_rows
-    first_column = column_tile * TILING.block_columns
-    tile.store(arguments[0], product, expert, own_row, first_column, TILING.output)
+    output, queue_ptr = arguments
+    expert = tl.load(queue_ptr + 3 * (first_row // TILING.expert_rows) + 2)
+    own_row, first_column = first_row % TILING.expert_rows, column_tile * TILING.block_columns
+    tile.store(output, product, expert, own_row, first_column, TILING.output)
 
 
 @triton.jit
@@ -262,11 +263,11 @@ def _experts_outer_kernel(
     left: tl.tensor,
     right: tl.tensor,
     tokens_ptr: tl.tensor,
-    bounds_ptr: tl.tensor,
+    queue_ptr: tl.tensor,  # Each expert's first row, its end and its id
     output: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     matmul(
-        _load_outer, (left, right, tokens_ptr, bounds_ptr),
-        _store_outer, (output,), TILING.tiles, TILING, _begin_outer,
+        _load_outer, (left, right, tokens_ptr, queue_ptr),
+        _store_outer, (output, queue_ptr), TILING.tiles, TILING, _begin_outer,
     )  # fmt: skip

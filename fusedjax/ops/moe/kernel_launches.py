@@ -192,8 +192,12 @@ class Products:
             "right": right[None],
             "tokens_ptr": route.tokens if gathered else None,
         }
+        # Programs take the tiles in turn, and get like shares if the busiest experts come first.
+        starts, ends = route.bounds.T
+        ids = jnp.arange(len(starts), dtype=starts.dtype)
+        _, *queue = jax.lax.sort((starts - ends, starts, ends, ids))
         return self._launch(kernel._experts_outer_kernel, tiling, views)(
-            inputs | {"bounds_ptr": route.bounds},
+            inputs | {"queue_ptr": jnp.stack(queue, axis=1)},
             {"output": jax.ShapeDtypeStruct(shape, left.dtype)},
         )["output"]
 
