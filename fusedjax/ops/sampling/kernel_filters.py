@@ -18,6 +18,8 @@ from fusedjax.ops.sampling import kernel_tile as tile
 from fusedjax.ops.sampling.settings import Settings
 
 _LARGEST = tl.constexpr(float(jnp.finfo(jnp.float32).max))
+# A multiprocessor has one program, which would otherwise wait for each block.
+_STAGES = tl.constexpr(3)
 
 
 @triton.jit
@@ -47,7 +49,7 @@ def _split_row(
     """As `_split_lanes`, for the whole row."""
     counts = tl.zeros((BLOCK,), tl.int32)
     least, largest = tl.full((BLOCK,), _LARGEST, tl.float32), tl.full((BLOCK,), BANNED, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=_STAGES):
         _, logits = _load(row_ptr, start, VOCAB, BLOCK)
         is_above = logits >= pivot
         counts += is_above.to(tl.int32)
@@ -89,7 +91,7 @@ def _draw_above(
     """Draws from the logits that reach `least` and exceed `rejected`."""
     seeds, numbers_ptr, peak = given
     best, tokens = tl.full((BLOCK,), BANNED, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=_STAGES):
         ids, logits = _load(row_ptr, start, VOCAB, BLOCK)
         is_kept = (logits >= least) & (logits > rejected)
         is_kept &= logits - peak >= tl.load(numbers_ptr + tile.LEAST_GAP)
@@ -110,7 +112,7 @@ def _is_outside_nucleus(
     numbers_ptr, peak = given[1], given[2]
     sharpness = tl.load(numbers_ptr + tile.SHARPNESS) * LOG2_E
     dropped, total = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=_STAGES):
         _, logits = _load(row_ptr, start, VOCAB, BLOCK)
         weights = tl.where(logits >= least, tl.exp2((logits - peak) * sharpness), 0.0)
         total += weights
@@ -133,7 +135,7 @@ def _filtered_draw_kernel(
     row = tl.program_id(0)
     row_ptr = logits_ptr + row.to(tl.int64) * VOCAB
     lanes = tl.full((BLOCK,), BANNED, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=_STAGES):
         lanes = tl.maximum(lanes, _load(row_ptr, start, VOCAB, BLOCK)[1])
     peak, nothing = tl.max(lanes), tl.full((), BANNED, tl.float32)
     least = nothing
