@@ -15,7 +15,7 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax.ops.linear import kernel_factors, xla
-from fusedjax.ops.matmul.kernel import matmul, store
+from fusedjax.ops.matmul.kernel import matmul, store_by_pointer
 from fusedjax.ops.matmul.tiling import Tiling
 
 _MOST_TERMS, _MOST_RANK = 5, 64
@@ -89,7 +89,8 @@ def _store_sum(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    store(arguments[0], product, first_row, column_tile * TILING.block_columns, TILING)
+    # A descriptor needs its buffer beforehand, and XLA would make those early and hold several.
+    store_by_pointer(arguments[0], product, first_row, column_tile * TILING.block_columns, TILING)
 
 
 @triton.jit
@@ -104,13 +105,13 @@ def _sum_of_products_kernel(
     right_2: tl.tensor,
     right_3: tl.tensor,
     right_4: tl.tensor,
-    output: tl.tensor,
+    output_ptr: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     matmul(
         _load_term,
         ((left_0, left_1, left_2, left_3, left_4), (right_0, right_1, right_2, right_3, right_4)),
-        _store_sum, (output,), TILING.tiles, TILING,
+        _store_sum, (output_ptr,), TILING.tiles, TILING,
     )  # fmt: skip
 
 
@@ -130,12 +131,12 @@ class Products:
         for side, arrays in (("left", lefts), ("right", rights)):
             names = (f"{side}_{index}" for index in range(_MOST_TERMS))
             inputs |= itertools.zip_longest(names, arrays)
-        launch = tiling.launch(_sum_of_products_kernel, self.gpu, "left", "right", "output")
-        given = [name for name, each in inputs.items() if each is not None] + ["output"]
+        launch = tiling.launch(_sum_of_products_kernel, self.gpu, "left", "right")
+        given = [name for name, each in inputs.items() if each is not None]
         blocks = {name: launch.descriptors.get(name.partition("_")[0]) for name in given}
         launch = dataclasses.replace(launch, descriptors=blocks if launch.descriptors else {})  # type: ignore[arg-type]
         output = jax.ShapeDtypeStruct((tiling.rows, tiling.columns), lefts[0].dtype)
-        return launch(inputs, {"output": output})["output"]
+        return launch(inputs, {"output_ptr": output})["output_ptr"]
 
     def factor_gradients(
         self, wide: jax.Array, low: jax.Array, factor: jax.Array | None
@@ -157,6 +158,10 @@ def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumT
         changes |= {"num_warps": 4, "is_persistent": False}
         if tiling.is_persistent and dtype != jnp.float32:
             changes |= {"block_inner": 128, "num_stages": 4}
+    elif changes.get("has_descriptors", tiling.has_descriptors):
+        changes["num_stages"] = (
+            tiling.num_stages + 1
+        )  # No tile waits in shared memory to be stored.
     block = changes.get("block_inner", tiling.block_inner)
     *starts, inner = 0, *itertools.accumulate(triton.cdiv(x, block) * block for x in lengths)
     return dataclasses.replace(tiling, inner=inner, starts=tuple(starts), **changes)

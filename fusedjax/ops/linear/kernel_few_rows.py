@@ -237,8 +237,9 @@ def _tile(
         return Tile(16, 32, 64, 1, 4, 1)
     programs = gpu.multiprocessors
     if is_packed:  # Unpacking bounds the time, and many small programs hide its waits.
-        tile = Tile(min(height, 64), 64, nf4.BLOCK, 1, 2 if height < 64 else 4, 4)
-        programs *= 8 if height < 64 else 3
+        warps, stages, at_once = {16: (1, 3, 14), 32: (2, 4, 8)}.get(height, (4, 4, 3))
+        tile = Tile(min(height, 64), 64, nf4.BLOCK, 1, warps, stages)
+        programs *= at_once
     elif height < 64:
         tile = (
             Tile(height, 128, 64, 1, 4, 4)

@@ -121,10 +121,22 @@ def store(
     if TILING.has_descriptors:
         output.store([first_row, first_column], values.to(output.dtype))
     else:
-        rows = first_row + tl.arange(0, TILING.block_rows)[:, None]
-        columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
-        tl.store(
-            output + rows.to(tl.int64) * TILING.columns + columns,
-            values.to(output.dtype.element_ty),
-            mask=(rows < TILING.rows) & (columns < TILING.columns),
-        )
+        store_by_pointer(output, values, first_row, first_column, TILING)
+
+
+@triton.jit
+def store_by_pointer(
+    output_ptr: tl.tensor,
+    values: tl.tensor,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    """As `store`, on any card."""
+    rows = first_row + tl.arange(0, TILING.block_rows)[:, None]
+    columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
+    tl.store(
+        output_ptr + rows.to(tl.int64) * TILING.columns + columns,
+        values.to(output_ptr.dtype.element_ty),
+        mask=(rows < TILING.rows) & (columns < TILING.columns),
+    )
