@@ -73,7 +73,7 @@ def sample_all(
         is_new = (schedule.members >= 0) & (schedule.ages == 0)
         storage = storage.forked(plan, schedule.members // plan.group, is_new)
         schedule, layers, sampled = decode_round(
-            model, head, texts, rules, schedule, storage.layers, sampled
+            weights.for_steps(model), head, texts, rules, schedule, storage.layers, sampled
         )
         if program.shows_progress:
             progress.report(sampled, rules.end_ids)

@@ -1,4 +1,4 @@
-"""The copy of a model that `generate` runs."""
+"""The copies of a model that `generate` runs."""
 
 import copy
 from typing import Any
@@ -32,9 +32,6 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
     modules = [each for _, each in nnx.iter_graph(model) if isinstance(each, nnx.Module)]
     for layer in modules:
         _cast_weights(layer, model)
-        # With few rows, a launch costs more than the work, and XLA fuses these with their inputs.
-        if isinstance(layer, RMSNorm | ZeroCenteredRMSNorm | GatedMLP):
-            layer.implementation = layer.implementation or "xla"
         # cuDNN can be named for the training of whole rows, but takes no padding and no pages.
         if getattr(layer, "implementation", None) == "cudnn":
             layer.implementation = None  # type: ignore[attr-defined]
@@ -47,6 +44,18 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
                 parts: Any = mlp.gate_proj, mlp.down_proj
                 if all(type(each) is MergedPart for each in parts):
                     setattr(owner, str(name), MergedMLP(*(each.whole for each in parts)))
+    return model
+
+
+def for_steps(model: Decoder) -> Decoder:
+    """Returns a copy for the few rows of a step, whose launches cost more than their work.
+
+    XLA fuses these layers with their inputs. Prompts keep the kernels, to round as training does.
+    """
+    model = nnx.clone(model)
+    for _, layer in nnx.iter_graph(model):
+        if isinstance(layer, RMSNorm | ZeroCenteredRMSNorm | GatedMLP):
+            layer.implementation = layer.implementation or "xla"
     return model
 
 

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 from fusedjax import Axes, linear_log_probs, models, shift_labels
-from fusedjax.models._generation import capacity
+from fusedjax.models._generation import capacity, loop
 from fusedjax.models._generation.schedule import Schedule
 from tests.models.helpers import assert_close, random_tokens, randomised, tiny_model
 from tests.models.meshes import make_mesh, needs_eight_devices
@@ -116,6 +116,22 @@ def test_the_kernels_sample_what_xla_does(name, name_implementation):
     want = generate(model, PROMPTS[2:4, :17], MASK[2:4, :17], **options)
     model.set_attributes(implementation=name_implementation("triton").implementation)
     assert_same(generate(model, PROMPTS[2:4, :17], MASK[2:4, :17], **options), want, 2e-5)
+
+
+def test_prompts_take_the_trainers_norms_and_steps_take_xlas(monkeypatch):
+    seen = {}
+
+    def spy(name, real):
+        def call(model, *others):
+            seen[name] = model.layers[0].input_layernorm.implementation
+            return real(model, *others)
+
+        monkeypatch.setattr(loop, name, call)
+
+    spy("prefill", loop.prefill)
+    spy("decode_round", loop.decode_round)
+    jax.eval_shape(lambda model: generate(model, max_new_tokens=13), tiny_model())
+    assert seen == {"prefill": None, "decode_round": "xla"}
 
 
 @needs_eight_devices
