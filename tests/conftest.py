@@ -12,7 +12,7 @@ from fusedjax.ops.attention import api as attention
 from fusedjax.ops.decoding import xla as decoding_xla
 from fusedjax.ops.decoding.api import decoding_attention
 from fusedjax.ops.divergence.xla import Divergence
-from fusedjax.ops.linear import few_rows
+from fusedjax.ops.linear import few_rows, gated_passes
 from fusedjax.ops.linear import passes as linear_passes
 from fusedjax.ops.linear import xla as linear_xla
 from fusedjax.ops.lm_head import backends
@@ -104,6 +104,7 @@ def name_implementation(monkeypatch):
             draw.clear_cache()
             passes.apply.clear_cache()
             linear_passes.apply.clear_cache()
+            gated_passes.apply.clear_cache()
             few_rows.project.clear_cache()
         return Api(implementation)
 

@@ -10,7 +10,7 @@ from fusedjax._base import checks, varying
 from fusedjax._flax import tiling
 from fusedjax._flax.activations import check_input, constrain
 from fusedjax._runtime.implementation import check_name
-from fusedjax.ops.gated.api import geglu, swiglu
+from fusedjax.ops.gated.api import Gated, geglu, swiglu
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement, typed_dims
 
@@ -43,19 +43,32 @@ def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
 
 
 def feed_forward(
-    mlp: Any, x: jax.Array, project: Callable[..., Any] = _one_by_one, **down_options: Any
+    mlp: Any,
+    x: jax.Array,
+    project: Callable[..., Any] = _one_by_one,
+    project_gated: Callable[..., jax.Array | None] | None = None,
+    **down_options: Any,
 ) -> jax.Array:
-    """Returns the MLP of all of `x` at once. `project(x, *layers)` calls layers of one input."""
-    x, gate = keep_tokens_split(mlp, x), _GATES[mlp.activation]
+    """Returns the MLP of all of `x` at once.
+
+    `project(x, *layers)` calls layers of one input. `project_gated(layer, gated, halves)` runs the
+    activation and the last projection as one, or returns `None`.
+    """
+    x, output = keep_tokens_split(mlp, x), None
     halves = _typed_by_heads(mlp, project(x, mlp.gate_proj, mlp.up_proj))
-    wide = gate(*halves, axes=mlp.axes, implementation=mlp.implementation)
-    if mlp.axes is not None and (names := named.among(mlp.axes.heads, varying.axes_of(wide))):
+    if mlp.axes is not None and (names := named.among(mlp.axes.heads, varying.axes_of(halves))):
         raise ValueError(
             f"Inside `shard_map`, `GatedMLP` does not sum over `heads`. Received kernels that are "
             f"split along {names}. Leave `heads` out and `psum` the result, or call the layer "
             "outside `shard_map`."
         )
-    return keep_tokens_split(mlp, mlp.down_proj(wide, **down_options))
+    if project_gated is not None and mlp.implementation != "xla":
+        gated = Gated(is_gelu=mlp.activation == "gelu")
+        output = project_gated(mlp.down_proj, gated, tuple(halves), **down_options)
+    if output is None:
+        wide = _GATES[mlp.activation](*halves, axes=mlp.axes, implementation=mlp.implementation)
+        output = mlp.down_proj(wide, **down_options)
+    return keep_tokens_split(mlp, output)
 
 
 def call(mlp: Any, x: Any, whole: Callable[..., jax.Array], scan: Callable[..., Any]) -> jax.Array:

@@ -13,7 +13,8 @@ from fusedjax._base import checks
 from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, check_name
-from fusedjax.ops.linear.api import checked_rate, lora_matmul
+from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.linear.api import checked_rate, gated_lora_matmul, lora_matmul
 from fusedjax.ops.linear.nf4 import NF4, cast, quantize_nf4
 
 
@@ -177,14 +178,30 @@ def project(x: jax.Array, *layers: Any) -> list[jax.Array]:
     return [outputs[index] for index in range(len(layers))]
 
 
+def project_gated(
+    layer: Any, gated: Gated, halves: Pair, out_sharding: Any = None
+) -> jax.Array | None:
+    """Returns `layer` of the halves' gated product, or `None` if it would need that product."""
+    if type(layer) is not AdaptedLinear or layer.lora is None:
+        return None
+    _, result_dtype, axes, implementation, rate = _settings(layer)
+    if rate or result_dtype is not None or _input_dtype(halves[0], [layer]) != halves[0].dtype:
+        return None
+    weights = layer.kernel[...], *layer.lora.factors()
+    if (y := gated_lora_matmul(gated, halves, weights, axes, implementation)) is None:
+        return None
+    y = _biased(layer, y)
+    return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:
     dtypes = layer.dtype, layer.preferred_element_type
     return *dtypes, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
 
 
 def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Array]:
-    dtype, result_dtype, axes, implementation, rate = _settings(layers[0])
-    x = x.astype(dtype or jnp.result_type(x, *(each.kernel.dtype for each in layers)))
+    _, result_dtype, axes, implementation, rate = _settings(layers[0])
+    x = x.astype(_input_dtype(x, layers))
     kernels = [each.kernel[...] for each in layers]
     if result_dtype is not None:  # As in `nnx.Linear`, only the result is spared the rounding.
         x, kernels = x.astype(result_dtype), [cast(each, x.dtype) for each in kernels]
@@ -199,9 +216,14 @@ def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Arr
         axes=axes,
         implementation=implementation,
     )
-    return [
-        y
-        if each.bias is None
-        else y + jax.lax.broadcast_to_rank(each.bias[...].astype(y.dtype), y.ndim)
-        for each, y in zip(layers, outputs, strict=True)
-    ]
+    return [*map(_biased, layers, outputs)]
+
+
+def _input_dtype(x: jax.Array, layers: list[AdaptedLinear]) -> DTypeLike:
+    return layers[0].dtype or jnp.result_type(x, *(each.kernel.dtype for each in layers))
+
+
+def _biased(layer: AdaptedLinear, y: jax.Array) -> jax.Array:
+    if layer.bias is None:
+        return y
+    return y + jax.lax.broadcast_to_rank(layer.bias[...].astype(y.dtype), y.ndim)

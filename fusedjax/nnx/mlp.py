@@ -14,7 +14,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
 from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.nnx.linear import project
+from fusedjax.nnx.linear import project, project_gated
 
 _LECUN_NORMAL = lecun_normal()
 
@@ -107,7 +107,7 @@ def _feed_forward(layer: GatedMLP, x: jax.Array) -> jax.Array:
     sharding = mlp.down_sharding(x, nnx.state(layer.down_proj, nnx.Param) if is_module else None)
     # Passed only if need be, since a projection of the user's own may not take it.
     options = {} if sharding is None else {"out_sharding": sharding}
-    return mlp.feed_forward(layer, x, project, **options)
+    return mlp.feed_forward(layer, x, project, project_gated, **options)
 
 
 def _refuse_updates(before: list[jax.Array], after: list[jax.Array]) -> None:

@@ -11,7 +11,8 @@ from fusedjax._base import checks, tokens
 from fusedjax._base.axes import Axes, among, flat
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, Objection, choose, would_gather
-from fusedjax.ops.linear import nf4, passes
+from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.linear import gated_passes, nf4, passes
 from fusedjax.ops.linear.few_rows import RANK_STEP
 from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.parallel._activations import ActivationSplit, Roles
@@ -106,6 +107,30 @@ def lora_matmul(  # type: ignore[misc]
 
     outputs = call.run(local, (x, dropped), (kernels, present, seconds))
     return outputs if is_list else outputs[0]
+
+
+def gated_lora_matmul(
+    gated: Gated,
+    halves: Pair,
+    weights: tuple[Any, jax.Array, jax.Array],
+    axes: Axes | None,
+    implementation: Implementation,
+) -> jax.Array | None:
+    """Returns `lora_matmul` of a gated product that is not kept, or `None` if no kernel can."""
+    gate, up = halves
+    kernel, *factors = weights = _checked(gate, *weights, 1.0)
+    is_wide = any(each.dtype == jnp.float64 for each in jax.tree.leaves(weights))
+    is_empty = not gate.size * kernel.shape[1]
+    if is_wide or is_empty or gate.dtype != up.dtype or len(factors[1]) > passes.MOST_RANK:
+        return None
+    call = ProjectionCall(axes, implementation, gate, weights)
+    if call.choice.gpu is None:
+        return None
+
+    def local(halves: Any, weights: Any) -> list[jax.Array]:
+        return [gated_passes.apply(call.choice, gated, gated_passes.Arrays(*halves, *weights))]
+
+    return call.run(local, halves, weights)[0]
 
 
 def checked_rate(dropout: Any) -> float:

@@ -7,7 +7,8 @@ import numpy as np
 
 from fusedjax._runtime.implementation import choose
 from fusedjax.ops._case import CARDS, Case, HardSize, float32
-from fusedjax.ops.linear import few_rows
+from fusedjax.ops.gated.api import Gated
+from fusedjax.ops.linear import few_rows, gated_passes
 from fusedjax.ops.linear.nf4 import quantize_nf4
 
 
@@ -20,6 +21,16 @@ def _lora(name: str, tokens: int, features: int, widths: tuple[int, ...], rank: 
     for at, width in enumerate(widths):
         inputs |= {f"w{at}": (features, width), f"a{at}": (features, rank), f"b{at}": (rank, width)}
     return Case(name, inputs, call)
+
+
+def _gated(name: str, tokens: int, features: int, width: int, rank: int, is_gelu: bool) -> Case:
+    def call(lib: Any, **arrays: Any) -> Any:
+        choice = choose(lib.implementation, arrays["gate"].dtype)
+        return gated_passes.apply(choice, Gated(is_gelu), gated_passes.Arrays(**arrays))
+
+    rank += -rank % few_rows.RANK_STEP
+    inputs = {"gate": (tokens, width), "up": (tokens, width), "kernel": (width, features)}
+    return Case(name, inputs | {"lora_a": (width, rank), "lora_b": (rank, features)}, call, {}, ())
 
 
 def _nf4(name: str, tokens: int, features: int, width: int) -> Case:
@@ -49,15 +60,22 @@ def _step(name: str, rows: int, features: int, widths: tuple[int, ...], is_packe
 def _hard(tokens: int, rows: int, features: int, width: int, rank: int) -> list[Case]:
     shapes = (width, width), (features, width // 4, width // 4)
     steps = [_step("", rows, features, x, is_packed) for x in shapes for is_packed in (False, True)]
-    return [_lora("", tokens, features, (width, features), rank), *steps]
+    gated = _gated("", tokens, features, width, rank, is_gelu=rank > few_rows.RANK_STEP)
+    return [_lora("", tokens, features, (width, features), rank), gated, *steps]
 
 
 CASES = [
     _lora("lora_matmul", 300, 72, (40, 24), 4),
+    _gated("an adapter after SwiGLU", 300, 40, 72, 4, is_gelu=False),
     _nf4("nf4_matmul", 5, 128, 72),
     _step("decoding projections", 3, 128, (64, 64), False),
 ]
-_PIPELINED = "_sum_of_products_kernel", "_factor_gradient_kernel", "_few_rows_kernel"
+_PIPELINED = (
+    "_sum_of_products_kernel",
+    "_factor_gradient_kernel",
+    "_few_rows_kernel",
+    "_gated_factor_gradient_kernel",
+)
 HARD_SIZES = [
     HardSize(CARDS[1:], "bfloat16", _hard(16_384, 128, 2048, 6144, 16), pipelined=_PIPELINED),
     HardSize(CARDS[1:], "bfloat16", _hard(4096, 1, 4096, 14_336, 64)),

@@ -14,11 +14,13 @@ import triton
 import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
+from fusedjax.ops.gated.api import Gated, Pair
 from fusedjax.ops.linear import kernel_factors, xla
+from fusedjax.ops.linear.passes import MOST_RANK
 from fusedjax.ops.matmul.kernel import matmul, store_by_pointer
 from fusedjax.ops.matmul.tiling import Tiling
 
-_MOST_TERMS, _MOST_RANK = 5, 64
+_MOST_TERMS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,9 +143,14 @@ class Products:
     def factor_gradients(
         self, wide: jax.Array, low: jax.Array, factor: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        if low.shape[1] > _MOST_RANK:  # Arithmetic is then much of the time.
+        if low.shape[1] > MOST_RANK:
             return xla.Products().factor_gradients(wide, low, factor)
         return kernel_factors.gradients(self.gpu, wide, low, factor)
+
+    def gated_gradients(
+        self, gated: Gated, halves: Pair, d_product: jax.Array, low: jax.Array, factor: jax.Array
+    ) -> tuple[Pair, jax.Array, jax.Array | None]:
+        return kernel_factors.gated_gradients(self.gpu, gated, halves, d_product, low, factor)
 
 
 def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumTiling:
@@ -153,7 +160,7 @@ def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumT
     changes: dict[str, Any] = {}
     if any(each % 8 for each in (*lengths, columns)):
         changes["has_descriptors"] = False
-    if columns <= _MOST_RANK and not gpu.interpreted:  # The time goes on reading the rows.
+    if columns <= MOST_RANK and not gpu.interpreted:  # The time goes on reading the rows.
         changes |= {"block_rows": 64, "block_columns": max(16, triton.next_power_of_2(columns))}
         changes |= {"num_warps": 4, "is_persistent": False}
         if tiling.is_persistent and dtype != jnp.float32:

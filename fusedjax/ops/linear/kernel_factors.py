@@ -10,7 +10,9 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch, interpreter_block
-from fusedjax.ops._kernel_tile import floats, zero_tile
+from fusedjax.ops._kernel_tile import floats, silu_and_slope, zero_tile
+from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.gated.kernel import gelu_and_slope
 from fusedjax.ops.matmul.kernel import load_block
 from fusedjax.ops.matmul.tiling import dot_precision
 
@@ -25,11 +27,13 @@ class Sizes(NamedTuple):
     block_columns: int
     block_rank: int
     precision: str
+    stages: int
 
 
 @triton.jit
-def _factor_gradient_kernel(
-    wide_ptr: tl.tensor,
+def _factor_gradients(
+    LOAD: tl.constexpr,  # Gives a block of the wide matrix, from `operands`, offsets and a mask.
+    operands: tl.tuple,
     low_ptr: tl.tensor,
     factor_ptr: tl.tensor,
     d_factor_ptr: tl.tensor,  # Each range of tokens' share of `low.T @ wide`
@@ -49,10 +53,10 @@ def _factor_gradient_kernel(
         factor = tl.load(factor_ptr + ranks * width + columns[:, None], mask=is_inside, other=0.0)
     total = zero_tile(SIZES.block_columns, SIZES.block_rank)
     end = tl.minimum(part * share + share, SIZES.tokens)
-    for first in range(part * share, end, SIZES.block_tokens):
+    for first in tl.range(part * share, end, SIZES.block_tokens, num_stages=SIZES.stages):
         tokens = (first + tl.arange(0, SIZES.block_tokens)[:, None]).to(tl.int64)
         mask = (tokens < SIZES.tokens) & (columns < width)[None, :]
-        wide = tl.load(wide_ptr + tokens * width + columns[None, :], mask=mask, other=0.0)
+        wide = LOAD(operands, tokens * width + columns[None, :], mask)
         low = load_block(
             low_ptr, first, 0, SIZES.tokens, SIZES.rank, SIZES.block_tokens, SIZES.block_rank, False
         )
@@ -65,37 +69,124 @@ def _factor_gradient_kernel(
     tl.store(d_factor_ptr + lines * width + columns[:, None], total, mask=is_inside)
 
 
+@triton.jit
+def _load_stored(operands: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(operands[0] + offsets, mask=mask, other=0.0)
+
+
+@triton.jit
+def _factor_gradient_kernel(
+    wide_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    d_factor_ptr: tl.tensor,
+    d_low_ptr: tl.tensor,
+    units: tl.tensor,
+    steps: tl.tensor,
+    SIZES: tl.constexpr,
+) -> None:
+    _factor_gradients(
+        _load_stored, (wide_ptr,), low_ptr, factor_ptr, d_factor_ptr, d_low_ptr, units, steps, SIZES
+    )
+
+
+@triton.jit
+def _load_gated(operands: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Returns the gated product, and overwrites each of its halves with that half's gradient."""
+    gate_ptr, up_ptr, d_product_ptr = operands[0], operands[1], operands[2]
+    gate = tl.load(gate_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(up_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    d_product = tl.load(d_product_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
+    if operands[3]:
+        activation, slope = gelu_and_slope(gate)
+    else:
+        activation, slope = silu_and_slope(gate)
+    tl.store(gate_ptr + offsets, d_product * up * slope, mask=mask)
+    tl.store(up_ptr + offsets, d_product * activation, mask=mask)
+    return (activation * up).to(gate_ptr.dtype.element_ty)
+
+
+@triton.jit
+def _gated_factor_gradient_kernel(
+    gate_ptr: tl.tensor,
+    up_ptr: tl.tensor,
+    d_product_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    d_factor_ptr: tl.tensor,
+    d_low_ptr: tl.tensor,
+    units: tl.tensor,
+    steps: tl.tensor,
+    SIZES: tl.constexpr,
+    IS_GELU: tl.constexpr,
+) -> None:
+    _factor_gradients(
+        _load_gated, (gate_ptr, up_ptr, d_product_ptr, IS_GELU),
+        low_ptr, factor_ptr, d_factor_ptr, d_low_ptr, units, steps, SIZES,
+    )  # fmt: skip
+
+
+class _Tile(NamedTuple):
+    tokens: int
+    columns: int
+    warps: int
+    stages: int
+
+
 def gradients(
     gpu: Gpu, wide: jax.Array, low: jax.Array, factor: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None]:
     """As `xla.Products.factor_gradients`."""
-    (tokens, width), rank = wide.shape, low.shape[1]
-    block_tokens, block_columns, stages = _tile(gpu, wide)
-    block_rank, precision = triton.next_power_of_2(rank), dot_precision(gpu, wide.dtype)
-    sizes = Sizes(
-        tokens, rank, math.gcd(width, 16), block_tokens, block_columns, block_rank, precision
+    tile = _tile(gpu, wide, _Tile(64, 256, 4, 4), _Tile(32, 256, 4, 3))
+    launch, shares = _plan(_factor_gradient_kernel, gpu, tile, wide, low, factor)
+    return _added(launch({"wide_ptr": wide, "low_ptr": low, "factor_ptr": factor}, shares), low)
+
+
+def gated_gradients(
+    gpu: Gpu, gated: Gated, halves: Pair, d_product: jax.Array, low: jax.Array, factor: jax.Array
+) -> tuple[Pair, jax.Array, jax.Array | None]:
+    """As `xla.Products.gated_gradients`."""
+    tile = _tile(gpu, d_product, _Tile(64, 128, 8, 3), _Tile(32, 128, 4, 2))
+    kernel = _gated_factor_gradient_kernel
+    launch, shares = _plan(kernel, gpu, tile, d_product, low, factor, IS_GELU=gated.is_gelu)
+    found = launch(
+        {"d_product_ptr": d_product, "low_ptr": low, "factor_ptr": factor},
+        {"gate_ptr": halves[0], "up_ptr": halves[1], **shares},
     )
-    column_tiles = triton.cdiv(width, block_columns)
+    return (found["gate_ptr"], found["up_ptr"]), *_added(found, low)
+
+
+def _plan(
+    kernel: Any, gpu: Gpu, tile: _Tile, wide: jax.Array, low: jax.Array, factor: Any, **flags: bool
+) -> tuple[Launch, dict[str, Any]]:
+    """Returns the launch, and the shapes of the programs' shares."""
+    (tokens, width), rank = wide.shape, low.shape[1]
+    blocks = tile.tokens, tile.columns, triton.next_power_of_2(rank)
+    precision = dot_precision(gpu, wide.dtype)
+    sizes = Sizes(tokens, rank, math.gcd(width, 16), *blocks, precision, tile.stages)
+    column_tiles = triton.cdiv(width, tile.columns)
     # One wave of programs if that fills the card, or else enough of them to even out.
     wanted = gpu.multiprocessors // column_tiles
     if column_tiles * wanted < 0.9 * gpu.multiprocessors:
         wanted = max(1, 4 * gpu.multiprocessors // column_tiles)
-    steps = triton.cdiv(tokens, wanted * block_tokens)
-    parts = triton.cdiv(tokens, steps * block_tokens)
+    steps = triton.cdiv(tokens, wanted * tile.tokens)
+    parts = triton.cdiv(tokens, steps * tile.tokens)
     constants: dict[str, Any] = {"units": width // sizes.unit, "steps": steps, "SIZES": sizes}
     d_low = floats(column_tiles, tokens, rank, if_wanted=factor is not None)
-    shares = Launch(_factor_gradient_kernel, gpu, parts * column_tiles, constants, {}, 4, stages)(
-        {"wide_ptr": wide, "low_ptr": low, "factor_ptr": factor},
-        {"d_factor_ptr": floats(parts, rank, width), "d_low_ptr": d_low},
+    launch = Launch(
+        kernel, gpu, parts * column_tiles, constants | flags, {}, tile.warps, tile.stages
     )
-    sums = {name: each.sum(0) for name, each in shares.items()}
-    return sums["d_factor_ptr"], None if factor is None else sums["d_low_ptr"].astype(low.dtype)
+    return launch, {"d_factor_ptr": floats(parts, rank, width), "d_low_ptr": d_low}
 
 
-def _tile(gpu: Gpu, wide: jax.Array) -> tuple[int, int, int]:
-    """Returns the tokens and the columns of a block, and the stages."""
+def _added(shares: dict[str, jax.Array], low: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    d_low = shares["d_low_ptr"].sum(0).astype(low.dtype) if "d_low_ptr" in shares else None
+    return shares["d_factor_ptr"].sum(0), d_low
+
+
+def _tile(gpu: Gpu, wide: jax.Array, on_hopper: _Tile, otherwise: _Tile) -> _Tile:
     if gpu.interpreted:
-        return interpreter_block(len(wide), 32), interpreter_block(wide.shape[1], 32), 1
+        return _Tile(interpreter_block(len(wide), 32), interpreter_block(wide.shape[1], 32), 4, 1)
     if wide.dtype == jnp.float32 or gpu.capability < 80:
-        return 32, 64, 1
-    return (64, 256, 4) if gpu.capability == 90 else (32, 256, 3)
+        return _Tile(32, 64, 4, 1)
+    return on_hopper if gpu.capability == 90 else otherwise

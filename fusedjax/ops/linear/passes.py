@@ -13,6 +13,9 @@ from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.linear import few_rows, xla
 from fusedjax.ops.linear.nf4 import Weights, cast, unpacked
 
+# Up to this rank, the time of an adapter's own products goes on reading the tokens.
+MOST_RANK = 64
+
 
 class Arrays(NamedTuple):
     """The arrays that get gradients.
@@ -50,12 +53,12 @@ def apply(choice: Choice, arrays: Arrays) -> list[jax.Array]:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(choice: Choice, arrays: Arrays) -> list[jax.Array]:
-    return choice.run(_forward, arrays)[0]
+    return choice.run(forward, arrays)[0]
 
 
 def _forward_rule(choice: Choice, primals: Any) -> tuple[Any, Any]:
     arrays, wanted = derivatives.unwrap(primals)
-    outputs, low = choice.run(_forward, arrays)
+    outputs, low = choice.run(forward, arrays)
     reads_x = any(jax.tree.leaves(wanted.kernels)) or (wanted.lora_a and arrays.dropped is None)
     kept = arrays if reads_x else arrays._replace(x=jnp.zeros(0, arrays.x.dtype))
     return outputs, (kept, low, derivatives.pack_flags(wanted))
@@ -70,8 +73,9 @@ def _backward_rule(choice: Choice, residuals: Any, cotangents: Any) -> tuple[Arr
 _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-def _forward(gpu: Gpu | None, arrays: Arrays) -> tuple[list[jax.Array], jax.Array | None]:
-    x, products, low = arrays.x, _products(gpu), None
+def forward(gpu: Gpu | None, arrays: Arrays) -> tuple[list[jax.Array], jax.Array | None]:
+    """Returns each projection's output, and the adapters' low-rank values."""
+    x, products, low = arrays.x, products_of(gpu), None
     if arrays.lora_a is not None:
         low = products.sum([(arrays.adapters_input, arrays.lora_a.astype(x.dtype))], False)
     if gpu is not None and len(x) <= few_rows.MOST_ROWS and arrays.dropped is None:
@@ -88,7 +92,7 @@ def _backward(
     wanted: Any, gpu: Gpu | None, arrays: Arrays, low: Any, cotangents: list[jax.Array]
 ) -> Arrays:
     x, dropped, kernels, lora_a, lora_b = arrays
-    products, dtype = _products(gpu), x.dtype
+    products, dtype = products_of(gpu), x.dtype
     found: dict[str, Any] = dict.fromkeys(Arrays._fields)
     found["kernels"] = tuple(
         xla.outer(x, dy).astype(kernel.dtype) if is_wanted is True else None  # type: ignore[union-attr]
@@ -127,7 +131,7 @@ def _of_few_rows(gpu: Gpu, x: jax.Array, kernel: Any, lora_a: Any, lora_b: Any) 
     return kernel_few_rows.project(gpu, few_rows.Parts.of_one(arrays), x, arrays)
 
 
-def _products(gpu: Gpu | None) -> Any:
+def products_of(gpu: Gpu | None) -> Any:
     if gpu is None:
         return xla.Products()
     from fusedjax.ops.linear import kernel

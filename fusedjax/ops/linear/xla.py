@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fusedjax._base.dtypes import wide_dtype
+from fusedjax.ops.gated.api import Gated, Pair
 
 
 class Products:
@@ -21,6 +22,13 @@ class Products:
     ) -> tuple[jax.Array, jax.Array | None]:
         """Returns `low.T @ wide` unrounded, and `wide @ factor.T` if there is a factor."""
         return outer(low, wide), None if factor is None else wide @ factor.T
+
+    def gated_gradients(
+        self, gated: Gated, halves: Pair, d_product: jax.Array, low: jax.Array, factor: jax.Array
+    ) -> tuple[Pair, jax.Array, jax.Array | None]:
+        """Returns the halves' gradients, and then the `factor_gradients` of their gated product."""
+        product, pull_back = jax.vjp(functools.partial(gated.formula, constants=None), halves)
+        return pull_back(d_product)[0], *self.factor_gradients(product, low, factor)
 
 
 def outer(left: jax.Array, right: jax.Array) -> jax.Array:
