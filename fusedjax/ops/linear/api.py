@@ -101,7 +101,7 @@ def lora_matmul(  # type: ignore[misc]
     def local(rows: Any, weights: Any) -> list[jax.Array]:
         kernels, firsts, seconds = weights
         if not rows[0].size or not all(each.shape[1] for each in kernels):
-            return [rows[0] @ nf4.unpacked(each, rows[0]) for each in kernels]
+            return [jnp.matmul(*nf4.operands(rows[0], each)) for each in kernels]
         lora_a = jnp.concatenate(firsts, axis=1) if firsts else None
         return passes.apply(call.choice, passes.Arrays(rows[0], rows[1], kernels, lora_a, seconds))
 

@@ -10,7 +10,7 @@ from fusedjax._base import varying
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
-from fusedjax.ops.linear.nf4 import Weights, unpacked
+from fusedjax.ops.linear.nf4 import Weights, operands
 
 MOST_ROWS = 256
 # Each adapter's rank is padded to a multiple of this, which is the least that a tile can have.
@@ -69,7 +69,7 @@ def gated(x: jax.Array) -> jax.Array:
 
 def _formula(parts: Parts, x: jax.Array, arrays: SideBySide) -> jax.Array:
     kernel, lora_a, lora_b, bias = arrays
-    y = x @ unpacked(kernel, x)
+    y = jnp.matmul(*operands(x, kernel))
     if lora_a is not None:
         y += x @ lora_a @ lora_b
     if bias is not None:

@@ -14,7 +14,7 @@ from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.gated.api import Gated
 from fusedjax.ops.linear import passes, xla
-from fusedjax.ops.linear.nf4 import Weights, unpacked
+from fusedjax.ops.linear.nf4 import Weights, operands
 
 
 class Arrays(NamedTuple):
@@ -66,7 +66,7 @@ def _backward(
     if trains_kernel:
         d_kernel = xla.outer(_product(gated, gpu, arrays), dy).astype(kernel.dtype)  # type: ignore[union-attr]
     d_low = products.sum([(dy, lora_b.astype(dy.dtype))], True)
-    d_product = products.sum([(dy, unpacked(kernel, dy)), (d_low, first)], True)
+    d_product = products.sum([operands(dy, kernel), (d_low, first)], True)
     halves, d_first, low = products.gated_gradients(gated, (gate, up), d_product, d_low, first.T)
     d_second, _ = products.factor_gradients(dy, low, None)
     factors = d_first.T.astype(lora_a.dtype), d_second.astype(lora_b.dtype)

@@ -104,14 +104,16 @@ def cast(weights: Weights, dtype: DTypeLike) -> Weights:
     return weights if isinstance(weights, NF4) else weights.astype(dtype)
 
 
-def unpacked(weights: Weights, activations: jax.Array) -> jax.Array:
-    """Returns the weights in the activations' dtype. 4-bit ones are unpacked only when those exist.
+def operands(activations: jax.Array, weights: Weights) -> tuple[jax.Array, jax.Array]:
+    """Returns both in the activations' dtype. 4-bit weights are unpacked only when those exist.
 
     XLA could otherwise unpack every layer at the start, or keep the result for the backward pass.
+    Multiply the activations that are returned, since XLA may drop an unread one from the barrier.
     """
     if not isinstance(weights, NF4):
-        return weights.astype(activations.dtype)
-    return jax.lax.optimization_barrier((weights, activations))[0].dequantize(activations.dtype)
+        return activations, weights.astype(activations.dtype)
+    activations, weights = jax.lax.optimization_barrier((activations, weights))
+    return activations, weights.dequantize(activations.dtype)
 
 
 @jax.custom_jvp

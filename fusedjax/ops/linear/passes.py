@@ -11,7 +11,7 @@ from fusedjax._base import derivatives, varying
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.linear import few_rows, xla
-from fusedjax.ops.linear.nf4 import Weights, cast, unpacked
+from fusedjax.ops.linear.nf4 import Weights, cast, operands
 
 # Up to this rank, the time of an adapter's own products goes on reading the tokens.
 MOST_RANK = 64
@@ -84,7 +84,7 @@ def forward(gpu: Gpu | None, arrays: Arrays) -> tuple[list[jax.Array], jax.Array
     outputs = []
     for kernel, own, lora_b in zip(arrays.kernels, arrays.split(low), arrays.lora_b, strict=True):
         terms = [] if lora_b is None else [(own, lora_b.astype(x.dtype))]
-        outputs.append(products.sum([(x, unpacked(kernel, x)), *terms], False))
+        outputs.append(products.sum([operands(x, kernel), *terms], False))
     return outputs, low
 
 
@@ -116,8 +116,7 @@ def _backward(
         if dropped is not None:
             found["dropped"], terms = products.sum(terms, True) if wanted.dropped else None, []
     if wanted.x:
-        pairs = zip(cotangents, kernels, strict=True)
-        found["x"] = products.sum([(dy, unpacked(each, dy)) for dy, each in pairs] + terms, True)
+        found["x"] = products.sum([*map(operands, cotangents, kernels), *terms], True)
     # XLA would put these small sums off, and keep each layer's activations until it had made them.
     early = {name: found[name] for name in ("x", "lora_a", "lora_b")}
     return Arrays(**found | jax.lax.optimization_barrier(early))

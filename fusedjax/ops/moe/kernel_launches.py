@@ -12,9 +12,9 @@ from fusedjax._runtime import tiles
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch
 from fusedjax.ops._kernel_tile import floats
-from fusedjax.ops.linear import kernel_few_rows
+from fusedjax.ops.linear import kernel_few_rows, nf4
 from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
-from fusedjax.ops.linear.nf4 import NF4, Weights, unpacked
+from fusedjax.ops.linear.nf4 import NF4, Weights
 from fusedjax.ops.matmul.tiling import Tiling
 from fusedjax.ops.moe import kernel
 from fusedjax.ops.moe.route import Route
@@ -269,9 +269,10 @@ class Products:
         launch = self._launch(
             function, tiling, views | {"left": tiling.left, "weights": tiling.right}
         )
+        left, weights = nf4.operands(left, weights)
         shared: dict[str, Any] = {
             "left": left[None],
-            "weights": unpacked(weights, left),
+            "weights": weights,
             "experts_ptr": route.experts,
         }
         shared |= {"tokens_ptr": route.tokens if tiling.gathered else None, "used_ptr": route.used}

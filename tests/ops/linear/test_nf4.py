@@ -116,6 +116,16 @@ def test_4_bit_experts_on_a_mesh_when_every_token_takes_one():
         assert_close(gradients(fusedjax.Axes(batch="data", experts="data")), expected)
 
 
+def test_a_product_reads_both_its_operands_through_one_barrier():
+    """On a GPU, XLA would otherwise unpack the weights of every layer at once, to read a prompt."""
+    x, weights = normal(300, 64), fusedjax.quantize_nf4(normal(64, 8))
+    program = jax.make_jaxpr(lambda *each: jnp.matmul(*nf4.operands(*each)))(x, weights)
+    barrier, *_, product = program.eqns
+    assert barrier.primitive.name == "optimization_barrier"
+    assert len(barrier.invars) == 3
+    assert product.invars[0] in barrier.outvars
+
+
 def test_training_4_bit_weights_is_an_error():
     weights = fusedjax.quantize_nf4(normal(64, 2))
 
