@@ -94,16 +94,25 @@ def _factor_gradient_kernel(
 def _load_gated(operands: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Returns the gated product, and overwrites each of its halves with that half's gradient."""
     gate_ptr, up_ptr, d_product_ptr = operands[0], operands[1], operands[2]
+    IS_GELU: tl.constexpr = operands[3]
+    IS_COMPILED: tl.constexpr = operands[4]
     gate = tl.load(gate_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(up_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     d_product = tl.load(d_product_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    if operands[3]:
+    if IS_GELU:
         activation, slope = gelu_and_slope(gate)
     else:
         activation, slope = silu_and_slope(gate)
     tl.store(gate_ptr + offsets, d_product * up * slope, mask=mask)
     tl.store(up_ptr + offsets, d_product * activation, mask=mask)
-    return (activation * up).to(gate_ptr.dtype.element_ty)
+    product = (activation * up).to(gate_ptr.dtype.element_ty)
+    if IS_COMPILED:
+        # Triton would work all this out again in each matmul's layout, and prefetch nothing.
+        pack: tl.constexpr = 32 // product.dtype.primitive_bitwidth
+        product = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [product], product.dtype, is_pure=False, pack=pack
+        )
+    return product
 
 
 @triton.jit
@@ -119,9 +128,10 @@ def _gated_factor_gradient_kernel(
     steps: tl.tensor,
     SIZES: tl.constexpr,
     IS_GELU: tl.constexpr,
+    IS_COMPILED: tl.constexpr,
 ) -> None:
     _factor_gradients(
-        _load_gated, (gate_ptr, up_ptr, d_product_ptr, IS_GELU),
+        _load_gated, (gate_ptr, up_ptr, d_product_ptr, IS_GELU, IS_COMPILED),
         low_ptr, factor_ptr, d_factor_ptr, d_low_ptr, units, steps, SIZES,
     )  # fmt: skip
 
@@ -131,6 +141,7 @@ class _Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
+    waves: int = 4  # Of programs, if one wave would not fill the card
 
 
 def gradients(
@@ -146,9 +157,11 @@ def gated_gradients(
     gpu: Gpu, gated: Gated, halves: Pair, d_product: jax.Array, low: jax.Array, factor: jax.Array
 ) -> tuple[Pair, jax.Array, jax.Array | None]:
     """As `xla.Products.gated_gradients`."""
-    tile = _tile(gpu, d_product, _Tile(64, 128, 8, 3), _Tile(32, 128, 4, 2))
-    kernel = _gated_factor_gradient_kernel
-    launch, shares = _plan(kernel, gpu, tile, d_product, low, factor, IS_GELU=gated.is_gelu)
+    tile = _tile(gpu, d_product, _Tile(64, 128, 8, 3, waves=16), _Tile(32, 128, 4, 2))
+    flags = {"IS_GELU": gated.is_gelu, "IS_COMPILED": not gpu.interpreted}
+    launch, shares = _plan(
+        _gated_factor_gradient_kernel, gpu, tile, d_product, low, factor, **flags
+    )
     found = launch(
         {"d_product_ptr": d_product, "low_ptr": low, "factor_ptr": factor},
         {"gate_ptr": halves[0], "up_ptr": halves[1], **shares},
@@ -168,7 +181,7 @@ def _plan(
     # One wave of programs if that fills the card, or else enough of them to even out.
     wanted = gpu.multiprocessors // column_tiles
     if column_tiles * wanted < 0.9 * gpu.multiprocessors:
-        wanted = max(1, 4 * gpu.multiprocessors // column_tiles)
+        wanted = max(1, tile.waves * gpu.multiprocessors // column_tiles)
     steps = triton.cdiv(tokens, wanted * tile.tokens)
     parts = triton.cdiv(tokens, steps * tile.tokens)
     constants: dict[str, Any] = {"units": width // sizes.unit, "steps": steps, "SIZES": sizes}

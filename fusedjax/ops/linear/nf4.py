@@ -112,8 +112,8 @@ def operands(activations: jax.Array, weights: Weights) -> tuple[jax.Array, jax.A
     """
     if not isinstance(weights, NF4):
         return activations, weights.astype(activations.dtype)
-    activations, weights = jax.lax.optimization_barrier((activations, weights))
-    return activations, weights.dequantize(activations.dtype)
+    activations, packed = jax.lax.optimization_barrier((activations, weights))
+    return activations, packed.dequantize(activations.dtype)
 
 
 @jax.custom_jvp
