@@ -49,7 +49,7 @@ def _add_to_outputs(
     weighted, total, peak = sums
     queries, key, value, row, key_head = given
     blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(2 + SIZES.has_padding):
+    for phase in tl.static_range(len(SIZES.phases)):
         for index in range(route.steps(blocks, phase, SIZES)):
             at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
@@ -112,7 +112,7 @@ def _add_to_d_queries(
 ) -> tl.tensor:
     queries, d_outputs, logsumexp, mean, key, value, row, key_head = given
     blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(2 + SIZES.has_padding):
+    for phase in tl.static_range(len(SIZES.phases)):
         for index in range(route.steps(blocks, phase, SIZES)):
             at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
@@ -175,7 +175,7 @@ def _add_to_d_keys(
     d_keys, d_values = sums
     keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head = given
     blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(2 + SIZES.has_padding):
+    for phase in tl.static_range(len(SIZES.phases)):
         for index in range(GROUP * route.steps(blocks, phase, SIZES)):
             at = route.step_start(blocks, index // GROUP, phase, SIZES)
             place = row, at, key_head * GROUP + index % GROUP

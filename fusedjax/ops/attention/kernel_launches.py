@@ -10,7 +10,7 @@ import triton
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Arrays, Launch, interpreter_block
 from fusedjax.ops._kernel_tile import floats, like
-from fusedjax.ops.attention import kernel, ranges
+from fusedjax.ops.attention import kernel, kernel_route, ranges
 from fusedjax.ops.attention.ranges import Layout, Options
 from fusedjax.ops.matmul.tiling import dot_precision
 
@@ -52,6 +52,7 @@ class Sizes(NamedTuple):
     has_descriptors: bool
     has_padding: bool
     has_runs: bool
+    phases: tuple[int, ...]
     is_float32: bool
 
 
@@ -95,6 +96,7 @@ class _Call(NamedTuple):
             has_descriptors=gpu.has_descriptors and suits_descriptors and head_dim <= 256,
             has_padding=layout is not None,
             has_runs=met.links is not None,
+            phases=kernel_route.phases(layout is not None, isinstance(layout, ranges.Trees)),
             is_float32=dtype == jnp.float32,
         )
         # A descriptor cannot mask the rows of padding, which may hold NaN.

@@ -8,11 +8,21 @@ In a tree a token meets a range in each of several runs, and the program takes a
 import triton
 import triton.language as tl
 
-# A loop for each kind of block is faster than a branch in one loop. If any of a program's edges
-# may hold padding, they all go to the last loop, whose loads are slower.
+# A loop for each kind of block is faster than a branch in one loop. `phases` lists the loops.
 _INNER, _EDGES, PADDED_EDGES = map(tl.constexpr, range(3))
 # The fields of `Ranges`, which lie along the second axis of one array
 _FIRST, LAST, _BOUND, _LINK, _POSITION = map(tl.constexpr, range(5))
+
+
+def phases(has_padding: bool, is_tree: bool) -> tuple[int, ...]:
+    """Returns the kind of block that each loop takes. Padded edges have slower loads.
+
+    Given both loops, a program takes all its edges in one, by whether any may hold padding. In a
+    tree, a third loop would spill, and leave shared memory for only one program at a time.
+    """
+    if is_tree:
+        return PADDED_EDGES.value, _INNER.value
+    return (_INNER.value, _EDGES.value, PADDED_EDGES.value)[: 2 + has_padding]
 
 
 @triton.jit
@@ -114,10 +124,10 @@ def route(
 ) -> tuple[tl.tensor, ...]:
     """Returns the start and count of the inner blocks and of the edges, and what shows padding."""
     low, inner_low = tl.min(first) // SIZES.step, tl.cdiv(tl.max(first), SIZES.step)
-    end, least_last = tl.cdiv(tl.max(last) + 1, SIZES.step), tl.min(last)
+    least_last = tl.min(last)
     inner = tl.maximum((least_last + 1) // SIZES.step - inner_low, 0)
-    lasts = least_last
-    if SIZES.has_padding:
+    end, lasts = tl.cdiv(tl.max(last) + 1, SIZES.step), least_last
+    if len(SIZES.phases) == 3:
         # Padding lies in no range, so it is among the program's own tokens or in an outer block.
         tokens = tl.arange(0, 2 * SIZES.step)
         blocks = tl.where(tokens < SIZES.step, low, tl.maximum(end - 1, 0))
@@ -129,11 +139,11 @@ def route(
 def steps(blocks: tl.tuple, PHASE: tl.constexpr, SIZES: tl.constexpr) -> tl.tensor:
     """Returns how many of a route's blocks a phase takes."""
     _, inner, _, count, least_last, lasts = blocks
-    if PHASE == _INNER:
+    if SIZES.phases[PHASE] == _INNER:
         count = inner
-    elif SIZES.has_padding:
+    elif len(SIZES.phases) == 3:
         is_padded = tl.minimum(tl.min(lasts), least_last) < 0
-        count = tl.where(is_padded == (PHASE == PADDED_EDGES), count, 0)
+        count = tl.where(is_padded == (SIZES.phases[PHASE] == PADDED_EDGES), count, 0)
     return count
 
 
@@ -144,7 +154,7 @@ def step_start(
     """Returns the first token of a step."""
     inner_low, inner, low, _, _, _ = blocks
     block = inner_low + index
-    if PHASE != _INNER:  # Edges lie on both sides of the inner blocks.
+    if SIZES.phases[PHASE] != _INNER:  # Edges lie on both sides of the inner blocks.
         block = tl.where(low + index < inner_low, low + index, low + index + inner)
     return block * SIZES.step
 
@@ -159,7 +169,7 @@ def hide(
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     """Gives -inf to the scores of the step from `at` that are out of range."""
-    if PHASE != _INNER:
+    if SIZES.phases[PHASE] != _INNER:
         columns = tl.arange(0, SIZES.step)[None, :]
         is_seen = ((first - at)[:, None] <= columns) & (columns <= (last - at)[:, None])
         scores = tl.where(is_seen, scores, -float("inf"))

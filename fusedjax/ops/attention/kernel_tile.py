@@ -89,7 +89,7 @@ def load_step(
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     """Returns a step's tile. Padding is read as 0, since no weight of 0 would hide a NaN."""
-    if PHASE == PADDED_EDGES:
+    if SIZES.phases[PHASE] == PADDED_EDGES:
         tile = _load(source[1], place, ranges_ptr, HEADS, SIZES.step, SIZES)
     else:
         tile = _load(source[0], place, None, HEADS, SIZES.step, SIZES)
