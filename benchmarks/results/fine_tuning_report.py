@@ -15,3 +15,13 @@ def table(results: Results) -> str:
         )
     header = "A step of Llama 8B", "Time", "All the memory", "Compiling"
     return f"{machine(results)}\n\n{markdown(header, rows)}"
+
+
+def headline(results: Results) -> tuple[str, str, str]:
+    """Returns the README's row."""
+    lora, qlora, peer = results["timed"]["LoRA"], results["timed"]["QLoRA"], results["peft"]
+    text = (
+        f"{peer['ms'] / lora['ms']:.1f} times as fast as PEFT with Liger. From 4 bits it takes "
+        f"{qlora['ms'] / lora['ms'] - 1:.0%} longer, in {qlora['gib']:.1f} GiB."
+    )
+    return "A LoRA step of Llama 8B on 16,384 tokens", text, results["device"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from benchmarks.results import experts_report, iteration_report, layer_report
+from benchmarks.results import experts_report, fine_tuning_report, iteration_report, layer_report
 from benchmarks.results.markdown import Results, markdown
 
 _LOSSES = {"GRPO": "GRPO", "DPO": "DPO", "JSD": "JSD distillation"}
@@ -28,6 +28,8 @@ def summary(results: Results) -> str:
         rows.append(experts_report.headline(results["experts"]))
     if "iteration" in results:
         rows.append(iteration_report.headline(results["iteration"]))
+    if "fine_tuning" in results:
+        rows.append(fine_tuning_report.headline(results["fine_tuning"]))
     parts = [
         _cross_entropy(results),
         "![Time and memory of fusedjax, XLA, Liger and Cut Cross-Entropy](docs/head.svg)",
