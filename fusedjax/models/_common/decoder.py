@@ -324,8 +324,9 @@ def check_model(model: Any) -> None:
     if not isinstance(model, Decoder):
         raise TypeError(
             "`model` must come from `from_pretrained` or `from_config`. Received "
-            f"{checks.describe(model)}. Call `nnx.merge` first if you split the model. A model of "
-            "your own can use the functions of `fusedjax` and the layers of `fusedjax.nnx`."
+            f"{checks.describe(model)}. Pass it first, as in `save_pretrained(model, folder)`, and "
+            "after `nnx.merge` if you split it. A model of your own can use the functions of "
+            "`fusedjax` and the layers of `fusedjax.nnx`."
         )
 
 
