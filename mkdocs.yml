@@ -31,6 +31,7 @@ nav:
       - models.md
       - lora.md
       - optimizer.md
+      - float8.md
       - sampling.md
       - checkpoints.md
       - adapter_files.md

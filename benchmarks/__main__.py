@@ -89,6 +89,13 @@ def _measure_layers(machine: Results) -> Results:
     return {"layers": machine | {"cases": layers.measure(), "steps": layer_steps.measure()}}
 
 
+def _measure_mlp(machine: Results) -> Results:
+    from benchmarks.ops import mlp
+
+    print("Measuring a gated MLP, and float8", flush=True)
+    return {"mlp": machine | {"timed": mlp.measure()}}
+
+
 def _measure_delta(machine: Results) -> Results:
     from benchmarks.ops import delta
 
@@ -171,6 +178,7 @@ _PARTS = {
     "small": _measure_small,
     "post-training": _measure_post_training,
     "layers": _measure_layers,
+    "mlp": _measure_mlp,
     "delta": _measure_delta,
     "attention": _measure_attention,
     "mesh": _measure_mesh,

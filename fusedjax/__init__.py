@@ -22,6 +22,7 @@ from fusedjax.ops.delta_rule.api import gated_delta_rule
 from fusedjax.ops.gated.api import geglu, swiglu
 from fusedjax.ops.group_norm.api import group_norm
 from fusedjax.ops.linear.api import lora_matmul, nf4_matmul
+from fusedjax.ops.linear.dot_general import float8_dot_general
 from fusedjax.ops.linear.nf4 import NF4, quantize_nf4
 from fusedjax.ops.log_probs.api import log_probs
 from fusedjax.ops.moe.api import grouped_matmul, mixture_of_experts
@@ -45,6 +46,7 @@ __all__ = [
     "cross_entropy",
     "distillation_loss",
     "expert_load",
+    "float8_dot_general",
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",

@@ -12,7 +12,7 @@ from fusedjax.ops.attention import api as attention
 from fusedjax.ops.decoding import xla as decoding_xla
 from fusedjax.ops.decoding.api import decoding_attention
 from fusedjax.ops.divergence.xla import Divergence
-from fusedjax.ops.linear import few_rows, gated_passes
+from fusedjax.ops.linear import few_rows, float8, gated_passes
 from fusedjax.ops.linear import passes as linear_passes
 from fusedjax.ops.linear import xla as linear_xla
 from fusedjax.ops.lm_head import backends
@@ -95,6 +95,7 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(sampling_xla, "_noisy", fail)
             monkeypatch.setattr(moe_xla, "Products", fail)
             monkeypatch.setattr(linear_xla.Products, "sum", fail)
+            monkeypatch.setattr(float8, "_in_xla", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
@@ -104,6 +105,7 @@ def name_implementation(monkeypatch):
             draw.clear_cache()
             passes.apply.clear_cache()
             linear_passes.apply.clear_cache()
+            float8.apply.clear_cache()
             gated_passes.apply.clear_cache()
             few_rows.project.clear_cache()
         return Api(implementation)

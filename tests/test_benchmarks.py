@@ -14,8 +14,15 @@ from benchmarks.harness import measure
 from benchmarks.harness.pytorch import checked
 from benchmarks.harness.workloads import Shape
 from benchmarks.jobs import prefixes
-from benchmarks.ops import mesh, small_heads
-from benchmarks.results import attention_report, delta_report, layer_report, readme, report
+from benchmarks.ops import mesh, mlp, small_heads
+from benchmarks.results import (
+    attention_report,
+    delta_report,
+    layer_report,
+    mlp_report,
+    readme,
+    report,
+)
 from tests.models.helpers import TINY
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -177,3 +184,12 @@ def test_a_wrong_gradient_stops_the_run(wrong):
     contender = measure.Contender("ours", lambda: (jnp.ones(()), jnp.full(3, wrong)), {})
     with pytest.raises(SystemExit, match="ours, hidden_error"):
         checked(contender, (torch.ones(()), torch.ones(3)))
+
+
+@pytest.mark.slow
+def test_every_mlp_agrees_and_is_reported(quick_cpu_compilation):
+    found = mlp.contenders(48, 32, 64)
+    timed = {each.name: {"ms": 1.0, **each.figures} for each in found}
+    assert timed["With `swiglu`"]["error"] < 0.02 < timed['float8, `"triton"`']["error"]
+    table = mlp_report.table({"device": "card", "versions": {}, "timed": {"small": timed}})
+    assert all(f"| {name} |" in table for name in ("The nine matmuls alone", "XLA"))

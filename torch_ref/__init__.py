@@ -7,6 +7,7 @@ They hold whole logits and leave the gradients to autograd.
 from torch_ref import objectives, optim
 from torch_ref.attention import attention
 from torch_ref.experts import expert_load, grouped_matmul, load_balancing_loss, mixture_of_experts
+from torch_ref.float8 import float8_dot_general
 from torch_ref.gated import geglu, swiglu
 from torch_ref.linear import lora_matmul, nf4_matmul, quantize_nf4
 from torch_ref.losses.cross_entropy import cross_entropy, linear_cross_entropy
@@ -43,6 +44,7 @@ __all__ = [
     "cross_entropy",
     "distillation_loss",
     "expert_load",
+    "float8_dot_general",
     "gated_delta_rule",
     "gated_rms_norm",
     "geglu",

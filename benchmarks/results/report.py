@@ -12,6 +12,7 @@ from benchmarks.results import (
     fine_tuning_report,
     iteration_report,
     layer_report,
+    mlp_report,
     readme,
     step_report,
 )
@@ -98,6 +99,8 @@ def tables(results: Results) -> str:
         post_training_table(results["post_training"]),
         "## Layers",
         layer_report.tables(results["layers"]),
+        "## A gated MLP, and float8",
+        _if_measured(mlp_report.table, results.get("mlp")),
         "## The gated delta rule",
         delta_report.tables(results["delta"]),
         "## Attention",

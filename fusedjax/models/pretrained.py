@@ -27,9 +27,11 @@ from fusedjax.models._common.layers import remat as recomputing
 from fusedjax.models._common.layers.remat import Remat
 from fusedjax.models._common.origin import OriginalFiles
 from fusedjax.models._common.sharding import ModelMesh
+from fusedjax.models._common.sites import sites
 from fusedjax.models._peft import loading
 from fusedjax.models._peft.config import AdapterConfig
 from fusedjax.models._tuning import four_bit, whole_modules
+from fusedjax.ops.linear.float8 import checked_dtype
 
 
 def from_config(
@@ -39,6 +41,7 @@ def from_config(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    matmul_dtype: DTypeLike | None = None,
     remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
@@ -50,6 +53,7 @@ def from_config(
         dtype: As in `from_pretrained`.
         param_dtype: As in `from_pretrained`.
         quantize: As in `from_pretrained`. A config with bitsandbytes' NF4 settings implies it.
+        matmul_dtype: As in `from_pretrained`.
         remat: As in `from_pretrained`.
         axes: As in `from_pretrained`. The weights are those that one device would get.
 
@@ -83,13 +87,13 @@ def from_config(
             f"`config` must hold only what JSON can. {error}. Use Python's own numbers and strings."
         ) from error
     options, axes = _options(dtype, param_dtype, quantize, remat), named.check(axes)
-    family = families.model_class(origin.settings)
+    family, matmul_dtype = families.model_class(origin.settings), checked_dtype(matmul_dtype)
     if not quantize and not family._CONFIG.from_settings(origin.settings).is_quantized:
-        return family(origin, **options, axes=axes, rngs=rngs)
+        return _with_matmul_dtype(family(origin, **options, axes=axes, rngs=rngs), matmul_dtype)
     options = _options(dtype, param_dtype, "nf4", remat)
     model = family(origin, **options, axes=axes, defers=True, rngs=rngs)
     four_bit.draw(model, ModelMesh.of(axes))
-    return model
+    return _with_matmul_dtype(model, matmul_dtype)
 
 
 def from_pretrained(
@@ -99,6 +103,7 @@ def from_pretrained(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     quantize: str | None = None,
+    matmul_dtype: DTypeLike | None = None,
     remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
@@ -116,6 +121,9 @@ def from_pretrained(
         quantize: `"nf4"` rounds the projections and experts of the decoder's layers to 4 bits, a
             tensor at a time. They cannot be trained, but they take adapters. The routers stay as
             they are, and so does a projection whose inputs are no multiple of 64.
+        matmul_dtype: `jnp.float8_e4m3fn` runs the projections of the decoder's layers in float8,
+            in both passes and in `generate`. The parameters, the head, the routers and the routed
+            experts stay as they are.
         remat: Whether to recompute each layer in the backward pass, to save memory. `True` and
             `"layers"` keep the layers' inputs on the device, and `"offload"` in host memory.
         axes: Which axes of a mesh split the tokens and the parameters. Each device reads only its
@@ -127,7 +135,7 @@ def from_pretrained(
         OSError: If the checkpoint cannot be found or downloaded.
     """
     options = _options(dtype, param_dtype, quantize, remat)
-    mesh = ModelMesh.of(named.check(axes))
+    mesh, matmul_dtype = ModelMesh.of(named.check(axes)), checked_dtype(matmul_dtype)
     require("safetensors", "Loading a checkpoint")
     given = hub.locate(folder_or_hub_id, revision)
     adapter = AdapterConfig.read(given) if given.has(reading.ADAPTER_CONFIG) else None
@@ -149,7 +157,7 @@ def from_pretrained(
     weights.load_weights(model, tensors, mesh, quantizes=quantize is not None)
     if adapter is not None:
         loading.load(model, given, adapter, nnx.Rngs(0))
-    return model
+    return _with_matmul_dtype(model, matmul_dtype)
 
 
 def save_pretrained(
@@ -216,6 +224,13 @@ def _base_of(adapter: hub.Source, config: AdapterConfig) -> hub.Source:
         raise type(error)(
             f"The base of the adapter {adapter.name} cannot be found. {error} {fix}"
         ) from error
+
+
+def _with_matmul_dtype(model: Decoder, matmul_dtype: Any) -> Decoder:
+    for site in () if matmul_dtype is None else sites(model):
+        if site.takes_float8:
+            site.set_matmul_dtype(matmul_dtype)
+    return model
 
 
 def _options(

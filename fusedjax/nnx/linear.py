@@ -1,4 +1,4 @@
-"""A projection in Flax NNX with a fused adapter, 4-bit weights, or both."""
+"""A projection in Flax NNX with a fused adapter, 4-bit weights or float8 products."""
 
 import math
 from typing import Any
@@ -14,6 +14,7 @@ from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, check_name
 from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.linear import float8
 from fusedjax.ops.linear.api import checked_rate, gated_lora_matmul, lora_matmul
 from fusedjax.ops.linear.nf4 import NF4, cast, quantize_nf4
 
@@ -110,6 +111,7 @@ class AdaptedLinear(nnx.Module):
         linear: The `nnx.Linear` to replace.
         lora: An `Adapter` for the shape of its weights.
         quantize: `"nf4"` to round the weights to 4 bits, which cannot be trained.
+        matmul_dtype: `jnp.float8_e4m3fn` to multiply by the weights in float8.
         axes: How the tokens are split over a mesh, if the arrays' types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
 
@@ -127,6 +129,7 @@ class AdaptedLinear(nnx.Module):
         *,
         lora: Adapter | None = None,
         quantize: str | None = None,
+        matmul_dtype: DTypeLike | None = None,
         axes: Axes | None = None,
         implementation: Implementation = None,
     ) -> None:
@@ -144,6 +147,7 @@ class AdaptedLinear(nnx.Module):
         self.bias, self.lora = nnx.data(linear.bias), nnx.data(lora)
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.dtype, self.preferred_element_type = linear.dtype, linear.preferred_element_type
+        self.matmul_dtype = float8.checked_dtype(matmul_dtype)
         self.axes, self.implementation = named.check(axes), implementation
 
     def __call__(self, x: ArrayLike, out_sharding: Any = None) -> jax.Array:
@@ -182,9 +186,9 @@ def project_gated(
     layer: Any, gated: Gated, halves: Pair, out_sharding: Any = None
 ) -> jax.Array | None:
     """Returns `layer` of the halves' gated product, or `None` if it would need that product."""
-    if type(layer) is not AdaptedLinear or layer.lora is None:
+    if type(layer) is not AdaptedLinear or layer.lora is None or layer.matmul_dtype is not None:
         return None
-    _, result_dtype, axes, implementation, rate = _settings(layer)
+    _, result_dtype, _, axes, implementation, rate = _settings(layer)
     if rate or result_dtype is not None or _input_dtype(halves[0], [layer]) != halves[0].dtype:
         return None
     weights = layer.kernel[...], *layer.lora.factors()
@@ -195,12 +199,12 @@ def project_gated(
 
 
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:
-    dtypes = layer.dtype, layer.preferred_element_type
+    dtypes = layer.dtype, layer.preferred_element_type, layer.matmul_dtype
     return *dtypes, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
 
 
 def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Array]:
-    _, result_dtype, axes, implementation, rate = _settings(layers[0])
+    _, result_dtype, matmul_dtype, axes, implementation, rate = _settings(layers[0])
     x = x.astype(_input_dtype(x, layers))
     kernels = [each.kernel[...] for each in layers]
     if result_dtype is not None:  # As in `nnx.Linear`, only the result is spared the rounding.
@@ -213,6 +217,7 @@ def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Arr
         *zip(*factors, strict=True),
         dropout=rate,
         key=stream() if rate else None,
+        matmul_dtype=matmul_dtype,
         axes=axes,
         implementation=implementation,
     )

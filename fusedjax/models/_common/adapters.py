@@ -35,6 +35,10 @@ def is_linear(base: Any) -> bool:
     )
 
 
+def is_float8(base: Any) -> bool:
+    return type(base) is AdaptedLinear and base.matmul_dtype is not None
+
+
 def factors(adapter: nnx.LoRA | Adapter) -> tuple[jax.Array, jax.Array]:
     """Returns the two matrices whose product an adapter adds."""
     if isinstance(adapter, Adapter):

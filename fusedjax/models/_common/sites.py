@@ -1,4 +1,4 @@
-"""The places in a model that can take an adapter or 4-bit weights."""
+"""The places in a model that can take an adapter, 4-bit weights or float8 products."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from flax import nnx
 
-from fusedjax.models._common.adapters import base_and_adapters, is_linear
+from fusedjax.models._common.adapters import base_and_adapters, is_float8, is_linear
 from fusedjax.models._common.checkpoint_format import dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh
@@ -85,6 +85,11 @@ class Site:
         """Whether its weights divide into whole blocks."""
         return self.path != (HEAD,) and self.shape[-2] % BLOCK == 0
 
+    @property
+    def takes_float8(self) -> bool:
+        """Routers, a shared expert's gate and the stacks of experts do not."""
+        return self.is_in_layers and not isinstance(self.owner, MixtureOfExperts | Experts)
+
     def attach(self, adapter: Adapter, mesh: ModelMesh | None) -> None:
         """Sets the adapter, and puts it on `mesh`, which is `ModelMesh.for_call(model)`."""
         if mesh is not None:
@@ -98,19 +103,20 @@ class Site:
     def detach(self) -> None:
         """Takes away any adapters, hand-wrapped ones too."""
         base = base_and_adapters(self.layer)[0]
-        if type(base) is nnx.LoRALinear or (
-            type(base) is AdaptedLinear and not isinstance(base.kernel, FourBit)
-        ):
+        if is_float8(base) or (type(base) is AdaptedLinear and isinstance(base.kernel, FourBit)):
+            base.lora = None
+        elif type(base) in (nnx.LoRALinear, AdaptedLinear):
             options = {name: getattr(base, name) for name in ("dtype", "preferred_element_type")}
             base = linear_of(base.kernel, base.bias, **options)
-        elif type(base) is AdaptedLinear:
-            base.lora = None
         setattr(self.owner, self.path[-1], base)
 
     def set_four_bit(self, weights: NF4) -> None:
         """Replaces the weights."""
         layer = self._adapted()
         layer.kernel = FourBit(weights, layer.kernel.dtype)
+
+    def set_matmul_dtype(self, dtype: Any) -> None:
+        self._adapted().matmul_dtype = dtype
 
     @property
     def _adapter_path(self) -> tuple[Any, ...]:

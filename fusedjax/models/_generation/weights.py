@@ -8,7 +8,7 @@ from flax import nnx
 
 from fusedjax._base.axes import Axes
 from fusedjax.losses.head import Head, as_head, with_weights
-from fusedjax.models._common.adapters import base_and_adapters, is_linear
+from fusedjax.models._common.adapters import base_and_adapters, is_float8, is_linear
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.merged import MergedMLP, MergedPart, MergedProjections
@@ -83,7 +83,9 @@ def _merge(owner: nnx.Module, names: tuple[str, ...], model: Decoder) -> None:
     bases = [base_and_adapters(each)[0] for each in layers]
     if not all(_is_plain_linear(each, model) for each in bases):
         return
-    if len({isinstance(each.kernel, FourBit) for each in bases}) == 1:
+    kinds = {(isinstance(each.kernel, FourBit), is_float8(each)) for each in bases}
+    # A float8 copy of 4-bit weights would take twice their memory.
+    if len(kinds) == 1 and kinds != {(True, True)}:
         whole = MergedProjections(layers, model.dtype, model.axes, model.implementation)
         for index, name in enumerate(names):
             setattr(owner, name, MergedPart(whole, index))

@@ -5,14 +5,14 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import checks, tokens
 from fusedjax._base.axes import Axes, among, flat
 from fusedjax._base.dtypes import wide_dtype
-from fusedjax._runtime.implementation import Implementation, Objection, choose, would_gather
+from fusedjax._runtime.implementation import Choice, Implementation, Objection, choose, would_gather
 from fusedjax.ops.gated.api import Gated, Pair
-from fusedjax.ops.linear import gated_passes, nf4, passes
+from fusedjax.ops.linear import float8, gated_passes, nf4, passes
 from fusedjax.ops.linear.few_rows import RANK_STEP
 from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.parallel._activations import ActivationSplit, Roles
@@ -62,6 +62,7 @@ def lora_matmul(  # type: ignore[misc]
     scale: Any = 1.0,
     dropout: float = 0.0,
     key: jax.Array | None = None,
+    matmul_dtype: DTypeLike | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> Any:
@@ -78,6 +79,8 @@ def lora_matmul(  # type: ignore[misc]
         scale: Usually `alpha / rank`.
         dropout: The share of the adapters' inputs to drop.
         key: The random key for that.
+        matmul_dtype: `jnp.float8_e4m3fn` to multiply by the weights as `float8_dot_general` does.
+            The adapters' products stay in the dtype of `x`.
         axes: How the tokens are split over a mesh, if the arrays' types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
@@ -94,7 +97,8 @@ def lora_matmul(  # type: ignore[misc]
     kernels, firsts, seconds = zip(*(_checked(x, *each) for each in given), strict=True)
     if any(each.dtype == jnp.float64 for each in jax.tree.leaves((kernels, firsts, seconds))):
         x = x.astype(jnp.float64)
-    call = ProjectionCall(axes, implementation, x, (kernels, firsts, seconds))
+    is_float8 = float8.checked_dtype(matmul_dtype) is not None
+    call = ProjectionCall(axes, implementation, x, (kernels, firsts, seconds), is_float8)
     present = [each for each in firsts if each is not None]
     dropped = _dropped(x, checked_rate(dropout), key) if present else None
 
@@ -103,7 +107,8 @@ def lora_matmul(  # type: ignore[misc]
         if not rows[0].size or not all(each.shape[1] for each in kernels):
             return [jnp.matmul(*nf4.operands(rows[0], each)) for each in kernels]
         lora_a = jnp.concatenate(firsts, axis=1) if firsts else None
-        return passes.apply(call.choice, passes.Arrays(rows[0], rows[1], kernels, lora_a, seconds))
+        arrays = passes.Arrays(rows[0], rows[1], kernels, lora_a, seconds)
+        return (_in_float8 if is_float8 else passes.apply)(call.choice, arrays)
 
     outputs = call.run(local, (x, dropped), (kernels, present, seconds))
     return outputs if is_list else outputs[0]
@@ -147,7 +152,12 @@ class ProjectionCall:
     """
 
     def __init__(
-        self, axes: Axes | None, implementation: Implementation, x: jax.Array, weights: Any
+        self,
+        axes: Axes | None,
+        implementation: Implementation,
+        x: jax.Array,
+        weights: Any,
+        is_float8: bool = False,
     ) -> None:
         split = ActivationSplit.of(axes, [x], Roles(x.ndim - 1))
         self.placement = placement = Placement.of(axes, [x, weights])
@@ -157,7 +167,7 @@ class ProjectionCall:
         others += tuple(name for each in self.typed[1:] for name in flat(each))
         is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
         self.needs_compiler = is_split or placement.is_blind
-        objections = [would_gather()] * self.needs_compiler
+        objections = [would_gather()] * self.needs_compiler + [float8.UNTIMED] * is_float8
         if placement.out_of_reach(self.dims, *self.typed):
             reason = "the `shard_map` around the call leaves out axes that split its arrays"
             objections.append(Objection(reason, NotImplementedError))
@@ -188,6 +198,16 @@ class ProjectionCall:
             return per_token
         spec = jax.P(*self.placement.spec(self.dims[:-1], mesh.auto_axes), jax.P.UNCONSTRAINED)
         return jax.lax.with_sharding_constraint(per_token, jax.NamedSharding(mesh, spec))
+
+
+def _in_float8(choice: Choice, arrays: passes.Arrays) -> list[jax.Array]:
+    x, _, kernels, lora_a, lora_b = arrays
+    outputs = [float8.apply(choice, x, each) for each in kernels]
+    lows = arrays.split(None if lora_a is None else arrays.adapters_input @ lora_a.astype(x.dtype))
+    return [
+        y if second is None else y + low @ second.astype(x.dtype)
+        for y, low, second in zip(outputs, lows, lora_b, strict=True)
+    ]
 
 
 def _lists(kernels: Sequence[Any], lora_a: Any, lora_b: Any, scale: Any) -> list[tuple[Any, ...]]:

@@ -41,6 +41,13 @@ def _nf4(name: str, tokens: int, features: int, width: int) -> Case:
     return Case(name, {"x": (tokens, features)}, call, {"kernel": kernel})
 
 
+def _float8(name: str, tokens: int, features: int, width: int) -> Case:
+    def call(lib: Any, x: Any, kernel: Any) -> Any:
+        return lib.float8_dot_general(x, kernel, (((1,), (0,)), ((), ())))
+
+    return Case(name, {"x": (tokens, features), "kernel": (features, width)}, call)
+
+
 def _step(name: str, rows: int, features: int, widths: tuple[int, ...], is_packed: bool) -> Case:
     """Two projections have a gate."""
     columns, ranks = np.cumsum((0, *widths)), few_rows.RANK_STEP * np.arange(len(widths) + 1)
@@ -61,13 +68,15 @@ def _hard(tokens: int, rows: int, features: int, width: int, rank: int) -> list[
     shapes = (width, width), (features, width // 4, width // 4)
     steps = [_step("", rows, features, x, is_packed) for x in shapes for is_packed in (False, True)]
     gated = _gated("", tokens, features, width, rank, is_gelu=rank > few_rows.RANK_STEP)
-    return [_lora("", tokens, features, (width, features), rank), gated, *steps]
+    lora = _lora("", tokens, features, (width, features), rank)
+    return [lora, gated, _float8("", tokens, features, width), *steps]
 
 
 CASES = [
     _lora("lora_matmul", 300, 72, (40, 24), 4),
     _gated("an adapter after SwiGLU", 300, 40, 72, 4, is_gelu=False),
     _nf4("nf4_matmul", 5, 128, 72),
+    _float8("float8_dot_general", 150, 80, 72),
     _step("decoding projections", 3, 128, (64, 64), False),
 ]
 _PIPELINED = (
@@ -75,6 +84,7 @@ _PIPELINED = (
     "_factor_gradient_kernel",
     "_few_rows_kernel",
     "_gated_factor_gradient_kernel",
+    "_float8_product_kernel",
 )
 HARD_SIZES = [
     HardSize(CARDS[1:], "bfloat16", _hard(16_384, 128, 2048, 6144, 16), pipelined=_PIPELINED),

@@ -10,7 +10,8 @@ from fusedjax._base import varying
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
-from fusedjax.ops.linear.nf4 import Weights, operands
+from fusedjax.ops.linear import float8
+from fusedjax.ops.linear.nf4 import operands
 
 MOST_ROWS = 256
 # Each adapter's rank is padded to a multiple of this, which is the least that a tile can have.
@@ -20,10 +21,10 @@ RANK_STEP = 16
 class SideBySide(NamedTuple):
     """The arrays of `x @ kernel + x @ lora_a @ lora_b + bias`, the first three in one dtype.
 
-    `lora_b` is 0 outside each projection's own ranks and columns.
+    `lora_b` is 0 outside each projection's own ranks and columns. Weights in float8 are transposed.
     """
 
-    kernel: Weights
+    kernel: Any  # `Weights`, or `float8.Rounded`
     lora_a: Any = None
     lora_b: Any = None
     bias: jax.Array | None = None
@@ -53,8 +54,11 @@ def project(choice: Choice, parts: Parts, x: jax.Array, arrays: SideBySide) -> j
     """Takes `[..., features]`, with one leading axis for the kernel. It has no gradient."""
 
     def run(gpu: Gpu | None, x: jax.Array, arrays: SideBySide) -> jax.Array:
+        if isinstance(arrays.kernel, float8.Rounded):
+            y = float8.product(gpu, float8.rounded(gpu, x, rows=True)[0], arrays.kernel, x.dtype)
+            return _finished(parts, x, y, arrays)
         if gpu is None or not 0 < len(x) <= MOST_ROWS:
-            return _formula(parts, x, arrays)
+            return _finished(parts, x, jnp.matmul(*operands(x, arrays.kernel)), arrays)
         from fusedjax.ops.linear import kernel_few_rows
 
         return kernel_few_rows.project(gpu, parts, x, arrays)
@@ -67,9 +71,9 @@ def gated(x: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate) * up).astype(x.dtype)
 
 
-def _formula(parts: Parts, x: jax.Array, arrays: SideBySide) -> jax.Array:
-    kernel, lora_a, lora_b, bias = arrays
-    y = jnp.matmul(*operands(x, kernel))
+def _finished(parts: Parts, x: jax.Array, y: jax.Array, arrays: SideBySide) -> jax.Array:
+    """Adds the rest to the weights' product, `y`."""
+    _, lora_a, lora_b, bias = arrays
     if lora_a is not None:
         y += x @ lora_a @ lora_b
     if bias is not None:

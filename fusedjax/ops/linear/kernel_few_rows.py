@@ -200,7 +200,7 @@ def project(
     blocks = {"x": (tile.rows, tile.inner), "weights": (tile.inner, tile.columns)}
     programs = triton.cdiv(len(x), tile.rows) * triton.cdiv(width, tile.columns) * splits
     options = blocks if has_descriptors else {}, tile.num_warps, tile.num_stages
-    weights, scales = (kernel.codes, kernel.scales) if is_packed else (kernel, None)  # type: ignore[union-attr]
+    weights, scales = (kernel.codes, kernel.scales) if is_packed else (kernel, None)
     inputs: dict[str, Any] = {"x": x, "weights": weights, "scales_ptr": scales, "bias_ptr": bias}
     inputs |= {"lora_a_ptr": lora_a, "lora_b_ptr": lora_b, "experts_ptr": experts}
     output = jax.ShapeDtypeStruct((splits, len(x), width), x.dtype if splits == 1 else jnp.float32)

@@ -10,8 +10,8 @@ from flax import nnx
 
 from fusedjax._base.axes import Axes
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.models._common.adapters import base_and_adapters, factors
-from fusedjax.ops.linear import few_rows
+from fusedjax.models._common.adapters import base_and_adapters, factors, is_float8
+from fusedjax.ops.linear import few_rows, float8
 from fusedjax.ops.linear.api import ProjectionCall
 from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
 from fusedjax.ops.linear.nf4 import NF4
@@ -51,12 +51,15 @@ class MergedProjections(nnx.Module):
         biases = [jnp.zeros(x.kernel.shape[1]) if x.bias is None else x.bias[...] for x in bases]
         has_bias = any(each.bias is not None for each in bases)
         kernel = joined([each.kernel[...] for each in bases], 1)
+        if is_float8(bases[0]):
+            kernel = float8.Rounded.of(kernel.T)
         arrays = kernel, joined(firsts, 1), joined(seconds, 0), joined(biases * has_bias, 0)
         self.arrays = nnx.Variable(SideBySide(*arrays))
 
     def __call__(self, x: jax.Array, is_gated: bool = False) -> jax.Array:
         x, arrays = x.astype(self.dtype), self.arrays.get_value()
-        call = ProjectionCall(self.axes, self.implementation, x, arrays)
+        is_rounded = isinstance(arrays.kernel, float8.Rounded)
+        call = ProjectionCall(self.axes, self.implementation, x, arrays, is_rounded)
         parts = self.parts._replace(is_gated=is_gated)
         return call.run(lambda *each: [few_rows.project(call.choice, parts, *each)], x, arrays)[0]
 

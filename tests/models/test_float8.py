@@ -1,0 +1,107 @@
+"""A model with `matmul_dtype`, against one whose plain layers are given `float8_dot_general`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import fusedjax
+from benchmarks.jobs import float8 as benchmark
+from fusedjax import linear_cross_entropy, linear_log_probs, models, shift_labels
+from tests.models.checkpoint.adapters import FAMILIES, WIDE, base_model, load, log_probs, with_lora
+from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens, shapes_in
+from tests.models.meshes import AXES, make_mesh, needs_eight_devices
+
+FLOAT8 = {"matmul_dtype": jnp.float8_e4m3fn}
+TOKENS = random_tokens(4, 8) % 100
+
+
+@jax.jit
+@jax.value_and_grad
+def step(model):
+    return linear_cross_entropy(model(TOKENS), model.head, shift_labels(TOKENS))
+
+
+def saved(family, folder, **settings):
+    models.save_pretrained(base_model(family, **settings), folder)
+    return folder
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
+def test_the_layers_projections_round_and_the_head_and_routers_do_not(family, tmp_path):
+    model, by_hand = load(saved(family, tmp_path), **FLOAT8), load(tmp_path)
+    exact = step(by_hand)[0]
+    for path, layer in nnx.iter_modules(by_hand.layers):
+        if isinstance(layer, nnx.Linear) and "_proj" in path[-1]:
+            layer.dot_general = fusedjax.float8_dot_general
+    (loss, gradients), expected = step(model), step(by_hand)
+    assert_close(loss, expected[0])
+    assert_all_close(by_name(gradients), by_name(expected[1]))
+    assert 1e-5 < abs(loss / exact - 1) < 0.02
+
+
+@pytest.mark.wide(2)
+@pytest.mark.parametrize(
+    ("family", "quantize", "implementation"),
+    [("llama", None, None), ("tied", None, "triton"), ("qwen3_5_text", "nf4", None)],
+)
+def test_the_sampler_rounds_as_the_trainer_does(family, quantize, implementation, tmp_path):
+    model = with_lora(load(saved(family, tmp_path, **WIDE), quantize=quantize, **FLOAT8))
+    model.set_attributes(implementation=implementation)
+    tokens, mask, drawn = models.generate(model, TOKENS[:1], jax.random.key(0), max_new_tokens=3)
+    again = linear_log_probs(model(tokens), model.head, shift_labels(tokens, where=mask))
+    assert_close(drawn[:, 1:], again[:, :-1], 1e-4)
+
+
+def test_sampling_rounds_the_weights_before_its_loop():
+    model = models.from_config(FAMILIES["llama"], **FLOAT8, rngs=nnx.Rngs(0))
+    program = jax.make_jaxpr(
+        lambda model: models.generate(model, TOKENS[:1], jax.random.key(0), max_new_tokens=3)
+    )(model)
+    (whole,) = (each for each in program.eqns if each.params.get("name") == "sample_all")
+    loops = [each for each in whole.params["jaxpr"].eqns if each.primitive.name == "while"]
+    down = model.layers[0].mlp.down_proj.kernel.shape[::-1]
+    assert down in shapes_in(whole.params["jaxpr"].jaxpr, "abs")
+    assert loops
+    for loop in loops:
+        assert down not in shapes_in(loop.params["body_jaxpr"].jaxpr, "abs")
+
+
+def test_the_base_of_adapters_stays_in_float8_and_a_save_is_not_rounded(tmp_path):
+    model = load(saved("llama", tmp_path), **FLOAT8)
+    expected = log_probs(model)
+    models.save_pretrained(model, tmp_path / "again")
+    np.testing.assert_array_equal(log_probs(load(tmp_path / "again")), log_probs(load(tmp_path)))
+    assert_close(log_probs(models.without_adapters(with_lora(model))), expected)
+
+
+@needs_eight_devices
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("Explicit", {"fsdp": 2, "tensor": 2}), ("Auto", {"fsdp": 2, "sequence": 2})],
+)
+def test_a_mesh_trains_and_samples_what_one_device_does(kind, sizes, tmp_path):
+    def results(model):
+        drawn = models.generate(model, TOKENS, jax.random.key(0), max_new_tokens=2)
+        return by_name(step(model)[1]) | {"log_probs": drawn[2]}
+
+    expected = results(load(saved("llama", tmp_path, intermediate_size=48), **FLOAT8))
+    with jax.set_mesh(make_mesh(kind, **sizes)):
+        assert_all_close(results(load(tmp_path, axes=AXES, remat=True, **FLOAT8)), expected, 1e-4)
+
+
+def test_another_dtype_is_refused_before_anything_is_read():
+    with pytest.raises(ValueError, match=r"`matmul_dtype` must be jnp\.float8_e4m3fn or None"):
+        models.from_pretrained("no/such/folder", matmul_dtype=jnp.bfloat16)
+
+
+@pytest.mark.slow
+def test_the_benchmark_finds_float8_further_from_float32_than_bfloat16(monkeypatch, tmp_path):
+    monkeypatch.setattr(benchmark, "COMPLETION", 2)
+    results = benchmark.measure(str(saved("llama", tmp_path)), TOKENS)
+    exact, narrow, narrowest = (each["gradient_error"] for each in results.values())
+    assert 0 == exact < narrow < narrowest
+    assert all(f"| {name} |" in benchmark.table(results) for name in benchmark.WAYS)
