@@ -136,7 +136,8 @@ class AdaptedLinear(nnx.Module):
         if not is_plain(linear):
             raise TypeError(
                 "`linear` must be an `nnx.Linear` itself, with its default `dot_general` and "
-                f"`precision`. Received {type(linear).__name__}. Wrap others in `nnx.LoRA`."
+                f"`precision`. Received {type(linear).__name__}. Wrap others in `nnx.LoRA`. "
+                "For float8, pass `matmul_dtype` instead of a `dot_general`."
             )
         checks.one_of("quantize", quantize, (None, "nf4"))
         check_name(implementation)

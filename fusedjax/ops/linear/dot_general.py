@@ -1,5 +1,6 @@
 """The float8 product, in the form that Flax's layers take."""
 
+import functools
 import math
 from typing import Any
 
@@ -52,25 +53,49 @@ def float8_dot_general(
     if preferred_element_type is not None:
         dtype = checks.float_dtype("preferred_element_type", preferred_element_type)
         wide = jnp.promote_types(dtype, wide)
-    shapes = (jax.ShapeDtypeStruct(each.shape, wide) for each in (lhs, rhs))
-    # This refuses what `dot_general` would, in its own words.
-    result = jax.eval_shape(lambda a, b: jax.lax.dot_general(a, b, dimension_numbers), *shapes)
-    (left_inner, right_inner), (left_batch, right_batch) = dimension_numbers
+    operands = lhs.astype(wide), rhs.astype(wide)
+    exact = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
+    # This refuses what `dot_general` would, in its own words, and says how the result is split.
+    result = jax.eval_shape(functools.partial(exact, out_sharding=out_sharding), *operands)
+    options = {"axes": axes, "implementation": implementation}
+    multiply = functools.partial(_as_projection, dimension_numbers, result.shape, options)
+    if not any(any(jax.typeof(each).sharding.spec) for each in operands):
+        y = multiply(*operands)
+    elif implementation == "triton":
+        y = multiply(*_with_only_tokens_split(dimension_numbers, *operands))
+        y = jax.reshard(y, jax.typeof(y).sharding.spec)  # So that its cotangent is gathered too
+    else:  # XLA can then leave split weights where they are.
+        split = result.sharding.update(spec=jax.P(*result.sharding.spec.partitions))
+        y = jax.sharding.auto_axes(multiply, out_sharding=split)(*operands)
+    is_typed = result.sharding is not None and result.sharding.mesh.explicit_axes
+    return (jax.reshard(y, result.sharding) if is_typed else y).astype(dtype)
+
+
+def _as_projection(
+    numbers: Any, shape: tuple[int, ...], options: dict[str, Any], lhs: jax.Array, rhs: jax.Array
+) -> jax.Array:
+    """Arranges the operands as `[..., inner] @ [inner, columns]`, mapped over any batch axes."""
+    (left_inner, right_inner), (left_batch, right_batch) = numbers
     x = lhs.transpose(*left_batch, *_others(lhs, left_batch, left_inner), *left_inner)
     kernel = rhs.transpose(*right_batch, *right_inner, *_others(rhs, right_batch, right_inner))
     batch, inner = len(left_batch), math.prod(lhs.shape[at] for at in left_inner)
     x = x.reshape(*x.shape[: x.ndim - len(left_inner)], inner)
-    kernel = kernel.reshape(*x.shape[:batch], inner, math.prod(result.shape[x.ndim - 1 :]))
+    kernel = kernel.reshape(*x.shape[:batch], inner, math.prod(shape[x.ndim - 1 :]))
 
     def multiply(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        options: dict[str, Any] = {"axes": axes, "implementation": implementation}
         return lora_matmul(x, kernel, None, None, matmul_dtype=float8.DTYPE, **options)
 
     batched: Any = multiply
     for _ in range(batch):
         batched = jax.vmap(batched)
-    y = batched(x.astype(wide), kernel).reshape(result.shape).astype(dtype)
-    return y if out_sharding is None else jax.reshard(y, out_sharding)
+    return batched(x, kernel).reshape(shape)
+
+
+def _with_only_tokens_split(numbers: Any, lhs: jax.Array, rhs: jax.Array) -> Any:
+    """Gathers the rest, since a kernel takes whole weights."""
+    tokens, sharding = _others(lhs, numbers[0][0], numbers[1][0]), jax.typeof(lhs).sharding
+    spec = jax.P(*(each if at in tokens else None for at, each in enumerate(sharding.spec)))
+    return jax.reshard((lhs, rhs), (spec, jax.P()))
 
 
 def _others(array: jax.Array, *taken: Any) -> list[int]:

@@ -89,7 +89,7 @@ def _in_xla(left: Rounded, right: Rounded, dtype: DTypeLike) -> jax.Array:
     # At any lower precision, Hopper keeps only about 14 bits of a running sum.
     sums = jax.lax.dot_general(left.values, right.values, (axes, ((), ())), "highest", unscaled)  # type: ignore[arg-type]
     columns = jax.lax.broadcast_to_rank(right.scales, sums.ndim)
-    return (sums * left.scales[..., None] * columns).astype(dtype)
+    return (sums * (left.scales[..., None] * columns)).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # One trace for all layers.

@@ -1,6 +1,5 @@
 """Rounds operands to float8, and multiplies them. The matmul's epilogue applies their scales."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -103,9 +102,9 @@ def _store_scaled(
     first_column = column_tile * TILING.block_columns
     rows = first_row + tl.arange(0, TILING.block_rows)
     columns = first_column + tl.arange(0, TILING.block_columns)
-    sums *= tl.load(row_scales_ptr + rows, rows < TILING.rows)[:, None]
-    sums *= tl.load(column_scales_ptr + columns, columns < TILING.columns)[None, :]
-    store_by_pointer(output_ptr, sums, first_row, first_column, TILING)
+    row_scales = tl.load(row_scales_ptr + rows, rows < TILING.rows)[:, None]
+    scales = row_scales * tl.load(column_scales_ptr + columns, columns < TILING.columns)[None, :]
+    store_by_pointer(output_ptr, sums * scales, first_row, first_column, TILING)
 
 
 @triton.jit
@@ -152,11 +151,12 @@ def product(gpu: Gpu, left: Rounded, right: Rounded, dtype: DTypeLike) -> jax.Ar
     """As `float8.product`, for matrices."""
     # float16 holds every value of float8.
     held = DTYPE if gpu.capability >= _FIRST_WITH_FLOAT8 else jnp.dtype(jnp.float16)
-    (rows, inner), columns = left.values.shape, len(right.values)
+    # Rows that do not start on multiples of 16 bytes would be loaded a byte at a time.
+    spare = (0, 0), (0, -left.values.shape[1] % 16)
+    first, second = (jnp.pad(each.values.astype(held), spare) for each in (left, right))
+    (rows, inner), columns = first.shape, len(second)
     tiling = Tiling.of(gpu, held, (rows, inner, columns), is_transposed=True)
-    if inner * held.itemsize % 16:  # A descriptor's rows must start on multiples of 16 bytes.
-        tiling = dataclasses.replace(tiling, has_descriptors=False)
-    inputs = {"left": left.values.astype(held), "right": right.values.astype(held)}
+    inputs = {"left": first, "right": second}
     inputs |= {"row_scales_ptr": left.scales, "column_scales_ptr": right.scales}
     output = jax.ShapeDtypeStruct((rows, columns), dtype)
     launch = tiling.launch(_float8_product_kernel, gpu, "left", "right")

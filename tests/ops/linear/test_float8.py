@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import fusedjax
 from tests.models.helpers import shapes_in
-from tests.models.meshes import AXES, make_mesh, needs_eight_devices
+from tests.models.meshes import AXES, make_mesh, moved, needs_eight_devices
 from tests.parity import assert_close, assert_parity, relative_error
 
 FLOAT8 = jnp.float8_e4m3fn
@@ -163,8 +163,38 @@ def test_on_a_mesh(api, kind, kernel_spec):
     expected = both_passes(functools.partial(multiply, api), *arrays)
     with jax.set_mesh(make_mesh(kind, fsdp=2, sequence=2, tensor=1 + ("tensor" in kernel_spec))):
         call = functools.partial(multiply, api, axes=AXES)
-        split = jax.device_put(arrays, (tokens, kernel_spec, tokens))
+        split = jax.device_put(arrays, (tokens, kernel_spec, P(*tokens, *kernel_spec[1:])))
         assert_close(jax.jit(functools.partial(both_passes, call))(*split), expected, 1e-4)
+
+
+@needs_eight_devices
+@pytest.mark.wide(3)
+@pytest.mark.parametrize(
+    ("left", "right", "specs", "numbers"),
+    [
+        ((4, 16), (16, 8), (P("data"), P(None, "tensor")), PLAIN),
+        ((4, 16), (16, 3, 8), (P("data"), P(None, None, "tensor")), PLAIN),
+        ((2, 4, 16), (2, 16, 8), (P("data"), P()), (((2,), (1,)), ((0,), (0,)))),
+    ],
+    ids=["columns", "heads", "batch"],
+)
+def test_an_explicit_mesh_splits_the_result_as_dot_general_does(api, left, right, specs, numbers):
+    call = functools.partial(api.float8_dot_general, dimension_numbers=numbers)
+    arrays = normal(*left), normal(*right)
+    y = call(*arrays)
+    expected = both_passes(call, *arrays, y)
+    with jax.set_mesh(make_mesh("Explicit", data=2, tensor=2)):
+        split = jax.device_put(arrays, specs)
+        forward, like = jax.jit(call).lower(*split).compile(), jax.lax.dot_general(*split, numbers)
+        assert jax.typeof(forward(*split)) == jax.typeof(like)
+        assert api.implementation == "triton" or set(moved(forward, "all-gather")) <= {right}
+        found = both_passes(call, *split, jax.device_put(np.asarray(y), like.sharding))
+        assert_close(found, expected)
+
+
+def test_a_huge_operand_may_meet_a_tiny_one(api):
+    x, kernel = jnp.full((1, 16), 2.0**123), jnp.full((16, 1), 2.0**-100)
+    assert multiply(api, x, kernel) == 2.0**27
 
 
 def test_errors():
