@@ -42,10 +42,13 @@ def test_the_layers_projections_round_and_the_head_and_routers_do_not(family, tm
     assert 1e-5 < abs(loss / exact - 1) < 0.02
 
 
-@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("family", "quantize", "implementation"),
-    [("llama", None, None), ("tied", None, "triton"), ("qwen3_5_text", "nf4", None)],
+    [
+        ("llama", None, None),
+        pytest.param("tied", None, "triton", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "nf4", None, marks=pytest.mark.slow),
+    ],
 )
 def test_the_sampler_rounds_as_the_trainer_does(family, quantize, implementation, tmp_path):
     model = with_lora(load(saved(family, tmp_path, **WIDE), quantize=quantize, **FLOAT8))

@@ -38,10 +38,13 @@ def merged(model, folder):
     return models.from_pretrained(folder / "merged", dtype=jnp.float32)
 
 
-@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     ("family", "quantize", "remat"),
-    [("llama", None, False), ("qwen3_moe", "nf4", "offload"), ("qwen3_5_text", "nf4", "layers")],
+    [
+        ("llama", None, False),
+        pytest.param("qwen3_moe", "nf4", "offload", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "nf4", "layers", marks=pytest.mark.slow),
+    ],
 )
 def test_the_gradients_follow_from_those_of_the_merged_weights(family, quantize, remat, tmp_path):
     model = adapted(tmp_path, family, quantize, remat=remat)
