@@ -130,6 +130,23 @@ def assert_parity(
     return actual
 
 
+def assert_stacked_parity(api, layer, stacked, transform):
+    """Checks `layer` on each slice of `stacked`, under "vmap" or "scan and checkpoint"."""
+
+    def call(lib, **arrays):
+        def one(each):
+            return layer(lib, **each)
+
+        if lib.xp is not jnp:
+            slices = zip(*arrays.values(), strict=True)
+            return torch.stack([one(dict(zip(arrays, each, strict=True))) for each in slices])
+        if transform == "vmap":
+            return jax.vmap(one)(arrays)
+        return jax.lax.map(jax.checkpoint(one), arrays)
+
+    assert_parity(api, call, stacked, {})
+
+
 def assert_same_values(api, call, inputs, constants):
     """Checks the outputs of an op that has no gradient. They must be as exact as float32."""
     actual = jax.jit(lambda arrays: call(api, **arrays))(inputs | constants)

@@ -11,7 +11,7 @@ from fusedjax.nnx import AdaptedLinear, Adapter, GatedMLP
 from fusedjax.ops.gated.api import Gated
 from fusedjax.ops.linear import gated_passes
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
-from tests.parity import assert_close, assert_parity
+from tests.parity import assert_close, assert_parity, assert_stacked_parity
 
 TOKENS = 2, 131
 
@@ -87,18 +87,7 @@ def test_on_4_bit_weights(api):
 def test_stacked_layers_under_transformations(api, transform):
     """The backward kernel overwrites `gate` and `up`, which a loop reads as slices."""
     stacked = {name: np.stack([each, each[::-1]]) for name, each in problem((320,)).items()}
-
-    def call(lib, **arrays):
-        def layer(each):
-            return mlp(lib, **each)
-
-        if lib.xp is not jnp:
-            return lib.xp.stack([layer({k: v[at] for k, v in arrays.items()}) for at in range(2)])
-        if transform == "vmap":
-            return jax.vmap(layer)(arrays)
-        return jax.lax.map(jax.checkpoint(layer), arrays)
-
-    assert_parity(api, call, stacked, {})
+    assert_stacked_parity(api, mlp, stacked, transform)
 
 
 def test_only_the_two_halves_are_kept_and_they_serve_twice(api):

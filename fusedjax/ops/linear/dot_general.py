@@ -54,9 +54,11 @@ def float8_dot_general(
         dtype = checks.float_dtype("preferred_element_type", preferred_element_type)
         wide = jnp.promote_types(dtype, wide)
     operands = lhs.astype(wide), rhs.astype(wide)
-    exact = functools.partial(jax.lax.dot_general, dimension_numbers=dimension_numbers)
+    exact = functools.partial(
+        jax.lax.dot_general, dimension_numbers=dimension_numbers, out_sharding=out_sharding
+    )
     # This refuses what `dot_general` would, in its own words, and says how the result is split.
-    result = jax.eval_shape(functools.partial(exact, out_sharding=out_sharding), *operands)
+    result = jax.eval_shape(exact, *operands)
     options = {"axes": axes, "implementation": implementation}
     multiply = functools.partial(_as_projection, dimension_numbers, result.shape, options)
     if not any(any(jax.typeof(each).sharding.spec) for each in operands):

@@ -166,9 +166,8 @@ def _sum_tiling(gpu: Gpu, lefts: Any, columns: int, is_transposed: bool) -> SumT
         if tiling.is_persistent and dtype != jnp.float32:
             changes |= {"block_inner": 128, "num_stages": 4}
     elif changes.get("has_descriptors", tiling.has_descriptors):
-        changes["num_stages"] = (
-            tiling.num_stages + 1
-        )  # No tile waits in shared memory to be stored.
+        # No tile waits in shared memory to be stored.
+        changes["num_stages"] = tiling.num_stages + 1
     block = changes.get("block_inner", tiling.block_inner)
     *starts, inner = 0, *itertools.accumulate(triton.cdiv(x, block) * block for x in lengths)
     return dataclasses.replace(tiling, inner=inner, starts=tuple(starts), **changes)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import fusedjax
 from tests.models.helpers import shapes_in
 from tests.models.meshes import AXES, make_mesh, moved, needs_eight_devices
-from tests.parity import assert_close, assert_parity, relative_error
+from tests.parity import assert_close, assert_parity, assert_stacked_parity, relative_error
 
 FLOAT8 = jnp.float8_e4m3fn
 PLAIN = ((1,), (0,)), ((), ())
@@ -126,14 +126,8 @@ def test_adapters_on_4_bit_weights_are_not_rounded(api):
 @pytest.mark.wide(2)
 @pytest.mark.parametrize("transform", ["vmap", "scan and checkpoint"])
 def test_stacked_layers_under_transformations(api, transform):
-    def call(lib, x, kernel):
-        if lib.xp is not jnp:
-            return lib.xp.stack([multiply(lib, *each) for each in zip(x, kernel, strict=True)])
-        if transform == "vmap":
-            return jax.vmap(functools.partial(multiply, lib))(x, kernel)
-        return jax.lax.map(jax.checkpoint(lambda each: multiply(lib, *each)), (x, kernel))
-
-    assert_parity(api, call, {"x": normal(2, 40, 32), "kernel": normal(2, 32, 16)}, {})
+    stacked = {"x": normal(2, 40, 32), "kernel": normal(2, 32, 16)}
+    assert_stacked_parity(api, multiply, stacked, transform)
 
 
 def test_second_derivatives_raise():

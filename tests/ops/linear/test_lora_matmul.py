@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 import fusedjax
 from tests.models.helpers import shapes_in
 from tests.models.meshes import AXES, make_mesh, moved, needs_eight_devices
-from tests.parity import assert_close, assert_parity
+from tests.parity import assert_close, assert_parity, assert_stacked_parity
 
 # The kernels take another path above 256 tokens.
 FEW, MANY = (3,), (2, 131)
@@ -103,18 +103,7 @@ def test_stacked_layers_under_transformations(api, transform):
     """On a GPU, XLA would fuse a kernel with the slices that such a loop reads and writes."""
     inputs = problem((320,), widths=(64,))
     stacked = {name: np.stack([each, each[::-1]]) for name, each in inputs.items()}
-
-    def call(lib, **arrays):
-        def layer(each):
-            return together(lib, **each)[0]
-
-        if lib.xp is not jnp:
-            return lib.xp.stack([layer({k: v[at] for k, v in arrays.items()}) for at in range(2)])
-        if transform == "vmap":
-            return jax.vmap(layer)(arrays)
-        return jax.lax.map(jax.checkpoint(layer), arrays)
-
-    assert_parity(api, call, stacked, {})
+    assert_stacked_parity(api, lambda lib, **each: together(lib, **each)[0], stacked, transform)
 
 
 @pytest.mark.parametrize("shape", [(0, 64, 8), (3, 0, 8), (3, 64, 0)])
