@@ -25,6 +25,7 @@ from fusedjax.ops.linear.api import lora_matmul, nf4_matmul
 from fusedjax.ops.linear.dot_general import float8_dot_general
 from fusedjax.ops.linear.nf4 import NF4, quantize_nf4
 from fusedjax.ops.log_probs.api import log_probs
+from fusedjax.ops.mlp.api import gated_mlp
 from fusedjax.ops.moe.api import grouped_matmul, mixture_of_experts
 from fusedjax.ops.moe.balance import expert_load, load_balancing_loss
 from fusedjax.ops.packing.api import Packing, pack
@@ -48,6 +49,7 @@ __all__ = [
     "expert_load",
     "float8_dot_general",
     "gated_delta_rule",
+    "gated_mlp",
     "gated_rms_norm",
     "geglu",
     "group_advantages",

@@ -17,6 +17,8 @@ from fusedjax.ops.linear import passes as linear_passes
 from fusedjax.ops.linear import xla as linear_xla
 from fusedjax.ops.lm_head import backends
 from fusedjax.ops.log_probs.softmax import Coefficients, Softmax
+from fusedjax.ops.mlp import api as mlp
+from fusedjax.ops.mlp import passes as mlp_passes
 from fusedjax.ops.moe import passes
 from fusedjax.ops.moe import xla as moe_xla
 from fusedjax.ops.packing import copies
@@ -96,6 +98,7 @@ def name_implementation(monkeypatch):
             monkeypatch.setattr(moe_xla, "Products", fail)
             monkeypatch.setattr(linear_xla.Products, "sum", fail)
             monkeypatch.setattr(float8, "_in_xla", fail)
+            monkeypatch.setattr(mlp, "_through_xla", fail)
             for layer in _descendants(_layer.Layer):
                 monkeypatch.setattr(layer, "formula", fail)
             # An earlier test's trace would run a formula without calling it.
@@ -108,6 +111,7 @@ def name_implementation(monkeypatch):
             float8.apply.clear_cache()
             gated_passes.apply.clear_cache()
             few_rows.project.clear_cache()
+            mlp_passes.apply.clear_cache()
         return Api(implementation)
 
     return name

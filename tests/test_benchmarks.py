@@ -190,6 +190,6 @@ def test_a_wrong_gradient_stops_the_run(wrong):
 def test_every_mlp_agrees_and_is_reported(quick_cpu_compilation):
     found = mlp.contenders(48, 32, 64)
     timed = {each.name: {"ms": 1.0, **each.figures} for each in found}
-    assert timed["With `swiglu`"]["error"] < 0.02 < timed['float8, `"triton"`']["error"]
+    assert timed["`gated_mlp`"]["error"] < 0.02 < timed["In float8"]["error"]
     table = mlp_report.table({"device": "card", "versions": {}, "timed": {"small": timed}})
     assert all(f"| {name} |" in table for name in ("The nine matmuls alone", "XLA"))

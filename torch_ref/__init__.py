@@ -26,6 +26,7 @@ from torch_ref.losses.policy import linear_policy_loss, policy_loss
 from torch_ref.losses.preference import kto_loss, linear_preference_loss, preference_loss
 from torch_ref.losses.rollout import Rollout, SequenceRatio, group_advantages, sampler_ratio
 from torch_ref.losses.sample import linear_sample, sampling_probabilities
+from torch_ref.mlp import gated_mlp
 from torch_ref.norms import add_rms_norm, gated_rms_norm, group_norm, layer_norm, rms_norm
 from torch_ref.packing import Packing, unpack
 from torch_ref.recurrent import causal_conv1d, gated_delta_rule
@@ -46,6 +47,7 @@ __all__ = [
     "expert_load",
     "float8_dot_general",
     "gated_delta_rule",
+    "gated_mlp",
     "gated_rms_norm",
     "geglu",
     "group_advantages",

@@ -32,11 +32,16 @@ def contenders(tokens: int, features: int, width: int) -> list[Contender]:
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 5)
     deviations = 1.0, *(1 / math.sqrt(each[0]) for each in shapes[1:])
     inputs = [*map(workloads.normal, keys, shapes, deviations)]
-    cotangents, case = [inputs[0][::-1]], layers.Case(_mlp, lambda _: (), math.nan, {})
-    ways: dict[str, Any] = {"XLA": (jnp.matmul, lambda gate, up: jax.nn.silu(gate) * up)}
-    ways["With `swiglu`"] = jnp.matmul, fusedjax.swiglu
-    for name in ("xla", "triton"):
-        ways[f'float8, `"{name}"`'] = functools.partial(_in_float8, name), fusedjax.swiglu
+    cotangents = [inputs[0][::-1]]
+    case = layers.Case(lambda way, *arrays: way(*arrays), lambda _: (), math.nan, {})
+    in_float8 = functools.partial(fusedjax.gated_mlp, matmul_dtype=jnp.float8_e4m3fn)
+    ways: dict[str, Any] = {
+        "XLA": functools.partial(_mlp, lambda gate, up: jax.nn.silu(gate) * up),
+        "With `swiglu`": functools.partial(_mlp, fusedjax.swiglu),
+        "`gated_mlp`": functools.partial(fusedjax.gated_mlp, implementation="triton"),
+        "In float8": functools.partial(in_float8, implementation="triton"),
+        "In float8, through XLA": functools.partial(in_float8, implementation="xla"),
+    }
     found = [
         jax_contender(name, layers.both_passes(case, way), inputs, cotangents)
         for name, way in ways.items()
@@ -49,14 +54,8 @@ def contenders(tokens: int, features: int, width: int) -> list[Contender]:
     return [jax_contender("floor", _matmuls, *arrays), *found]
 
 
-def _mlp(way: tuple[Callable[..., Any], ...], x: Any, gate: Any, up: Any, down: Any) -> jax.Array:
-    multiply, activate = way
-    return multiply(activate(multiply(x, gate), multiply(x, up)), down)
-
-
-def _in_float8(implementation: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    numbers = ((1,), (0,)), ((), ())
-    return fusedjax.float8_dot_general(x, kernel, numbers, implementation=implementation)
+def _mlp(activate: Callable[..., Any], x: Any, gate: Any, up: Any, down: Any) -> jax.Array:
+    return activate(x @ gate, x @ up) @ down
 
 
 def _matmuls(first: Any, second: Any, x: Any, dy: Any, gate: Any, up: Any, down: Any) -> Any:

@@ -1,7 +1,7 @@
 """The gated MLP's checks and formula."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
@@ -11,10 +11,9 @@ from fusedjax._flax import tiling
 from fusedjax._flax.activations import check_input, constrain
 from fusedjax._runtime.implementation import check_name
 from fusedjax.ops.gated.api import Gated, geglu, swiglu
+from fusedjax.ops.mlp.api import MlpCall
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement, typed_dims
-
-Activation = Literal["silu", "gelu"]
 
 _GATES = {"silu": swiglu, "gelu": geglu}
 
@@ -40,6 +39,18 @@ def keep_tokens_split(layer: Any, x: jax.Array) -> jax.Array:
 
 def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
     return [each(x) for each in layers]
+
+
+def as_one_op(mlp: Any, x: jax.Array, weights: Any, is_float8: bool = False) -> jax.Array | None:
+    """Returns `gated_mlp` of these weights, or `None` where the layer's own steps are better."""
+    if not is_float8:
+        return None
+    if mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights)):
+        return None
+    call = MlpCall(mlp.axes, mlp.implementation, x, weights, is_float8)
+    if call.choice.gpu is None or call.is_split:
+        return None
+    return call.run_mlp(mlp.activation, x, weights)
 
 
 def feed_forward(

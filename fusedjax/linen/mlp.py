@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
-from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
+from fusedjax.ops.mlp.api import Activation
 
 _option = functools.partial(dataclasses.field, kw_only=True)
 

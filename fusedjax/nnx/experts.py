@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 from fusedjax._base.axes import Axes
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import experts
-from fusedjax._flax.mlp import Activation
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.nnx.mlp import GatedMLP
+from fusedjax.ops.mlp.api import Activation
 
 
 class Experts(nnx.Module):

@@ -1,11 +1,13 @@
 """A projection in Flax NNX with a fused adapter, 4-bit weights or float8 products."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import axes as named
@@ -199,9 +201,32 @@ def project_gated(
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
+def bare_operands(owner: Any, x: jax.Array, *layers: Any) -> tuple[jax.Array, Any, bool] | None:
+    """Returns `x` as the layers cast it, their weights, and whether they multiply in float8.
+
+    That is only if they all do nothing but multiply, with the same settings as each other.
+    """
+    settings = set()
+    for layer in layers:
+        if type(layer) is AdaptedLinear:
+            is_bare = layer.lora is None
+            is_bare &= (layer.axes, layer.implementation) == (owner.axes, owner.implementation)
+        else:
+            is_bare = is_plain(layer) and layer.promote_dtype is dtypes.promote_dtype
+        if not (is_bare and isinstance(layer.kernel, nnx.Param)):
+            return None
+        if layer.bias is not None or layer.preferred_element_type is not None:
+            return None
+        settings.add((layer.dtype, layer.kernel.dtype, getattr(layer, "matmul_dtype", None)))
+    if len(settings) > 1:
+        return None
+    weights = tuple(each.kernel[...] for each in layers)
+    return x.astype(_input_dtype(x, layers)), weights, settings.pop()[2] is not None
+
+
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:
-    dtypes = layer.dtype, layer.preferred_element_type, layer.matmul_dtype
-    return *dtypes, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
+    types = layer.dtype, layer.preferred_element_type, layer.matmul_dtype
+    return *types, layer.axes, layer.implementation, 0.0 if layer.lora is None else layer.lora.rate
 
 
 def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Array]:
@@ -225,7 +250,7 @@ def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Arr
     return [*map(_biased, layers, outputs)]
 
 
-def _input_dtype(x: jax.Array, layers: list[AdaptedLinear]) -> DTypeLike:
+def _input_dtype(x: jax.Array, layers: Sequence[Any]) -> DTypeLike:
     return layers[0].dtype or jnp.result_type(x, *(each.kernel.dtype for each in layers))
 
 

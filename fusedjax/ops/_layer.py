@@ -147,7 +147,7 @@ def _forward(layer: Layer, choice: Choice, arrays: Any, constants: Any) -> tuple
         unread = jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
         return layer.formula(*inputs), varying.along(varying.axes_of(inputs), unread)
 
-    outputs, statistics = _run_pass(choice, run, arrays, constants)
+    outputs, statistics = run_pass(choice, run, arrays, constants)
     return outputs, (layer.keep(arrays, outputs), constants, statistics)
 
 
@@ -158,14 +158,15 @@ def _backward(layer: Layer, choice: Choice, residuals: Any, cotangent: Any) -> t
             return layer.backward_through_xla(kept, constants, cotangent)
         return layer.backward(gpu, kept, constants, statistics, cotangent)
 
-    return _run_pass(choice, run, (residuals[0], cotangent), residuals[1:]), None
+    return run_pass(choice, run, (residuals[0], cotangent), residuals[1:]), None
 
 
 _through_kernels.defvjp(_forward, _backward)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _run_pass(choice: Choice, run: Callable[..., Any], arrays: Any, fixed: Any) -> Any:
+def run_pass(choice: Choice, run: Callable[..., Any], arrays: Any, fixed: Any) -> Any:
+    """Returns `run(gpu, arrays, fixed)`, whose derivative by the arrays is that of XLA's form."""
     if choice.is_named or not jax.sharding.get_abstract_mesh().explicit_axes:
         return choice.run(run, arrays, fixed)
 
@@ -183,13 +184,13 @@ def _run_pass(choice: Choice, run: Callable[..., Any], arrays: Any, fixed: Any) 
         def mapped(gpu: Gpu | None, *inputs: Any) -> Any:
             return jax.vmap(functools.partial(run, gpu), in_axes)(*inputs)
 
-        outputs = mapped(None, *inputs) if is_split else _run_pass(choice, mapped, *inputs)
+        outputs = mapped(None, *inputs) if is_split else run_pass(choice, mapped, *inputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return one_example(arrays, fixed)
 
 
-@_run_pass.defjvp
+@run_pass.defjvp
 def _second_order(choice: Choice, run: Callable[..., Any], primals: Any, tangents: Any) -> Any:
     """Differentiates XLA's form of a pass, which works its statistics out from the arrays."""
     if choice.is_named:
@@ -199,4 +200,4 @@ def _second_order(choice: Choice, run: Callable[..., Any], primals: Any, tangent
         )
     arrays, fixed = primals
     _, tangent = jax.jvp(lambda each: run(None, each, fixed), (arrays,), tangents[:1])
-    return _run_pass(choice, run, arrays, fixed), tangent
+    return run_pass(choice, run, arrays, fixed), tangent

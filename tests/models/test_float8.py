@@ -42,6 +42,19 @@ def test_the_layers_projections_round_and_the_head_and_routers_do_not(family, tm
     assert 1e-5 < abs(loss / exact - 1) < 0.02
 
 
+@pytest.mark.slow
+def test_the_kernels_take_each_mlp_as_one_op_and_give_xlas_gradients(tmp_path):
+    model = load(saved("llama", tmp_path), **FLOAT8)
+    model.set_attributes(implementation="xla")
+    expected = by_name(step(model)[1])
+    model.set_attributes(implementation="triton")
+    assert_all_close(by_name(step(model)[1]), expected, 0.02)
+    mlp = model.layers[0].mlp
+    x, wide = jnp.ones((5, mlp.features)), (5, mlp.intermediate_features)
+    kept = jax.eval_shape(lambda mlp, x: jax.vjp(type(mlp).__call__, mlp, x)[1], mlp, x)
+    assert [each.shape for each in jax.tree.leaves(kept)].count(wide) == 2
+
+
 @pytest.mark.parametrize(
     ("family", "quantize", "implementation"),
     [

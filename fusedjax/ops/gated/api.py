@@ -71,6 +71,11 @@ class Gated(Layer):
         gate, up = (each.astype(wide_dtype(dtype)) for each in arrays)
         return ((xla.gelu if self.is_gelu else jax.nn.silu)(gate) * up).astype(dtype)
 
+    def product_and_gradients(self, halves: Pair, d_product: jax.Array) -> tuple[jax.Array, Pair]:
+        """Returns the formula's value and the halves' gradients, in plain JAX."""
+        product, pull_back = jax.vjp(lambda halves: self.formula(halves, None), halves)
+        return product, pull_back(d_product)[0]
+
     def forward(self, gpu: Gpu, arrays: Pair, constants: None) -> tuple[jax.Array, None]:
         from fusedjax.ops.gated import kernel as kernels
 

@@ -161,12 +161,12 @@ class ProjectionCall:
     ) -> None:
         split = ActivationSplit.of(axes, [x], Roles(x.ndim - 1))
         self.placement = placement = Placement.of(axes, [x, weights])
-        self.dims = (*split.dims[:-1], ())
+        self.dims, self.is_float8 = (*split.dims[:-1], ()), is_float8
         self.typed = [typed_dims(each) for each in jax.tree.leaves((x, weights))]
         others = placement.role("heads") + flat(self.typed[0][-1:])
         others += tuple(name for each in self.typed[1:] for name in flat(each))
-        is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
-        self.needs_compiler = is_split or placement.is_blind
+        self.is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
+        self.needs_compiler = self.is_split or placement.is_blind
         objections = [would_gather()] * self.needs_compiler + [float8.UNTIMED] * is_float8
         if placement.out_of_reach(self.dims, *self.typed):
             reason = "the `shard_map` around the call leaves out axes that split its arrays"

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from fusedjax._base import derivatives, varying
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice, Objection
+from fusedjax.ops.gated.api import Gated
 from fusedjax.ops.linear.nf4 import Weights, operands
 
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
@@ -20,6 +21,7 @@ _PEAK = 128
 _EXPONENT_BITS, _LEAST_SCALE = 0x7F800000, 2.0**-126
 # On earlier cards, Triton rounds through float16 or has no float8.
 _FIRST_TO_ROUND_ONCE = 90
+_SECOND_DERIVATIVE = "The gradient of a float8 product"
 
 
 class Rounded(NamedTuple):
@@ -42,6 +44,13 @@ class Rounded(NamedTuple):
         return cls(jax.lax.optimization_barrier(values.astype(DTYPE)), scales)
 
 
+class Layouts(NamedTuple):
+    """A matrix rounded by its rows, and its transpose likewise, or else whether each is wanted."""
+
+    rows: Any = None
+    columns: Any = None
+
+
 def scales_for(largest: jax.Array) -> jax.Array:
     """Returns the scale of each largest magnitude. That of a NaN is infinite."""
     bits = jax.lax.bitcast_convert_type(largest.astype(jnp.float32), jnp.int32)
@@ -49,15 +58,32 @@ def scales_for(largest: jax.Array) -> jax.Array:
     return jnp.maximum(power / _PEAK, _LEAST_SCALE)
 
 
-def rounded(gpu: Gpu | None, x: jax.Array, *, rows: bool = False, columns: bool = False) -> Any:
-    """Returns `x` rounded by its rows, and its transpose likewise, each if it is asked for."""
-    x = derivatives.refuse_gradient("The gradient of a float8 product", x)
+def rounded(gpu: Gpu | None, x: jax.Array, *, rows: bool = False, columns: bool = False) -> Layouts:
+    """Returns the layouts of `x` that are asked for."""
+    x = derivatives.refuse_gradient(_SECOND_DERIVATIVE, x)
     if gpu is not None and gpu.capability >= _FIRST_TO_ROUND_ONCE:
-        from fusedjax.ops.linear import kernel_float8
+        from fusedjax.ops.linear import kernel_rounding
 
-        return kernel_float8.rounded(gpu, x, rows, columns)
+        return kernel_rounding.rounded(gpu, [x], [Layouts(rows, columns)])[0]
     transposed = Rounded.of(jnp.moveaxis(x, -1, 0), x.ndim - 1) if columns else None
-    return Rounded.of(x) if rows else None, transposed
+    return Layouts(Rounded.of(x) if rows else None, transposed)
+
+
+def rounded_gated(gpu: Gpu | None, gated: Gated, sources: Any, wanted: list[Layouts]) -> Any:
+    """Returns the layouts of the gated product of the first two sources, which is never stored.
+
+    A third source is that product's gradient. The gradients of the first two then follow.
+    """
+    sources = derivatives.refuse_gradient(_SECOND_DERIVATIVE, sources)
+    if gpu is not None and gpu.capability >= _FIRST_TO_ROUND_ONCE:
+        from fusedjax.ops.linear import kernel_rounding
+
+        return kernel_rounding.rounded(gpu, sources, wanted, gated.is_gelu)
+    if len(sources) == 2:
+        matrices = [gated.formula(sources, None)]
+    else:
+        matrices = jax.tree.leaves(gated.product_and_gradients(sources[:2], sources[2]))
+    return [rounded(gpu, x, **each._asdict()) for x, each in zip(matrices, wanted, strict=True)]
 
 
 def checked_dtype(matmul_dtype: Any) -> Any:
@@ -120,7 +146,7 @@ _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 def _forward(gpu: Gpu | None, x: jax.Array, kernel: Weights) -> jax.Array:
     x, weights = operands(x, kernel)
-    left, right = rounded(gpu, x, rows=True)[0], rounded(gpu, weights, columns=True)[1]
+    left, right = rounded(gpu, x, rows=True).rows, rounded(gpu, weights, columns=True).columns
     return product(gpu, left, right, x.dtype)
 
 
@@ -130,7 +156,7 @@ def _backward(
     (dy, weights), d_x, d_kernel = operands(dy, kernel), None, None
     by_token, by_feature = rounded(gpu, dy, rows=wanted[0], columns=wanted[1] is True)
     if by_token is not None:
-        d_x = product(gpu, by_token, rounded(gpu, weights, rows=True)[0], dy.dtype)
+        d_x = product(gpu, by_token, rounded(gpu, weights, rows=True).rows, dy.dtype)
     if by_feature is not None:
-        d_kernel = product(gpu, rounded(gpu, x, columns=True)[1], by_feature, kernel.dtype)
+        d_kernel = product(gpu, rounded(gpu, x, columns=True).columns, by_feature, kernel.dtype)
     return d_x, d_kernel

@@ -10,9 +10,9 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch, interpreter_block
-from fusedjax.ops._kernel_tile import floats, silu_and_slope, zero_tile
+from fusedjax.ops._kernel_tile import floats, zero_tile
 from fusedjax.ops.gated.api import Gated, Pair
-from fusedjax.ops.gated.kernel import gelu_and_slope
+from fusedjax.ops.gated.kernel import product_and_gradients
 from fusedjax.ops.matmul.kernel import load_block
 from fusedjax.ops.matmul.tiling import dot_precision
 
@@ -96,16 +96,12 @@ def _load_gated(operands: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.t
     gate_ptr, up_ptr, d_product_ptr = operands[0], operands[1], operands[2]
     IS_GELU: tl.constexpr = operands[3]
     IS_COMPILED: tl.constexpr = operands[4]
-    gate = tl.load(gate_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    up = tl.load(up_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    d_product = tl.load(d_product_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
-    if IS_GELU:
-        activation, slope = gelu_and_slope(gate)
-    else:
-        activation, slope = silu_and_slope(gate)
-    tl.store(gate_ptr + offsets, d_product * up * slope, mask=mask)
-    tl.store(up_ptr + offsets, d_product * activation, mask=mask)
-    product = (activation * up).to(gate_ptr.dtype.element_ty)
+    gate = tl.load(gate_ptr + offsets, mask=mask, other=0.0)
+    up = tl.load(up_ptr + offsets, mask=mask, other=0.0)
+    d_product = tl.load(d_product_ptr + offsets, mask=mask, other=0.0)
+    product, d_gate, d_up = product_and_gradients(gate, up, d_product, IS_GELU)
+    tl.store(gate_ptr + offsets, d_gate, mask=mask)
+    tl.store(up_ptr + offsets, d_up, mask=mask)
     if IS_COMPILED:
         # Triton would work all this out again in each matmul's layout, and prefetch nothing.
         pack: tl.constexpr = 32 // product.dtype.primitive_bitwidth

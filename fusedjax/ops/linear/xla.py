@@ -27,8 +27,8 @@ class Products:
         self, gated: Gated, halves: Pair, d_product: jax.Array, low: jax.Array, factor: jax.Array
     ) -> tuple[Pair, jax.Array, jax.Array | None]:
         """Returns the halves' gradients, and then the `factor_gradients` of their gated product."""
-        product, pull_back = jax.vjp(functools.partial(gated.formula, constants=None), halves)
-        return pull_back(d_product)[0], *self.factor_gradients(product, low, factor)
+        product, gradients = gated.product_and_gradients(halves, d_product)
+        return gradients, *self.factor_gradients(product, low, factor)
 
 
 def outer(left: jax.Array, right: jax.Array) -> jax.Array:

@@ -136,9 +136,9 @@ def store_by_pointer(
     first_column: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
-    """As `store`, on any card."""
-    rows = first_row + tl.arange(0, TILING.block_rows)[:, None]
-    columns = first_column + tl.arange(0, TILING.block_columns)[None, :]
+    """As `store`, on any card, and for a part of a tile too."""
+    rows = first_row + tl.arange(0, values.shape[0])[:, None]
+    columns = first_column + tl.arange(0, values.shape[1])[None, :]
     tl.store(
         output_ptr + rows.to(tl.int64) * TILING.columns + columns,
         values.to(output_ptr.dtype.element_ty),

@@ -1,0 +1,1 @@
+"""A gated MLP as one op."""

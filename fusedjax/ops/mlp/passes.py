@@ -1,0 +1,136 @@
+"""Both passes of a gated MLP through the kernels, which keep its input and pre-activations."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fusedjax._base import derivatives, varying
+from fusedjax._runtime.hardware import Gpu
+from fusedjax._runtime.implementation import Choice
+from fusedjax.ops._layer import run_pass
+from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.linear import float8
+from fusedjax.ops.linear.float8 import Layouts
+
+
+class Arrays(NamedTuple):
+    """The arrays that get gradients. `x` is `[tokens, features]`, and the rest are weights."""
+
+    x: Any
+    gate: Any
+    up: Any
+    down: Any
+
+
+class Options(NamedTuple):
+    """What a call is compiled for."""
+
+    choice: Choice
+    gated: Gated
+    is_float8: bool
+
+    def run(self, function: Any, arrays: Any) -> Any:
+        """Returns `function(gpu, arrays)`. XLA supplies second derivatives, but not in float8."""
+        if self.is_float8:
+            return self.choice.run(function, arrays)
+        return run_pass(self.choice, lambda gpu, arrays, _: function(gpu, arrays), arrays, None)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # One trace for all layers.
+def apply(options: Options, arrays: Arrays) -> jax.Array:
+    if not options.is_float8:  # The backward pass then reads the same copies of the weights.
+        arrays = Arrays._make(each.astype(arrays.x.dtype) for each in arrays)
+    return _apply(options, varying.alike(arrays))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _apply(options: Options, arrays: Arrays) -> jax.Array:
+    return _run_forward(options, arrays, keeps_halves=False)[0]
+
+
+def _forward_rule(options: Options, primals: Any) -> tuple[jax.Array, Any]:
+    arrays, wanted = derivatives.unwrap(primals)
+    y, halves = _run_forward(options, arrays, keeps_halves=True)
+    if not (wanted.gate or wanted.up):
+        arrays = arrays._replace(x=jnp.zeros(0, arrays.x.dtype))
+    return y, (arrays, halves, derivatives.pack_flags(wanted))
+
+
+def _backward_rule(options: Options, residuals: Any, cotangent: Any) -> tuple[Arrays]:
+    arrays, halves, flags = residuals
+    backward = _backward_in_float8 if options.is_float8 else _backward
+    function = functools.partial(backward, options.gated, derivatives.unpack_flags(flags))
+    return (options.run(function, (arrays, halves, derivatives.instantiate(cotangent))),)
+
+
+_apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+
+
+def _run_forward(options: Options, arrays: Arrays, keeps_halves: bool) -> tuple[jax.Array, Any]:
+    if options.is_float8:
+        return options.run(functools.partial(_forward_in_float8, options.gated), arrays)
+    return options.run(functools.partial(_forward, options.gated, keeps_halves), arrays)
+
+
+def _forward(gated: Gated, keeps_halves: bool, gpu: Gpu | None, arrays: Arrays) -> Any:
+    x, gate, up, down = arrays
+    if gpu is None:
+        halves = x @ gate, x @ up
+        return gated.formula(halves, None) @ down, halves if keeps_halves else (None, None)
+    from fusedjax.ops.mlp import kernel
+
+    product, halves = kernel.activate(gpu, gated, x, (gate, up), keeps_halves)
+    return product @ down, halves
+
+
+def _backward(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
+    (x, gate, up, down), halves, dy = given
+    if gpu is None:
+        product, (d_gate, d_up) = gated.product_and_gradients(halves, dy @ down.T)
+    else:
+        from fusedjax.ops.mlp import kernel
+
+        product, (d_gate, d_up) = kernel.pull_back(gpu, gated, dy, down, halves, wanted.down)
+    factors = (x, d_gate), (x, d_up), (product, dy)
+    return Arrays(
+        d_gate @ gate.T + d_up @ up.T if wanted.x else None,
+        *(
+            left.T @ right if is_wanted else None
+            for (left, right), is_wanted in zip(factors, wanted[1:], strict=True)
+        ),
+    )
+
+
+def _forward_in_float8(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> tuple[jax.Array, Pair]:
+    dtype = arrays.x.dtype
+    x = float8.rounded(gpu, arrays.x, rows=True).rows
+    gate, up, down = (
+        float8.rounded(gpu, w.astype(dtype), columns=True).columns for w in arrays[1:]
+    )
+    halves = float8.product(gpu, x, gate, dtype), float8.product(gpu, x, up, dtype)
+    (product,) = float8.rounded_gated(gpu, gated, halves, [Layouts(rows=True)])
+    return float8.product(gpu, product.rows, down, dtype), halves
+
+
+def _backward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
+    arrays, halves, dy = given
+    dtype, found = dy.dtype, dict.fromkeys(Arrays._fields)
+
+    def pull_back(cotangent: Layouts, weights: jax.Array) -> jax.Array:
+        right = float8.rounded(gpu, weights.astype(dtype), rows=True).rows
+        return float8.product(gpu, cotangent.rows, right, dtype)
+
+    dy = float8.rounded(gpu, dy, rows=True, columns=wanted.down)
+    layouts = [Layouts(False, wanted.down), *(Layouts(wanted.x, each) for each in wanted[1:3])]
+    sources = *halves, pull_back(dy, arrays.down)
+    product, d_gate, d_up = float8.rounded_gated(gpu, gated, sources, layouts)
+    if wanted.x:
+        found["x"] = pull_back(d_gate, arrays.gate) + pull_back(d_up, arrays.up)
+    x = float8.rounded(gpu, arrays.x, columns=True) if wanted.gate or wanted.up else Layouts()
+    for name, left, right in (("gate", x, d_gate), ("up", x, d_up), ("down", product, dy)):
+        if getattr(wanted, name):
+            own_dtype = getattr(arrays, name).dtype
+            found[name] = float8.product(gpu, left.columns, right.columns, own_dtype)
+    return Arrays(**found)
