@@ -50,7 +50,10 @@ FINE_TUNINGS = {
     "QLoRA, one long row": FineTuning(shape=(1, 81_920), quantize="nf4", remat="offload"),
     "Every weight, with 8-bit moments": FineTuning(has_lora=False),
 }
-QUEUES = {"1,024 rows in 128 slots": Iteration(prompts=128, completion=256)}
+QUEUES = {
+    "1,024 rows in 128 slots, in groups of 8": Iteration(prompts=128, completion=256),
+    "The same, each with its own prompt": Iteration(prompts=1024, group=1, completion=256),
+}
 _SLOTS, _MOST_NEW_TOKENS = 128, 4096
 # Two bfloat16 networks round differently at every layer.
 _MOST_LOSS_GAP, _MOST_GRADIENT_GAP = 0.02, 0.3

@@ -11,7 +11,8 @@ from fusedjax._flax import tiling
 from fusedjax._flax.activations import check_input, constrain
 from fusedjax._runtime.implementation import check_name
 from fusedjax.ops.gated.api import Gated, geglu, swiglu
-from fusedjax.ops.mlp.api import MlpCall
+from fusedjax.ops.linear.api import ProjectionCall
+from fusedjax.ops.mlp import api as op
 from fusedjax.parallel._activations import ActivationSplit, Roles
 from fusedjax.parallel._placement import Placement, typed_dims
 
@@ -47,10 +48,10 @@ def as_one_op(mlp: Any, x: jax.Array, weights: Any, is_float8: bool = False) -> 
         return None
     if mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights)):
         return None
-    call = MlpCall(mlp.axes, mlp.implementation, x, weights, is_float8)
+    call = ProjectionCall(mlp.axes, mlp.implementation, x, weights)
     if call.choice.gpu is None or call.is_split:
         return None
-    return call.run_mlp(mlp.activation, x, weights)
+    return op.run(call, x, weights, mlp.activation, is_float8)
 
 
 def feed_forward(

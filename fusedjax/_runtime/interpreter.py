@@ -102,16 +102,11 @@ def _true_bfloat16() -> Iterator[None]:
     def cast(_: Any, source: TensorHandle, dtype: Any) -> TensorHandle:
         return TensorHandle(source.data.astype(numpy_dtype(dtype)), dtype.scalar)
 
-    def to_float8(_: Any, source: TensorHandle, dtype: Any, rounding: Any) -> TensorHandle:
-        """Triton's own rounds ties up, and drops a carry into the exponent."""
-        assert dtype.scalar == tl.float8e4nv
-        return TensorHandle(source.data.astype(jnp.float8_e4m3fn).view(np.uint8), dtype.scalar)
-
     def constant(_: Any, value: float) -> TensorHandle:
         return TensorHandle(np.array([value], jnp.bfloat16), tl.bfloat16)
 
     methods: dict[str, Any] = {"create_masked_load": load, "create_masked_store": store}
-    methods |= {"cast_impl": cast, "get_bf16": constant, "create_fp_to_fp": to_float8}
+    methods |= {"cast_impl": cast, "get_bf16": constant}
     with (
         mock.patch.object(interpreter, "_get_np_dtype", numpy_dtype),
         mock.patch.multiple(interpreter.InterpreterBuilder, create=True, **methods),

@@ -56,6 +56,13 @@ def tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(square < 0.09, x * series, 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0))
 
 
+@triton.jit
+def settled(x: tl.tensor) -> tl.tensor:
+    """Returns `x`, which Triton can then not work out again in another layout. It needs a GPU."""
+    pack: tl.constexpr = 32 // x.dtype.primitive_bitwidth
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack)
+
+
 def like(array: jax.Array | None) -> jax.ShapeDtypeStruct | None:
     """Returns a fresh output with the shape and dtype of `array`, if there is one."""
     return None if array is None else jax.ShapeDtypeStruct(array.shape, array.dtype)

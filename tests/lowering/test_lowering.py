@@ -60,19 +60,15 @@ def kernels_of(*ops):
     return set(re.findall(r"^def (_\w+_kernel)\(", "".join(sources), re.MULTILINE))
 
 
-def unused_in(dtype, capability):
-    unused = {"_delta_repair_kernel"} if jnp.dtype(dtype) == jnp.float32 else set()
-    return unused | ({"_largest_kernel", "_round_kernel"} if capability < 90 else set())
+def unused_in(dtype):
+    return {"_delta_repair_kernel"} if jnp.dtype(dtype) == jnp.float32 else set()
 
 
 def assert_sound(kernels, capability, assemble):
     for kernel in kernels:
         assert kernel.shared_mem_bytes <= 1024 * SHARED_MEMORY_KIB[capability], kernel.name
         assert not UNDEFINED_ACCESS.search(kernel.llir), kernel.name
-        remarks = assemble(kernel.binary)
-        # Under Triton 3.7, its sums of a few blocks are serialised. It waits for each in any case.
-        if kernel.name != "_float8_product_kernel" or hardware.version("triton") >= (3, 9):
-            assert "Performance Loss" not in remarks, kernel.name
+        assert "Performance Loss" not in assemble(kernel.binary), kernel.name
 
 
 @pytest.mark.parametrize(
@@ -91,7 +87,7 @@ def assert_sound(kernels, capability, assemble):
 def test_every_kernel_compiles_and_fits(folder, size, capability, compiled, assemble):
     for case in size.cases:
         lower_case(capability, case, size.dtype)
-    expected = kernels_of(folder, *size.builds_on) - unused_in(size.dtype, capability)
+    expected = kernels_of(folder, *size.builds_on) - unused_in(size.dtype)
     assert {kernel.name for kernel in compiled} >= expected >= set(size.pipelined)
     assert all("cp.async" in each.binary for each in compiled if each.name in size.pipelined)
     assert_sound(compiled, capability, assemble)
@@ -185,7 +181,7 @@ def test_the_self_check_fits_in_a_card_s_default_dtype(capability, dtype, compil
     for case in CASES.values():
         both_passes = functools.partial(comparison.both_passes, case, "triton")
         lower_traced(capability, both_passes, case.shapes(dtype))
-    assert {kernel.name for kernel in compiled} == kernels_of("*") - unused_in(dtype, capability)
+    assert {kernel.name for kernel in compiled} == kernels_of("*") - unused_in(dtype)
     assert_sound(compiled, capability, assemble)
 
 

@@ -28,18 +28,18 @@ def gelu_and_slope(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def product_and_gradients(
-    gate: tl.tensor, up: tl.tensor, d_product: tl.tensor, IS_GELU: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, d_product: tl.tensor, DTYPE: tl.constexpr, IS_GELU: tl.constexpr
 ) -> tl.tuple:
-    """Returns the gated product, and with `d_product` the halves' gradients, in their dtype."""
+    """Returns the gated product, and with `d_product` the halves' gradients, in `DTYPE`."""
     if IS_GELU:
         activation, slope = gelu_and_slope(gate.to(tl.float32))
     else:
         activation, slope = silu_and_slope(gate.to(tl.float32))
     other = up.to(tl.float32)
-    results: tl.tuple = ((activation * other).to(gate.dtype),)
+    results: tl.tuple = ((activation * other).to(DTYPE),)
     if d_product is not None:
         wide = d_product.to(tl.float32)
-        results += ((wide * other * slope).to(gate.dtype), (wide * activation).to(gate.dtype))
+        results += ((wide * other * slope).to(DTYPE), (wide * activation).to(DTYPE))
     return results
 
 

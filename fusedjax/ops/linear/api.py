@@ -98,7 +98,7 @@ def lora_matmul(  # type: ignore[misc]
     if any(each.dtype == jnp.float64 for each in jax.tree.leaves((kernels, firsts, seconds))):
         x = x.astype(jnp.float64)
     is_float8 = float8.checked_dtype(matmul_dtype) is not None
-    call = ProjectionCall(axes, implementation, x, (kernels, firsts, seconds), is_float8)
+    call = ProjectionCall(axes, implementation, x, (kernels, firsts, seconds))
     present = [each for each in firsts if each is not None]
     dropped = _dropped(x, checked_rate(dropout), key) if present else None
 
@@ -152,22 +152,17 @@ class ProjectionCall:
     """
 
     def __init__(
-        self,
-        axes: Axes | None,
-        implementation: Implementation,
-        x: jax.Array,
-        weights: Any,
-        is_float8: bool = False,
+        self, axes: Axes | None, implementation: Implementation, x: jax.Array, weights: Any
     ) -> None:
         split = ActivationSplit.of(axes, [x], Roles(x.ndim - 1))
         self.placement = placement = Placement.of(axes, [x, weights])
-        self.dims, self.is_float8 = (*split.dims[:-1], ()), is_float8
+        self.dims = (*split.dims[:-1], ())
         self.typed = [typed_dims(each) for each in jax.tree.leaves((x, weights))]
         others = placement.role("heads") + flat(self.typed[0][-1:])
         others += tuple(name for each in self.typed[1:] for name in flat(each))
         self.is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
         self.needs_compiler = self.is_split or placement.is_blind
-        objections = [would_gather()] * self.needs_compiler + [float8.UNTIMED] * is_float8
+        objections = [would_gather()] * self.needs_compiler
         if placement.out_of_reach(self.dims, *self.typed):
             reason = "the `shard_map` around the call leaves out axes that split its arrays"
             objections.append(Objection(reason, NotImplementedError))

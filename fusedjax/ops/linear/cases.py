@@ -84,7 +84,6 @@ _PIPELINED = (
     "_factor_gradient_kernel",
     "_few_rows_kernel",
     "_gated_factor_gradient_kernel",
-    "_float8_product_kernel",
 )
 HARD_SIZES = [
     HardSize(CARDS[1:], "bfloat16", _hard(16_384, 128, 2048, 6144, 16), pipelined=_PIPELINED),

@@ -39,7 +39,7 @@ def float8_dot_general(
         preferred_element_type: The result's dtype. By default the wider of the operands'.
         out_sharding: As in `jax.lax.dot_general`.
         axes: How the tokens of `lhs` are split over a mesh, if the arrays' types do not say.
-        implementation: `"triton"`, `"xla"`, or `None`, which takes XLA.
+        implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
     Examples:
         float8 has four significant bits, so 17 rounds to 16:

@@ -55,7 +55,7 @@ def project(choice: Choice, parts: Parts, x: jax.Array, arrays: SideBySide) -> j
 
     def run(gpu: Gpu | None, x: jax.Array, arrays: SideBySide) -> jax.Array:
         if isinstance(arrays.kernel, float8.Rounded):
-            y = float8.product(gpu, float8.rounded(gpu, x, rows=True).rows, arrays.kernel, x.dtype)
+            y = float8.product(float8.rounded(gpu, x, rows=True).rows, arrays.kernel, x.dtype)
             return _finished(parts, x, y, arrays)
         if gpu is None or not 0 < len(x) <= MOST_ROWS:
             return _finished(parts, x, jnp.matmul(*operands(x, arrays.kernel)), arrays)

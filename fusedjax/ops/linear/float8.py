@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,17 +11,14 @@ from jax.typing import DTypeLike
 
 from fusedjax._base import derivatives, varying
 from fusedjax._runtime.hardware import Gpu
-from fusedjax._runtime.implementation import Choice, Objection
+from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.gated.api import Gated
 from fusedjax.ops.linear.nf4 import Weights, operands
 
 DTYPE = jnp.dtype(jnp.float8_e4m3fn)
-UNTIMED = Objection("the float8 kernel has not been timed beside XLA's")
 # A row's largest magnitude is scaled to between this and twice this. float8 stops at 448.
 _PEAK = 128
 _EXPONENT_BITS, _LEAST_SCALE = 0x7F800000, 2.0**-126
-# On earlier cards, Triton rounds through float16 or has no float8.
-_FIRST_TO_ROUND_ONCE = 90
 _SECOND_DERIVATIVE = "The gradient of a float8 product"
 
 
@@ -44,6 +42,31 @@ class Rounded(NamedTuple):
         return cls(jax.lax.optimization_barrier(values.astype(DTYPE)), scales)
 
 
+class Product(NamedTuple):
+    """A matmul's result, whose scales are left to the pass that reads it."""
+
+    sums: jax.Array
+    row_scales: jax.Array
+    column_scales: jax.Array
+
+    @classmethod
+    def of(cls, left: Rounded, right: Rounded, dtype: DTypeLike) -> Self:
+        """Multiplies `left @ right.T`. cuBLAS does that faster than Triton, at this precision."""
+        axes = [tuple(range(each.scales.ndim, each.values.ndim)) for each in (left, right)]
+        # bfloat16 has the range for an unscaled sum, and scaling that rounds nothing further.
+        unscaled = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+        # At any lower precision, Hopper keeps only about 14 bits of a running sum.
+        sums = jax.lax.dot_general(left.values, right.values, (axes, ((), ())), "highest", unscaled)  # type: ignore[arg-type]
+        found = cls(sums, left.scales, right.scales)
+        if dtype == jnp.float16:
+            return cls(found.value().astype(dtype), *map(jnp.ones_like, found[1:]))
+        return found._replace(sums=sums.astype(dtype))
+
+    def value(self) -> jax.Array:
+        columns = jax.lax.broadcast_to_rank(self.column_scales, self.sums.ndim)
+        return (self.sums * (self.row_scales[..., None] * columns)).astype(self.sums.dtype)
+
+
 class Layouts(NamedTuple):
     """A matrix rounded by its rows, and its transpose likewise, or else whether each is wanted."""
 
@@ -61,29 +84,36 @@ def scales_for(largest: jax.Array) -> jax.Array:
 def rounded(gpu: Gpu | None, x: jax.Array, *, rows: bool = False, columns: bool = False) -> Layouts:
     """Returns the layouts of `x` that are asked for."""
     x = derivatives.refuse_gradient(_SECOND_DERIVATIVE, x)
-    if gpu is not None and gpu.capability >= _FIRST_TO_ROUND_ONCE:
-        from fusedjax.ops.linear import kernel_rounding
+    if gpu is None:
+        return _in_xla(x, Layouts(rows, columns))
+    from fusedjax.ops.linear import kernel_rounding
 
-        return kernel_rounding.rounded(gpu, [x], [Layouts(rows, columns)])[0]
-    transposed = Rounded.of(jnp.moveaxis(x, -1, 0), x.ndim - 1) if columns else None
-    return Layouts(Rounded.of(x) if rows else None, transposed)
+    return kernel_rounding.rounded(gpu, x, Layouts(rows, columns))
 
 
-def rounded_gated(gpu: Gpu | None, gated: Gated, sources: Any, wanted: list[Layouts]) -> Any:
+def rounded_gated(
+    gpu: Gpu | None, gated: Gated, sources: Sequence[Product], wanted: list[Layouts]
+) -> list[Layouts]:
     """Returns the layouts of the gated product of the first two sources, which is never stored.
 
     A third source is that product's gradient. The gradients of the first two then follow.
     """
     sources = derivatives.refuse_gradient(_SECOND_DERIVATIVE, sources)
-    if gpu is not None and gpu.capability >= _FIRST_TO_ROUND_ONCE:
+    if gpu is not None:
         from fusedjax.ops.linear import kernel_rounding
 
-        return kernel_rounding.rounded(gpu, sources, wanted, gated.is_gelu)
-    if len(sources) == 2:
-        matrices = [gated.formula(sources, None)]
+        return kernel_rounding.rounded_gated(gpu, gated, sources, wanted)
+    gate, up, *d_product = (each.value() for each in sources)
+    if d_product:
+        matrices = jax.tree.leaves(gated.product_and_gradients((gate, up), *d_product))
     else:
-        matrices = jax.tree.leaves(gated.product_and_gradients(sources[:2], sources[2]))
-    return [rounded(gpu, x, **each._asdict()) for x, each in zip(matrices, wanted, strict=True)]
+        matrices = [gated.formula((gate, up), None)]
+    return [*map(_in_xla, matrices, wanted)]
+
+
+def _in_xla(x: jax.Array, wanted: Layouts) -> Layouts:
+    transposed = Rounded.of(jnp.moveaxis(x, -1, 0), x.ndim - 1) if wanted.columns else None
+    return Layouts(Rounded.of(x) if wanted.rows else None, transposed)
 
 
 def checked_dtype(matmul_dtype: Any) -> Any:
@@ -99,23 +129,9 @@ def checked_dtype(matmul_dtype: Any) -> Any:
     )
 
 
-def product(gpu: Gpu | None, left: Rounded, right: Rounded, dtype: DTypeLike) -> jax.Array:
-    """Returns `left @ right.T`, summed in float32."""
-    if gpu is None:
-        return _in_xla(left, right, dtype)
-    from fusedjax.ops.linear import kernel_float8
-
-    return kernel_float8.product(gpu, left, right, dtype)
-
-
-def _in_xla(left: Rounded, right: Rounded, dtype: DTypeLike) -> jax.Array:
-    axes = [tuple(range(each.scales.ndim, each.values.ndim)) for each in (left, right)]
-    # bfloat16 has the range for an unscaled sum, and scaling that rounds nothing further.
-    unscaled = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    # At any lower precision, Hopper keeps only about 14 bits of a running sum.
-    sums = jax.lax.dot_general(left.values, right.values, (axes, ((), ())), "highest", unscaled)  # type: ignore[arg-type]
-    columns = jax.lax.broadcast_to_rank(right.scales, sums.ndim)
-    return (sums * (left.scales[..., None] * columns)).astype(dtype)
+def product(left: Rounded, right: Rounded, dtype: DTypeLike) -> jax.Array:
+    """Returns `left @ right.T`."""
+    return Product.of(left, right, dtype).value()
 
 
 @functools.partial(jax.jit, static_argnums=0)  # One trace for all layers.
@@ -147,7 +163,7 @@ _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 def _forward(gpu: Gpu | None, x: jax.Array, kernel: Weights) -> jax.Array:
     x, weights = operands(x, kernel)
     left, right = rounded(gpu, x, rows=True).rows, rounded(gpu, weights, columns=True).columns
-    return product(gpu, left, right, x.dtype)
+    return product(left, right, x.dtype)
 
 
 def _backward(
@@ -156,7 +172,7 @@ def _backward(
     (dy, weights), d_x, d_kernel = operands(dy, kernel), None, None
     by_token, by_feature = rounded(gpu, dy, rows=wanted[0], columns=wanted[1] is True)
     if by_token is not None:
-        d_x = product(gpu, by_token, rounded(gpu, weights, rows=True).rows, dy.dtype)
+        d_x = product(by_token, rounded(gpu, weights, rows=True).rows, dy.dtype)
     if by_feature is not None:
-        d_kernel = product(gpu, rounded(gpu, x, columns=True).columns, by_feature, kernel.dtype)
+        d_kernel = product(rounded(gpu, x, columns=True).columns, by_feature, kernel.dtype)
     return d_x, d_kernel

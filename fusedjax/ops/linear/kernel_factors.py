@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Launch, interpreter_block
-from fusedjax.ops._kernel_tile import floats, zero_tile
+from fusedjax.ops._kernel_tile import floats, settled, zero_tile
 from fusedjax.ops.gated.api import Gated, Pair
 from fusedjax.ops.gated.kernel import product_and_gradients
 from fusedjax.ops.matmul.kernel import load_block
@@ -99,15 +99,12 @@ def _load_gated(operands: tl.tuple, offsets: tl.tensor, mask: tl.tensor) -> tl.t
     gate = tl.load(gate_ptr + offsets, mask=mask, other=0.0)
     up = tl.load(up_ptr + offsets, mask=mask, other=0.0)
     d_product = tl.load(d_product_ptr + offsets, mask=mask, other=0.0)
-    product, d_gate, d_up = product_and_gradients(gate, up, d_product, IS_GELU)
+    product, d_gate, d_up = product_and_gradients(gate, up, d_product, gate.dtype, IS_GELU)
     tl.store(gate_ptr + offsets, d_gate, mask=mask)
     tl.store(up_ptr + offsets, d_up, mask=mask)
     if IS_COMPILED:
         # Triton would work all this out again in each matmul's layout, and prefetch nothing.
-        pack: tl.constexpr = 32 // product.dtype.primitive_bitwidth
-        product = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [product], product.dtype, is_pure=False, pack=pack
-        )
+        product = settled(product)
     return product
 
 

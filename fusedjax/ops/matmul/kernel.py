@@ -39,11 +39,7 @@ def matmul(
                 product = tl.dot(left, right[0], product, input_precision=TILING.precision)
                 second = tl.dot(left, right[1], second, input_precision=TILING.precision)
             else:
-                # Left alone, Hopper would keep only about 14 bits of a sum of float8 products.
-                product = tl.dot(
-                    left, right, product, TILING.precision,
-                    max_num_imprecise_acc=TILING.block_inner if left.dtype.is_fp8() else None,
-                )  # fmt: skip
+                product = tl.dot(left, right, product, input_precision=TILING.precision)
         if TILING.is_paired:
             EPILOGUE((product, second), first_row, column_tile, arguments, TILING)
         else:

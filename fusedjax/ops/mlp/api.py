@@ -58,23 +58,24 @@ def gated_mlp(
     if any(each.dtype == jnp.float64 for each in weights):
         x = x.astype(jnp.float64)
     is_float8 = float8.checked_dtype(matmul_dtype) is not None
-    return MlpCall(axes, implementation, x, weights, is_float8).run_mlp(activation, x, weights)
+    call = ProjectionCall(axes, implementation, x, weights)
+    return run(call, x, weights, activation, is_float8)
 
 
-class MlpCall(ProjectionCall):
-    """Which implementation a gated MLP takes, and how its tokens lie on a mesh."""
+def run(
+    call: ProjectionCall, x: jax.Array, weights: Any, activation: Activation, is_float8: bool
+) -> jax.Array:
+    """As `gated_mlp`, for checked arguments and a choice that has been made."""
+    options = passes.Options(call.choice, Gated(is_gelu=activation == "gelu"), is_float8)
 
-    def run_mlp(self, activation: Activation, x: jax.Array, weights: Any) -> jax.Array:
-        options = passes.Options(self.choice, Gated(activation == "gelu"), self.is_float8)
+    def local(x: jax.Array, weights: Any) -> list[jax.Array]:
+        if not x.size * weights[0].size:
+            return [jnp.zeros_like(x)]
+        if call.choice.gpu is None:
+            return [_through_xla(options, x, *weights)]
+        return [passes.apply(options, passes.Arrays(x, *weights))]
 
-        def local(x: jax.Array, weights: Any) -> list[jax.Array]:
-            if not x.size * weights[0].size:
-                return [jnp.zeros_like(x)]
-            if self.choice.gpu is None:
-                return [_through_xla(options, x, *weights)]
-            return [passes.apply(options, passes.Arrays(x, *weights))]
-
-        return self.run(local, x, weights)[0]
+    return call.run(local, x, weights)[0]
 
 
 def _through_xla(options: passes.Options, x: Any, gate: Any, up: Any, down: Any) -> jax.Array:

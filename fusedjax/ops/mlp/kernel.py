@@ -70,7 +70,7 @@ def _activate(
     # They are rounded first, so that the backward pass finds the same product from what is kept.
     dtype: tl.constexpr = outputs[0].dtype.element_ty
     gate, up = halves[0].to(dtype), halves[1].to(dtype)
-    product = product_and_gradients(gate, up, None, TILING.is_gelu)[0]
+    product = product_and_gradients(gate, up, None, dtype, TILING.is_gelu)[0]
     _store_each(outputs, (product, gate, up), first_row, column_tile * TILING.block_columns, TILING)
 
 
@@ -113,7 +113,7 @@ def _pull_back_strip(
             arguments[1], first_row, first_column, TILING.rows, TILING.columns,
             TILING.block_rows, width, False,
         )  # fmt: skip
-        blocks = product_and_gradients(gate, up, d_product, TILING.is_gelu)
+        blocks = product_and_gradients(gate, up, d_product, gate.dtype, TILING.is_gelu)
         _store_each(arguments[2], blocks, first_row, first_column, TILING)
 
 

@@ -10,9 +10,9 @@ from fusedjax._base import derivatives, varying
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops._layer import run_pass
-from fusedjax.ops.gated.api import Gated, Pair
+from fusedjax.ops.gated.api import Gated
 from fusedjax.ops.linear import float8
-from fusedjax.ops.linear.float8 import Layouts
+from fusedjax.ops.linear.float8 import Layouts, Product
 
 
 class Arrays(NamedTuple):
@@ -103,34 +103,34 @@ def _backward(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arra
     )
 
 
-def _forward_in_float8(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> tuple[jax.Array, Pair]:
+def _forward_in_float8(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> tuple[jax.Array, Any]:
     dtype = arrays.x.dtype
     x = float8.rounded(gpu, arrays.x, rows=True).rows
     gate, up, down = (
         float8.rounded(gpu, w.astype(dtype), columns=True).columns for w in arrays[1:]
     )
-    halves = float8.product(gpu, x, gate, dtype), float8.product(gpu, x, up, dtype)
+    halves = Product.of(x, gate, dtype), Product.of(x, up, dtype)
     (product,) = float8.rounded_gated(gpu, gated, halves, [Layouts(rows=True)])
-    return float8.product(gpu, product.rows, down, dtype), halves
+    return float8.product(product.rows, down, dtype), halves
 
 
 def _backward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
     arrays, halves, dy = given
     dtype, found = dy.dtype, dict.fromkeys(Arrays._fields)
 
-    def pull_back(cotangent: Layouts, weights: jax.Array) -> jax.Array:
+    def pull_back(cotangent: Layouts, weights: jax.Array) -> Product:
         right = float8.rounded(gpu, weights.astype(dtype), rows=True).rows
-        return float8.product(gpu, cotangent.rows, right, dtype)
+        return Product.of(cotangent.rows, right, dtype)
 
     dy = float8.rounded(gpu, dy, rows=True, columns=wanted.down)
     layouts = [Layouts(False, wanted.down), *(Layouts(wanted.x, each) for each in wanted[1:3])]
     sources = *halves, pull_back(dy, arrays.down)
     product, d_gate, d_up = float8.rounded_gated(gpu, gated, sources, layouts)
     if wanted.x:
-        found["x"] = pull_back(d_gate, arrays.gate) + pull_back(d_up, arrays.up)
+        found["x"] = pull_back(d_gate, arrays.gate).value() + pull_back(d_up, arrays.up).value()
     x = float8.rounded(gpu, arrays.x, columns=True) if wanted.gate or wanted.up else Layouts()
     for name, left, right in (("gate", x, d_gate), ("up", x, d_up), ("down", product, dy)):
         if getattr(wanted, name):
             own_dtype = getattr(arrays, name).dtype
-            found[name] = float8.product(gpu, left.columns, right.columns, own_dtype)
+            found[name] = float8.product(left.columns, right.columns, own_dtype)
     return Arrays(**found)

@@ -69,6 +69,15 @@ def test_rows_and_columns_of_any_size_are_each_close(api):
     assert 0.01 < max(errors) < FROM_EXACT
 
 
+def test_every_value_rounds_to_the_nearest_and_ties_to_even(api):
+    every = np.arange(2**15, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
+    values = every[(every > 2**-12) & (every < 256)]
+    values = np.concatenate([values, np.nextafter(values, 256), -values])
+    x = np.stack([values, np.full_like(values, 128)], axis=1)  # Every row's scale is then 1.
+    actual = multiply(api, x, np.float32([[1], [0]]))[:, 0]
+    np.testing.assert_array_equal(actual, np.float32(values.astype(FLOAT8)))
+
+
 def test_a_tiny_cotangent_needs_no_loss_scaling(api):
     arrays = normal(200, 64), normal(64, 48), 1e-20 * normal(200, 48)
     exact = both_passes(jnp.matmul, *arrays)

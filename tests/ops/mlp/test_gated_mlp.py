@@ -93,7 +93,8 @@ def test_only_the_pre_activations_are_kept_and_the_input_for_its_weights(api, ma
             return mlp(api, **arrays | {trained: array}, matmul_dtype=matmul_dtype)
 
         pull_back = jax.eval_shape(lambda array: jax.vjp(call, array)[1], arrays[trained])
-        return sorted(each.shape for each in jax.tree.leaves(pull_back) if each.shape[:1] == (40,))
+        shapes = (each.shape for each in jax.tree.leaves(pull_back) if each.ndim == 2)
+        return sorted(each for each in shapes if each[0] == 40)
 
     assert kept("gate") == [(40, 32), (40, 48), (40, 48)]
     assert kept("x") == kept("down") == [(40, 48), (40, 48)]

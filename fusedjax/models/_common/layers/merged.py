@@ -58,8 +58,7 @@ class MergedProjections(nnx.Module):
 
     def __call__(self, x: jax.Array, is_gated: bool = False) -> jax.Array:
         x, arrays = x.astype(self.dtype), self.arrays.get_value()
-        is_rounded = isinstance(arrays.kernel, float8.Rounded)
-        call = ProjectionCall(self.axes, self.implementation, x, arrays, is_rounded)
+        call = ProjectionCall(self.axes, self.implementation, x, arrays)
         parts = self.parts._replace(is_gated=is_gated)
         return call.run(lambda *each: [few_rows.project(call.choice, parts, *each)], x, arrays)[0]
 
