@@ -8,6 +8,7 @@ from flax import nnx
 
 import fusedjax
 from benchmarks.jobs import float8 as benchmark
+from benchmarks.jobs import float8_training as training
 from fusedjax import linear_cross_entropy, linear_log_probs, models, shift_labels
 from tests.models.checkpoint.adapters import FAMILIES, WIDE, base_model, load, log_probs, with_lora
 from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens, shapes_in
@@ -121,3 +122,17 @@ def test_the_benchmark_finds_float8_further_from_float32_than_bfloat16(monkeypat
     exact, narrow, narrowest = (each["gradient_error"] for each in results.values())
     assert 0 == exact < narrow < narrowest
     assert all(f"| {name} |" in benchmark.table(results) for name in benchmark.WAYS)
+
+
+@pytest.mark.slow
+def test_a_short_run_on_real_text_learns_as_much_in_float8():
+    sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 1}
+    plan = training.Plan(training.SETTINGS | sizes | {"num_attention_heads": 3}, 80, 4, 32)
+    rows, held_out = training.library_source(plan.length)
+    losses = {
+        name: training.held_out_loss(plan, *training.RUNS[name], rows, held_out[:64])
+        for name in ("bfloat16", "float8")
+    }
+    assert losses["bfloat16"] < np.log(256) - 0.5
+    assert 0 < abs(losses["float8"] / losses["bfloat16"] - 1) < 0.01
+    assert "| float8 |" in training.table(losses)
