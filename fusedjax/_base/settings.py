@@ -40,6 +40,17 @@ def flag(settings: Settings, name: str, default: bool = False) -> bool:
     return value
 
 
+def optional_number(settings: Settings, name: str) -> float | None:
+    return None if settings.get(name) is None else number(settings, name)
+
+
+def section(settings: Settings, name: str, default: Settings | None = None) -> Settings:
+    value = default if settings.get(name) is None else settings[name]
+    if not isinstance(value, Mapping):
+        raise ValueError(f"The config's `{name}` must be a dictionary. Received {value!r}.")
+    return value
+
+
 def check_supported(settings: Settings, name: str, *supported: Any) -> None:
     """Checks that a setting is absent, null or one of the values that the model implements."""
     value = settings.get(name)

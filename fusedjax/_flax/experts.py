@@ -52,9 +52,12 @@ def initializers(given: Initializer | None) -> tuple[Initializer, Initializer]:
 
 
 def call(
-    layer: Any, x: Any, where: Any, expert_ids: Any, return_routing: bool, **adapters: Any
+    layer: Any, x: Any, where: Any, expert_ids: Any, return_routing: bool, **others: Any
 ) -> Any:
-    """`layer.experts()` gives the two stacks. The shared expert, and its gate, may be `None`."""
+    """`layer.experts()` gives the two stacks. The shared expert, and its gate, may be `None`.
+
+    The `others` are more options of `mixture_of_experts`.
+    """
     check_options(layer)
     checks.flag("return_routing", return_routing)
     x = mlp.keep_tokens_split(layer, check_input(x, layer.features))
@@ -65,10 +68,9 @@ def call(
     # The experts never read padding, but the other weights' gradients would.
     x = x if where is None else tokens.keep(is_real, x)
     logits = layer.gate(x).astype(wide_dtype(x.dtype))
-    ids = jnp.where(is_real[..., None], _choose(layer, logits, expert_ids), -1)
+    ids, weights = route(logits, is_real, expert_ids, layer.top_k, layer.normalize)
     options = {name: getattr(layer, name) for name in ("activation", "axes", "implementation")}
-    weights = _weights(logits, ids, layer.normalize)
-    output = mixture_of_experts(x, gate_up, down, ids, weights, **options, **adapters)
+    output = mixture_of_experts(x, gate_up, down, ids, weights, **options | others)
     if layer.shared_features is not None:
         share = jax.nn.sigmoid(layer.shared_expert_gate(x).astype(logits.dtype))
         output = (output + share * layer.shared_expert(x)).astype(x.dtype)
@@ -76,23 +78,35 @@ def call(
     return (output, Routing(logits, ids)) if return_routing else output
 
 
-def _choose(layer: Any, logits: jax.Array, given: Any) -> jax.Array:
-    best = jax.lax.top_k(jax.lax.stop_gradient(logits), layer.top_k)[1].astype(jnp.int32)
+def route(
+    logits: jax.Array, is_real: jax.Array, given: Any, top_k: int, normalize: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns each token's experts, which are any that were `given`, and their weights."""
+    ids = jnp.where(is_real[..., None], _choose(logits, given, top_k), -1)
+    return ids, _weights(logits, ids, normalize)
+
+
+def of_chosen(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """Picks from a last axis of experts, by a sum: a gather's gradient would add with atomics."""
+    is_chosen = jax.nn.one_hot(ids, values.shape[-1], dtype=bool)
+    return jnp.where(is_chosen, values[..., None, :], 0).sum(-1)
+
+
+def _choose(logits: jax.Array, given: Any, top_k: int) -> jax.Array:
+    best = jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)[1].astype(jnp.int32)
     if given is None:
         return best
-    ids = checked_ids(given, layer.num_experts, logits.shape[:-1])
+    ids = checked_ids(given, logits.shape[-1], logits.shape[:-1])
     if ids.shape != best.shape:
         raise ValueError(
-            f"`expert_ids` must have {layer.top_k} ids for each token. Received shape {ids.shape}. "
+            f"`expert_ids` must have {top_k} ids for each token. Received shape {ids.shape}. "
             "Pass what this router returned."
         )
     return jnp.where((ids >= 0).any(-1, keepdims=True), ids, best)
 
 
 def _weights(logits: jax.Array, ids: jax.Array, normalize: bool) -> jax.Array:
-    # A sum, since the gradient of a gather would add with atomics.
-    is_chosen = jax.nn.one_hot(ids, logits.shape[-1], dtype=bool)
-    chosen = jnp.where(is_chosen, logits[..., None, :], 0).sum(-1)
+    chosen = of_chosen(logits, ids)
     if normalize:
         return jax.nn.softmax(chosen, where=ids >= 0)
     return jnp.exp(jnp.where(ids >= 0, chosen - jax.nn.logsumexp(logits, -1, keepdims=True), 0))

@@ -14,6 +14,12 @@ from fusedjax.models._common.origin import OriginalFiles
 # Each family's subclass of `Decoder`. Its config lists the values of `model_type` that it serves.
 FAMILIES = (
     "fusedjax.models.llama.model:Llama",
+    "fusedjax.models.gemma.model:Gemma",
+    "fusedjax.models.gemma4.model:Gemma4",
+    "fusedjax.models.gpt_oss.model:GptOss",
+    "fusedjax.models.olmo3.model:Olmo3",
+    "fusedjax.models.phi3.model:Phi3",
+    "fusedjax.models.smollm3.model:SmolLM3",
     "fusedjax.models.qwen3_5.model:Qwen35",
 )
 

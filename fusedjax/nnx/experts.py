@@ -28,8 +28,8 @@ class Experts(nnx.Module):
     def __call__(self) -> tuple[Any, Any]:
         return self.gate_up_proj[...], self.down_proj[...]
 
-    def adapters(self) -> dict[str, Any]:
-        """Returns the op's options for them."""
+    def options(self) -> dict[str, Any]:
+        """Returns the op's options for the adapters."""
         held = {"gate_up_lora": self.gate_up_lora, "down_lora": self.down_lora}
         return {name: each.factors() for name, each in held.items() if each is not None}
 
@@ -115,4 +115,4 @@ class MixtureOfExperts(nnx.Module):
                 token whose ids are all negative chooses for itself.
             return_routing: Whether to also return the router's `logits` and `expert_ids`.
         """
-        return experts.call(self, x, where, expert_ids, return_routing, **self.experts.adapters())
+        return experts.call(self, x, where, expert_ids, return_routing, **self.experts.options())

@@ -46,6 +46,38 @@ class _Stack(StoredTensor):
         return stack_of(0), stack_of(1)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unwoven(StoredTensor):
+    """A stack or its bias, which is stored as `ExpertNames.alternates` says, in the usual order."""
+
+    stored: Any = None
+    has_gates: bool = False
+
+    def read(self, part: tuple[slice, ...] | None = None) -> np.ndarray:
+        experts, outputs, *inputs = part or len(self.shape) * (slice(None),)
+        values = self.stored.read((experts, *inputs, slice(None)))
+        values = gates_first(values) if self.has_gates else values
+        return np.ascontiguousarray(values[..., outputs].swapaxes(1, -1))
+
+
+def gates_first(array: np.ndarray) -> np.ndarray:
+    """Reorders a last axis along which the gate and `up` take turns."""
+    return np.concatenate([array[..., ::2], array[..., 1::2]], axis=-1)
+
+
+def alternating(array: np.ndarray) -> np.ndarray:
+    """Undoes `gates_first`."""
+    return np.stack(np.split(array, 2, axis=-1), axis=-1).reshape(array.shape)
+
+
+def as_stored(name: str, names: ExpertNames, values: np.ndarray) -> np.ndarray:
+    """Returns a tensor of the usual order in that of the checkpoint."""
+    if not (names.alternates and ".experts." in name):
+        return values
+    values = values.swapaxes(1, -1)
+    return np.ascontiguousarray(alternating(values) if STACKS[0] in name else values)
+
+
 def stacked(tensors: dict[str, StoredTensor], names: ExpertNames) -> dict[str, StoredTensor]:
     """Returns the tensors under the model's short names, with each layer's experts as two."""
     pattern = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(names.projections)})\.weight")
@@ -55,6 +87,10 @@ def stacked(tensors: dict[str, StoredTensor], names: ExpertNames) -> dict[str, S
         name = name.replace(f".{names.block}.", ".mlp.")
         if match := pattern.fullmatch(name):
             layers[match[1]][int(match[2]), match[3]] = tensor
+        elif names.alternates and ".experts." in name and len(tensor.shape) > 1:
+            shape = tensor.shape[0], *tensor.shape[:0:-1]
+            how: Any = {"stored": tensor, "has_gates": STACKS[0] in name}
+            _add_once(found, name, _Unwoven(tensor.file, tensor.name, shape, tensor.format, **how))
         else:
             _add_once(found, name, tensor)
     for layer, own in layers.items():

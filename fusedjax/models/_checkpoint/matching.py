@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
-from fusedjax.models._checkpoint import bitsandbytes, experts
+from fusedjax.models._checkpoint import bitsandbytes, experts, mxfp4
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.decoder import Decoder
@@ -29,10 +29,11 @@ def match(
 ) -> tuple[OriginalFiles, Tensors]:
     """Returns the origin of the model that the tensors make, and those that are its parameters."""
     settings, checkpoint = family._CONFIG.with_default_sizes(origin.settings), family._CHECKPOINT
-    stored = bitsandbytes.gathered(stored)
+    stored = mxfp4.gathered(bitsandbytes.gathered(stored))
     own, others = _own_and_others(stored, checkpoint.prefixes(settings["model_type"]))
     checkpoint.correct(settings, own)
     config = family._CONFIG.from_settings(settings)
+    others += [own.pop(name) for name in [*own] if checkpoint.is_unused(config, name)]
     _check_formats(own, others)
     own = experts.stacked(own, checkpoint.expert_names(settings["model_type"]))
     _check_sizes(config, checkpoint.stacks(config), own)

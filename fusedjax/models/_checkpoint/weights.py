@@ -14,7 +14,7 @@ from fusedjax.models._checkpoint import experts
 from fusedjax.models._checkpoint.matching import check_shapes, listed
 from fusedjax.models._checkpoint.reading import StoredTensor
 from fusedjax.models._common.adapters import merged, merged_projection
-from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
+from fusedjax.models._common.checkpoint_format import ExpertNames, ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh, on_host, parameters_of
 from fusedjax.models._common.sites import Site, sites
@@ -123,7 +123,9 @@ def export_weights(
         shape = stored_shape(path, array.shape)
         parts = list(experts.slices(checkpoint.short_name(path), shape, expert_names))
         for name, index in parts:
-            part = functools.partial(_part, functools.partial(fetch, read, path, stored), index)
+            part = functools.partial(
+                _part, functools.partial(fetch, read, path, stored), index, name, expert_names
+            )
             size = array.size * stored.itemsize // len(parts)
             tensors[full_name(name)] = PendingTensor(size, stored, part)
     extra = [dotted(path) for path, value in parameters_of(model) if id(value) not in saved]
@@ -208,8 +210,8 @@ def _read_tied_head(model: Decoder) -> tuple[Any, list[Any]]:
     return merged(table[...].T, [adapter]), [table, adapter.lora_a, adapter.lora_b]
 
 
-def _part(fetch: Callable[[], np.ndarray], index: tuple[Any, ...]) -> np.ndarray:
-    return fetch()[index] if index else fetch()
+def _part(fetch: Callable[[], np.ndarray], index: Any, name: str, names: ExpertNames) -> np.ndarray:
+    return fetch()[index] if index else experts.as_stored(name, names, fetch())
 
 
 def _fetch(read: Callable[[], Any], path: ParameterPath, dtype: np.dtype) -> np.ndarray:

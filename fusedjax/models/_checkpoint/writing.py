@@ -96,9 +96,10 @@ def check_replaceable(
         # A config that the tensors overruled on loading is overruled by the new ones too.
         loaded = json.loads(origin.config_json)
         saved = loaded | {"tie_word_embeddings": config.tie_word_embeddings}
-        if old.is_quantized:
+        if reading.read_json(files[CONFIG]).get("quantization_config"):
+            whose = "bitsandbytes'" if old.is_quantized else "MXFP4 ones"
             raise FileExistsError(
-                f"A save does not replace quantised weights, and {folder} holds bitsandbytes'. "
+                f"A save does not replace quantised weights, and {folder} holds {whose}. "
                 "Save to another folder."
             )
         if old == config or old in map(read_config, (loaded, saved)):

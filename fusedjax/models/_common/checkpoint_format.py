@@ -19,11 +19,14 @@ class ExpertNames(NamedTuple):
         block: What it calls a layer's `mlp`.
         projections: An expert's gate, up and down projections.
         saves_stacks: Whether a save stacks them.
+        alternates: Whether its stacks are `[experts, inputs, outputs]`, with the gate's outputs and
+            those of `up` taking turns.
     """
 
     block: str = "mlp"
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     saves_stacks: bool = False
+    alternates: bool = False
 
     @property
     def by_stack(self) -> tuple[tuple[str, ...], ...]:
@@ -53,6 +56,10 @@ class CheckpointFormat:
     def stacks(self, config: Any) -> dict[str, tuple[int, str]]:
         """Returns the settings that count modules: each one's value, and its list's short name."""
         return {"num_hidden_layers": (config.num_hidden_layers, "layers")}
+
+    def is_unused(self, config: Any, short_name: str) -> bool:
+        """Returns whether transformers ignores a tensor in one of the model's own modules."""
+        return False
 
     def correct(self, settings: dict[str, Any], short_names: Collection[str]) -> None:
         """Changes the top-level settings that the tensors of a checkpoint overrule."""

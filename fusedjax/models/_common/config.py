@@ -42,6 +42,11 @@ class DecoderConfig:
     mlp_bias: bool = False
     qk_norm: bool = False
     sliding_window: int | None = None
+    activation: Any = "silu"  # That of the MLPs
+    embedding_scale: float | None = None
+    attention_scale: float | None = None  # By default `head_dim ** -0.5`
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
     expert_layers: tuple[int, ...] = ()  # Those that have experts in place of an MLP
     num_experts: int = 0
     num_experts_per_tok: int = 0
@@ -50,6 +55,7 @@ class DecoderConfig:
     norm_topk_prob: bool = True
     layer_types: tuple[str, ...]
     rotary: Rotary
+    sliding_rotary: Rotary | None = None  # That of the layers with a window, if they have their own
     initializer_range: float = dataclasses.field(compare=False)
     is_quantized: bool = dataclasses.field(default=False, compare=False)  # By bitsandbytes, to NF4
 
@@ -62,6 +68,15 @@ class DecoderConfig:
             "shared_expert_intermediate_size": self.shared_expert_intermediate_size,
         }
         return {name: width for name, width in widths.items() if width}
+
+    def window_of(self, index: int) -> int | None:
+        return self.sliding_window if self.layer_types[index] == SLIDING else None
+
+    def of_layer(self, index: int) -> Self:
+        """Returns the config that a layer is made from."""
+        if self.layer_types[index] == SLIDING and self.sliding_rotary is not None:
+            return dataclasses.replace(self, rotary=self.sliding_rotary)
+        return self
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -159,3 +174,31 @@ def read_layer_types(settings: Settings, layers: int, *known: str) -> tuple[str,
             f"{layers} layers. Received {types!r}."
         )
     return tuple(types)
+
+
+def read_windows(settings: Settings, layers: int, period: int) -> dict[str, Any]:
+    """Returns the layers' types and their window. By default, every `period`th layer has none."""
+    types = tuple(SLIDING if (index + 1) % period else FULL for index in range(layers))
+    if settings.get("layer_types") is not None:
+        types = read_layer_types(settings, layers, FULL, SLIDING)
+    window = read.size(settings, "sliding_window") if SLIDING in types else None
+    return {"layer_types": types, "sliding_window": window}
+
+
+def rope_of_type(settings: Settings, layer_type: str, theta: Any) -> dict[str, Any]:
+    """Returns RoPE's settings for one type of layer. The older `rope_scaling` is the full ones'."""
+    sections = read.section(settings, "rope_parameters", {})
+    if unknown := sorted(sections.keys() - {FULL, SLIDING}):
+        raise ValueError(
+            f"The config's `rope_parameters` must have a section for {FULL!r} and {SLIDING!r}. "
+            f"Received {unknown}."
+        )
+    own = {"rope_type": "default"} if not sections.get(layer_type) else {}
+    own = {"rope_theta": theta, **own, **read.section(sections, layer_type, {})}
+    own |= read.section(settings, "rope_scaling", {}) if layer_type == FULL else {}
+    longest = settings.get("max_position_embeddings")
+    return {"rope_parameters": own, "max_position_embeddings": longest}
+
+
+def read_attention_bias(settings: Settings) -> dict[str, Any]:
+    return dict.fromkeys(("qkv_bias", "output_bias"), read.flag(settings, "attention_bias"))

@@ -23,6 +23,7 @@ from fusedjax.models._common.cache import Cache
 from fusedjax.models._common.checkpoint_format import CheckpointFormat
 from fusedjax.models._common.config import DecoderConfig
 from fusedjax.models._common.inputs import Inputs, SequenceLayout, VisionInputs
+from fusedjax.models._common.layers.decoder_layer import DecoderLayer
 from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.models._common.layers.remat import Remat, layer_runner
 from fusedjax.models._common.origin import OriginalFiles
@@ -53,6 +54,7 @@ class Decoder(nnx.Module):
     _CONFIG: ClassVar[type[DecoderConfig]]
     _CHECKPOINT = CheckpointFormat()
     _FACTORY = LayerFactory
+    _LAYER: ClassVar[Any] = DecoderLayer
     _SPLIT_RULES = parameter_roles.SHARED
     _POSITION_KINDS = 1
 
@@ -76,7 +78,7 @@ class Decoder(nnx.Module):
         self.origin, self.config, self.dtype, self.remat = origin, config, dtype, remat
         self.embed_tokens = factory.embed(config.vocab_size, config.hidden_size)
         indices = range(config.num_hidden_layers)
-        self.layers = nnx.List(self._make_layer(factory, index) for index in indices)
+        self.layers = nnx.List(self._make_layer(factory.of_layer(at), at) for at in indices)
         self.norm = factory.norm(config.hidden_size)
         self._make_towers(factory)
         is_tied = config.tie_word_embeddings
@@ -89,13 +91,17 @@ class Decoder(nnx.Module):
     @property
     def head(self) -> Head:
         """The output projection. Read it inside the loss function, so that it gets a gradient."""
+        options: dict[str, Any] = {
+            "softcap": self.config.final_logit_softcapping,
+            "axes": self.axes,
+        }
         if self.lm_head is None:
             table = self.embed_tokens.embedding[...]
             if self.tied_head_lora is not None:
                 table = merged(table.T, [self.tied_head_lora]).T
-            return Head.tied(table, axes=self.axes)
+            return Head.tied(table, **options)
         kernel, bias, _ = merged_projection(self.lm_head, "lm_head")
-        return Head(kernel, None if bias is None else bias[...], axes=self.axes)
+        return Head(kernel, None if bias is None else bias[...], **options)
 
     def init_cache(self, batch: int, max_length: int) -> Cache:
         """Returns an empty cache of `batch` rows, each with room for `max_length` real tokens."""
@@ -191,10 +197,14 @@ class Decoder(nnx.Module):
 
     def _make_layer(self, factory: LayerFactory, index: int) -> Any:
         """Returns a module with the public members of a `DecoderLayer`."""
-        raise NotImplementedError
+        has_experts = index in self.config.expert_layers
+        return self._LAYER(factory, has_experts, window=self.config.window_of(index))
 
     def _make_towers(self, factory: LayerFactory) -> None:
         """Sets any modules that embed other things than tokens."""
+
+    def _prepare_to_sample(self, prompt: int, steps: int) -> None:
+        """Changes `generate`'s copy of the model, given the most tokens of each part of a row."""
 
     def _placeholder_ids(self) -> tuple[int, ...]:
         """Returns the tokens that stand for a part of an image or a video."""
@@ -317,7 +327,9 @@ class Decoder(nnx.Module):
     def _look_up(self, ids: jax.Array, is_padding: jax.Array | None) -> jax.Array:
         known = inputs.known_tokens(ids, self.config.vocab_size, is_padding)
         # Left alone, a negative id would count from the end of the table.
-        return jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
+        x = jnp.where(known[..., None], embed(self.axes, self.embed_tokens, ids), jnp.nan)
+        # The models that have this factor were trained with it rounded.
+        return x if (scale := self.config.embedding_scale) is None else x * self.dtype.type(scale)
 
 
 def check_model(model: Any) -> None:

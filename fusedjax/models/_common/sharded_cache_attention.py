@@ -18,20 +18,20 @@ def attend_with_cache(
     value: jax.Array,
     state: KeyValues,
     slots: jax.Array,
-    *,
-    window: int | None,
+    sinks: jax.Array | None,
+    **options: Any,
 ) -> tuple[jax.Array, KeyValues]:
     """As `cached_attention`. A cache holds whole rows, so it gathers a sequence that is split."""
     mesh = ModelMesh.of(axes, query)
     dims = () if mesh is None else mesh.dims(query.shape, "batch", None, "heads")
     if mesh is None or query.size == 0 or not mesh.placement.opens(dims):
-        return cached_attention(query, key, value, state, slots, window=window)
+        return cached_attention(query, key, value, state, slots, sinks, **options)
 
     def local(*arrays: Any) -> tuple[jax.Array, KeyValues]:
-        return cached_attention(*varying.alike(arrays), window=window)
+        return cached_attention(*varying.alike(arrays), **options)
 
     key, value = (repeat_heads(each, state.keys.shape[1], 2) for each in (key, value))
     rows, stored, spec = (dims[0], ()), (dims[0], dims[2], (), ()), mesh.placement.spec
-    arrays: list[Any] = [query, key, value, state, slots]
-    splits = [dims, dims, dims, stored, rows]
+    arrays: list[Any] = [query, key, value, state, slots, sinks]
+    splits = [dims, dims, dims, stored, rows, (dims[2],)]
     return mesh.placement.map(local, arrays, splits, (spec(dims), spec(stored)))

@@ -68,7 +68,12 @@ class Site:
 
     @property
     def is_router(self) -> bool:
-        return isinstance(self.owner, MixtureOfExperts) and self.path[-1] == "gate"
+        return self.is_bare_router or self.path[-2:-1] == ("router",)
+
+    @property
+    def is_bare_router(self) -> bool:
+        """Whether it is a router whose weights are no linear layer in transformers."""
+        return isinstance(self.owner, MixtureOfExperts) and self.path[-1] in ("gate", "router")
 
     @property
     def is_in_layers(self) -> bool:

@@ -10,16 +10,14 @@ from fusedjax._base.axes import Axes
 from fusedjax.losses.head import Head, as_head, with_weights
 from fusedjax.models._common.adapters import base_and_adapters, is_float8, is_linear
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.merged import MergedMLP, MergedPart, MergedProjections
 from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.nnx import GatedDeltaNet, GatedMLP, RMSNorm
 from fusedjax.nnx.experts import Experts
 from fusedjax.nnx.linear import AdaptedLinear, FourBit
 
-# Each group of projections has one input.
+# Each group of projections has one input. The decoders' own layers list theirs as `PROJECTIONS`.
 _GROUPS: dict[type, tuple[tuple[str, ...], ...]] = {
-    Attention: (("q_proj", "k_proj", "v_proj"), ("o_proj",)),
     GatedMLP: (("gate_proj", "up_proj"), ("down_proj",)),
     GatedDeltaNet: (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("out_proj",)),
 }
@@ -36,7 +34,7 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
         if getattr(layer, "implementation", None) == "cudnn":
             layer.implementation = None  # type: ignore[attr-defined]
     for layer in modules if merges else ():
-        for names in _GROUPS.get(type(layer), ()):
+        for names in _GROUPS.get(type(layer)) or getattr(layer, "PROJECTIONS", ()):
             _merge(layer, names, model)
     for owner in modules:
         for name, mlp in [*nnx.iter_children(owner)]:
@@ -71,7 +69,7 @@ def _cast_weights(layer: Any, model: Decoder) -> None:
     variables = []
     if _is_plain_linear(layer, model):
         variables = [layer.kernel]
-    elif type(layer) is Experts:
+    elif isinstance(layer, Experts):
         variables = [layer.gate_up_proj, layer.down_proj]
     for each in variables:
         if isinstance(each, nnx.Param):

@@ -13,7 +13,7 @@ from flax import nnx
 from fusedjax.models._checkpoint import experts, weights
 from fusedjax.models._checkpoint.matching import listed
 from fusedjax.models._checkpoint.weights import PendingTensor
-from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
+from fusedjax.models._common.checkpoint_format import ExpertNames, ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import on_host, parameters_of
 from fusedjax.models._common.sites import HEAD, Site, StackSite, sites
@@ -39,6 +39,7 @@ def export(model: Decoder, template: Decoder) -> tuple[dict[str, Any], dict[str,
         )
 
     tensors = {}
+    expert_names = model._CHECKPOINT.expert_names(model.origin.settings["model_type"])
     names = {each.name for each in adapted}
     for site in adapted:
         module = site.name
@@ -47,15 +48,17 @@ def export(model: Decoder, template: Decoder) -> tuple[dict[str, Any], dict[str,
             module = module.rpartition(".")[0]
             is_inner = site.path[-1] == experts.STACKS[0] and f"{module}.down_proj" in names
             module += ".base_layer" * is_inner
+        alternates = expert_names.alternates and site.path[-1] == experts.STACKS[0]
         for at, shape in enumerate(factors.stored_shapes(site.shape, _rank(site))):
-            fetch = functools.partial(_factor, site.adapters, at)
+            fetch = functools.partial(_factor, site.adapters, at, alternates)
             tensors[f"{full_name(module)}.lora_{'AB'[at]}.weight"] = _pending(shape, fetch)
     stays_tied = model.lm_head is None and TABLE in whole
     # Both names, so that a reader that does not tie the two still gets the right head.
     for path in [*whole, *[HEAD_KERNEL] * stays_tied]:
         own = path if path in whole else TABLE
-        fetch = functools.partial(weights.stored_values, own, whole[own][...])
-        tensors[full_name(model._CHECKPOINT.short_name(path))] = _pending(whole[own].shape, fetch)
+        name = full_name(model._CHECKPOINT.short_name(path))
+        fetch = functools.partial(_whole, name, expert_names, own, whole[own][...])
+        tensors[name] = _pending(whole[own].shape, fetch)
 
     settings: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none"}
     settings |= {"inference_mode": True} | _sizes(adapted) | _dropout(adapted)
@@ -101,14 +104,19 @@ def _rank(site: Site) -> int:
     return sum(each.lora_a.shape[-1] for each in site.adapters)
 
 
-def _factor(adapters: list[Any], at: int) -> np.ndarray:
+def _whole(name: str, names: ExpertNames, path: ParameterPath, values: Any) -> np.ndarray:
+    return experts.as_stored(name, names, weights.stored_values(path, values))
+
+
+def _factor(adapters: list[Any], at: int, alternates: bool) -> np.ndarray:
     """Several adapters on one projection lie side by side, and have their scales multiplied in."""
     if at == 0:
         parts = [on_host(each.lora_a[...]) for each in adapters]
         return factors.stored_first(np.concatenate(parts, -1, dtype=np.float32))
     scales = [getattr(each, "scale", 1) if adapters[1:] else 1 for each in adapters]
     parts = [on_host(each.lora_b[...]).astype(np.float32) for each in adapters]
-    return factors.stored_second(np.concatenate([*map(np.multiply, parts, scales)], -2))
+    second = np.concatenate([*map(np.multiply, parts, scales)], -2)
+    return factors.stored_second(experts.alternating(second) if alternates else second)
 
 
 def _pending(shape: tuple[int, ...], fetch: Callable[[], np.ndarray]) -> PendingTensor:
@@ -163,8 +171,16 @@ def _targets(template: Decoder, adapted: list[Site], whole: list[str]) -> dict[s
     modules |= {f"{x}.{y}_proj" for x in stacks for y in ("gate", "up", "down")}
     parameters = set(map(template._CHECKPOINT.short_name, paths))
 
+    # Such as those of a vision tower that we do not run, but that PEFT would adapt
+    unused = {
+        ".".join(steps[:depth])
+        for steps in (each.name.split(".") for each in template.origin.carried)
+        for depth in range(2, len(steps))
+        if not steps[depth - 1].isdigit()
+    } - {*map(full_name, modules)}
+
     def ends(chosen: Iterable[str], among: Iterable[str], least: int = 1) -> list[str]:
-        return _ends({*map(full_name, chosen)}, map(full_name, among), least)
+        return _ends({*map(full_name, chosen)}, [*map(full_name, among), *unused], least)
 
     as_modules = [_target(each) for each in adapted if not _is_parameter(each)]
     as_parameters = [_target(each) for each in adapted if _is_parameter(each)]
@@ -189,8 +205,8 @@ def _ends(chosen: Collection[str], among: Iterable[str], least: int) -> list[str
 
 def _is_parameter(site: Site) -> bool:
     """In transformers, neither a stack nor a router is a linear layer."""
-    return isinstance(site, StackSite) or site.is_router
+    return isinstance(site, StackSite) or site.is_bare_router
 
 
 def _target(site: Site) -> str:
-    return site.name + ".weight" * site.is_router
+    return site.name + ".weight" * site.is_bare_router

@@ -101,7 +101,10 @@ class _Matcher:
             if site.name in found or (expert is None and site.name in by_expert):
                 self.faults["Stored twice"].append(module)
             elif expert is None:
-                found[site.name] = read.transposed() if is_transposed else read
+                read = read.transposed() if is_transposed else read
+                if self.expert_names.alternates and site.path[-1] == experts.STACKS[0]:
+                    read = read._replace(second=experts.gates_first(read.second))
+                found[site.name] = read
             else:
                 by_expert[site.name][expert, group.index(projection) * shape[1]] = read
         self._check_targets(seen)
@@ -177,7 +180,7 @@ class _Matcher:
     def _is_transposed(self, shape: tuple[int, ...], pair: dict[str, StoredTensor]) -> bool:
         """The shapes say which way round a stack's factors are, unless it is square."""
         if shape[1] == shape[2]:
-            return self.config.transposes_stacks
+            return self.config.transposes_stacks and not self.expert_names.alternates
         return _sizes(pair) == (shape[2], shape[1])
 
     def _read(
@@ -204,7 +207,7 @@ class _Matcher:
             name, is_stack = self._as_stored(site.name), isinstance(site, StackSite)
             is_target = self.config.targets_parameter(name if is_stack else f"{name}.weight")
             # Older adapters reach the experts and the router by names that no site has.
-            if not is_stack and not site.is_router:
+            if not is_stack and not site.is_bare_router:
                 is_target |= self.config.targets_module(name)
                 if site.name in seen and not is_target:
                     self.faults["Not among the config's targets"].append(name)

@@ -3,10 +3,7 @@
 from typing import Any
 
 from fusedjax.models._common.checkpoint_format import CheckpointFormat, ExpertNames
-from fusedjax.models._common.config import SLIDING
 from fusedjax.models._common.decoder import Decoder
-from fusedjax.models._common.layers.decoder_layer import DecoderLayer
-from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.models.llama.config import LlamaConfig
 
 
@@ -28,8 +25,3 @@ class Llama(Decoder):
 
     _CONFIG = LlamaConfig
     _CHECKPOINT = _LlamaFormat()
-
-    def _make_layer(self, factory: LayerFactory, index: int) -> DecoderLayer:
-        is_sliding = self.config.layer_types[index] == SLIDING
-        window = self.config.sliding_window if is_sliding else None
-        return DecoderLayer(factory, has_experts=index in self.config.expert_layers, window=window)

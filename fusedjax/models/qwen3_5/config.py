@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any, Self
 
 from fusedjax._base import settings as read
@@ -75,12 +74,12 @@ class VisionConfig:
     @classmethod
     def from_settings(cls, settings: Settings, text_size: int) -> Self:
         """Reads the whole config.json, which has the placeholders' ids."""
-        vision = _section(settings, "vision_config")
+        vision = read.section(settings, "vision_config")
         vision = {**vision, **{new: vision[old] for old, new in _ALIASES.items() if old in vision}}
         read.check_supported(vision, "hidden_act", "gelu_pytorch_tanh")
         read.check_supported(vision, "deepstack_visual_indexes", [])
         read.check_supported(vision, "out_hidden_size", text_size)
-        rope = _section(vision, "rope_parameters", {})
+        rope = read.section(vision, "rope_parameters", {})
         read.check_supported(rope, "rope_type", "axial", "default")
         size, heads = read.size(vision, "hidden_size"), read.size(vision, "num_heads", 16)
         read.check_multiple("hidden_size", size, "four times the tower's `num_heads`", 4 * heads)
@@ -124,7 +123,7 @@ class Qwen35Config(DecoderConfig):
         has_vision = is_nested and not read.flag(settings, "language_model_only")
         if is_nested:
             outer = ("tie_word_embeddings", "quantization_config")
-            text = dict(_section(settings, "text_config"))
+            text = dict(read.section(settings, "text_config"))
             text |= {name: settings[name] for name in outer if settings.get(name) is not None}
         has_experts = "moe" in settings["model_type"]
         if has_experts:  # Such a config has no `intermediate_size`, since no layer is dense.
@@ -151,13 +150,6 @@ class Qwen35Config(DecoderConfig):
         return shared | attention | positions | linear | {"layer_types": types, "vision": vision}
 
 
-def _section(settings: Settings, name: str, default: Settings | None = None) -> Settings:
-    section = default if settings.get(name) is None else settings[name]
-    if not isinstance(section, Mapping):
-        raise ValueError(f"The config's `{name}` must be a dictionary. Received {section!r}.")
-    return section
-
-
 def _layer_types(text: Settings, layers: int) -> tuple[str, ...]:
     if text.get("layer_types") is not None:
         return read_layer_types(text, layers, LINEAR, FULL)
@@ -168,7 +160,7 @@ def _layer_types(text: Settings, layers: int) -> tuple[str, ...]:
 def _partial_rotary(text: Settings, head_dim: int) -> tuple[Rotary, tuple[int, ...]]:
     """Returns the frequencies, and how many of them follow time, height and width."""
     name = "rope_scaling" if text.get("rope_scaling") else "rope_parameters"
-    rope = dict(_section(text, name, {}))
+    rope = dict(read.section(text, name, {}))
     share = read.number({**text, **rope}, "partial_rotary_factor", 0.25)
     pairs, is_odd = divmod(int(head_dim * share), 2)
     if is_odd or not pairs or share > 1:

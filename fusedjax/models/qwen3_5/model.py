@@ -12,7 +12,7 @@ from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.inputs import Inputs, SequenceLayout
 from fusedjax.models._common.layers.decoder_layer import DecoderLayer
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
+from fusedjax.models._common.layers.norms import ZeroCenteredFactory
 from fusedjax.models._common.sharding import ModelMesh, SplitRules
 from fusedjax.models.qwen3_5.checkpoint import Qwen35Format
 from fusedjax.models.qwen3_5.config import LINEAR, Qwen35Config
@@ -28,11 +28,6 @@ _RULES: SplitRules = {
     "conv1d.kernel": (None, None, "heads"),
     "qkv.kernel": ("features", None),
 }
-
-
-class _ZeroCenteredFactory(LayerFactory):
-    def norm(self, features: int) -> ZeroCenteredRMSNorm:
-        return ZeroCenteredRMSNorm(features, self)
 
 
 class DeltaLayer(DecoderLayer):
@@ -85,7 +80,7 @@ class Qwen35(Decoder):
     config: Qwen35Config
     _CONFIG = Qwen35Config
     _CHECKPOINT = Qwen35Format()
-    _FACTORY = _ZeroCenteredFactory
+    _FACTORY = ZeroCenteredFactory
     _POSITION_KINDS = 3
     _SPLIT_RULES = _RULES
 

@@ -21,15 +21,19 @@ class KeyValues(NamedTuple):
     values: jax.Array
 
 
-@functools.partial(jax.jit, static_argnames=("window", "max_block"))  # One trace for all layers.
+# One trace for all layers.
+@functools.partial(jax.jit, static_argnames=("window", "scale", "softcap", "max_block"))
 def cached_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
     state: KeyValues,
     slots: jax.Array,
+    sinks: jax.Array | None = None,
     *,
     window: int | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
     max_block: int = 512,
 ) -> tuple[jax.Array, KeyValues]:
     """Stores the new keys and values, and attends from each token to its slot and those before.
@@ -41,7 +45,10 @@ def cached_attention(
         state: The keys and values of earlier calls.
         slots: `[batch, length]`. A token whose slot is outside the cache is not stored, and its
             output means nothing.
+        sinks: As in `attention`.
         window: The most tokens to attend to, the token itself included.
+        scale: As in `attention`.
+        softcap: Likewise.
         max_block: A head holds scores for this many queries by this many keys.
     """
     if query.size == 0:
@@ -59,8 +66,9 @@ def cached_attention(
     grouped = query.reshape(batch, length, key_heads, heads // key_heads, head_dim)
     # Few queries take many keys at once, so that a decoding step has no inner loop.
     key_block = min(max_block**2 // block, room)
+    options = min(window or room, room), key_block, scale or head_dim**-0.5, softcap
     output = jax.lax.map(
-        lambda each: _attend(*each, state, min(window or room, room), key_block),
+        lambda each: _attend(options, *each, state, sinks),
         (jnp.einsum("biqngd->ibngqd", split(grouped)), jnp.einsum("biq->ibq", split(slots))),
     )
     output = jnp.einsum("ibngqd->biqngd", output).reshape(batch, blocks * block, heads, head_dim)
@@ -72,12 +80,12 @@ def _store(stored: jax.Array, new: jax.Array, slots: jax.Array) -> jax.Array:
     return stored.at[:, slots].set(new.swapaxes(0, 1), mode="drop", wrap_negative_indices=False)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _attend(
-    query: jax.Array, slots: jax.Array, state: KeyValues, window: int, key_block: int
+    options: Any, query: jax.Array, slots: jax.Array, state: KeyValues, sinks: jax.Array | None
 ) -> jax.Array:
     """Returns the output of one block of queries, `[batch, key_heads, group, block, head_dim]`."""
-    room = state.keys.shape[2]
+    (window, key_block, scale, softcap), room = options, state.keys.shape[2]
     last = slots[:, None, None, :, None]
     zeros = jnp.zeros_like(query, jnp.promote_types(query.dtype, jnp.float32))
     # Finite, so that a block in which a query sees nothing gives no NaN, and later decays to 0.
@@ -90,7 +98,8 @@ def _attend(
         keys, values = (jax.lax.dynamic_slice_in_dim(x, start, key_block, axis=2) for x in state)
         index = start + jnp.arange(key_block)
         visible = (index >= column * key_block) & (last - window < index) & (index <= last)
-        scores = wide_dot("bngqd,bnkd->bngqk", query, keys) * query.shape[-1] ** -0.5
+        scores = wide_dot("bngqd,bnkd->bngqk", query, keys) * scale
+        scores = scores if softcap is None else softcap * jnp.tanh(scores / softcap)
         scores = jnp.where(visible, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -98,6 +107,9 @@ def _attend(
         return new_peak, total * decay + weights.sum(-1, keepdims=True), weighted * decay + added
 
     empty: tuple[jax.Array, ...] = zeros[..., :1] + floor, zeros[..., :1], zeros
+    if sinks is not None:  # A sink is a first key, whose value is 0.
+        peak = jnp.maximum(empty[1] + sinks.reshape(1, *query.shape[1:3], 1, 1), floor)
+        empty = peak.astype(zeros.dtype), empty[1] + 1, zeros
     if key_block == room:
         _, total, weighted = add_keys(0, empty)
     else:

@@ -9,9 +9,8 @@ from flax import nnx
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.factory import LayerFactory
-from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
+from fusedjax.models._common.layers.norms import normalized_sum
 from fusedjax.models._common.sharding import ModelMesh
-from fusedjax.nnx.norms import add_and_normalize
 
 
 class DecoderLayer(nnx.Module):
@@ -19,6 +18,8 @@ class DecoderLayer(nnx.Module):
 
     The mixer is `Attention(factory, **options)`, unless a subclass replaces the last three methods.
     """
+
+    _ATTENTION = Attention
 
     def __init__(self, factory: LayerFactory, has_experts: bool = False, **options: Any) -> None:
         self.has_experts = has_experts
@@ -30,11 +31,7 @@ class DecoderLayer(nnx.Module):
     def __call__(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[Any, ...]:
         """Returns the new hidden states and state, and with experts their routing."""
         mixed, state = self._mix(self.input_layernorm(x), layout, state)
-        mixed, norm = mixed.astype(x.dtype), self.post_attention_layernorm
-        if isinstance(norm, ZeroCenteredRMSNorm):
-            normed, x = norm.after_adding(mixed, x)
-        else:
-            normed, x = add_and_normalize(norm, mixed, x)
+        normed, x = normalized_sum(self.post_attention_layernorm, mixed.astype(x.dtype), x)
         if not self.has_experts:
             return x + self.mlp(normed).astype(x.dtype), state
         options = {"where": layout.is_real, "expert_ids": layout.expert_ids}
@@ -53,7 +50,7 @@ class DecoderLayer(nnx.Module):
         return self.self_attn.init_state(batch, max_length, dtype, mesh)
 
     def _make_mixer(self, factory: LayerFactory, **options: Any) -> None:
-        self.self_attn = Attention(factory, **options)
+        self.self_attn = self._ATTENTION(factory, **options)
 
     def _mix(self, x: jax.Array, layout: SequenceLayout, state: Any) -> tuple[jax.Array, Any]:
         return self.self_attn(x, layout, state)

@@ -9,6 +9,7 @@ from flax import nnx
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common.layers.factory import LayerFactory
 from fusedjax.nnx import RMSNorm
+from fusedjax.nnx.norms import add_and_normalize
 from fusedjax.ops.row_norm.api import add_rms_norm, rms_norm
 
 
@@ -31,6 +32,18 @@ class ZeroCenteredRMSNorm(nnx.Module):
     def _options(self) -> dict[str, Any]:
         names = ("epsilon", "dtype", "axes", "implementation")
         return {"offset": 1.0} | {name: getattr(self, name) for name in names}
+
+
+class ZeroCenteredFactory(LayerFactory):
+    def norm(self, features: int, **options: Any) -> Any:
+        return ZeroCenteredRMSNorm(features, self, **options)
+
+
+def normalized_sum(norm: Any, x: jax.Array, residual: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `norm(x + residual)` and the sum, in one op if the norm is one of ours."""
+    if isinstance(norm, ZeroCenteredRMSNorm):
+        return norm.after_adding(x, residual)
+    return add_and_normalize(norm, x, residual)
 
 
 class NormTerms(NamedTuple):
