@@ -91,6 +91,8 @@ def written(settings, folder, keeps_settings=False):
     rng = np.random.default_rng(0)
     for name, tensor in model.state_dict(keep_vars=True).items():
         values = random_values(rng, name, tensor.shape) + name.endswith(("scale", "scalar"))
+        # Gemma 4 leaves it to this norm to scale the scores down.
+        values *= 0.3 if "q_norm" in name and "gemma4" in config.model_type else 1
         tensor.data = torch.tensor(values).float()
     model.save_pretrained(folder)
     if keeps_settings:
