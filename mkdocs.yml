@@ -29,6 +29,7 @@ nav:
       - experts.md
       - flax.md
       - models.md
+      - families.md
       - lora.md
       - optimizer.md
       - float8.md

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import initializers
+from jax.nn.initializers import Initializer
 
 from fusedjax._base import checks
 
@@ -53,6 +55,11 @@ def _common_obstacle(layer: Any, x: jax.Array, parameters: Any, mask: Any) -> st
 def needs_flax(layer: Any, x: jax.Array, parameters: Any, mask: Any, obstacle: str | None) -> bool:
     """Returns whether Flax's code must serve the call, which it never does for `"triton"`."""
     obstacle = obstacle or _common_obstacle(layer, x, parameters, mask)
+    if obstacle is not None and getattr(layer, "offset", 0):
+        raise ValueError(
+            f"With an `offset`, which Flax's code lacks, `RMSNorm` takes only what the fused op "
+            f"can do. Received {obstacle}. Leave one of the two out."
+        )
     if obstacle is not None and layer.implementation == "triton":
         raise ValueError(
             f'With implementation="triton", `{type(layer).__name__}` takes only what its kernels '
@@ -60,6 +67,21 @@ def needs_flax(layer: Any, x: jax.Array, parameters: Any, mask: Any, obstacle: s
             "this call."
         )
     return obstacle is not None
+
+
+def checked_offset(offset: Any, use_scale: bool) -> float:
+    if (offset := checks.static_number("offset", offset)) and not use_scale:
+        raise ValueError(
+            f"`offset` is added to the scale, so it needs one. Received {offset} and "
+            "`use_scale=False`. Leave one of the two out."
+        )
+    return offset
+
+
+def starting_at_one(scale_init: Initializer, offset: float) -> Initializer:
+    """Lowers Flax's default by the offset. Any other initializer is the caller's own choice."""
+    is_default = scale_init is initializers.ones
+    return initializers.constant(1 - offset) if offset and is_default else scale_init
 
 
 def op_options(layer: Any, *arrays: jax.Array | None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from fusedjax.ops.row_norm.api import layer_norm, rms_norm
 class RMSNorm(nn.RMSNorm):
     """`flax.linen.RMSNorm`, with the same fields and parameters, through `fusedjax.rms_norm`.
 
-    It adds the fields `axes` and `implementation`, which are as for `fusedjax.nnx.RMSNorm`.
+    It adds the fields `offset`, `axes` and `implementation`, as `fusedjax.nnx.RMSNorm` does.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -30,6 +30,7 @@ class RMSNorm(nn.RMSNorm):
         [0.2, 1.4]
     """
 
+    offset: float = dataclasses.field(default=0.0, kw_only=True)
     axes: Axes | None = dataclasses.field(default=None, kw_only=True)
     implementation: Implementation = dataclasses.field(default=None, kw_only=True)
 
@@ -37,9 +38,10 @@ class RMSNorm(nn.RMSNorm):
     def __call__(self, x: ArrayLike, *, mask: jax.Array | None = None) -> jax.Array:
         """Normalises `x`, `[..., features]`."""
         x = checks.as_array("x", x)
+        offset = norms.checked_offset(self.offset, self.use_scale)
         if _needs_flax(self, x, mask, norms.row_obstacle(self, x)):
             return call_stock(nn.RMSNorm, self, x, mask=mask)
-        return _through(rms_norm, self, x, ["scale"])
+        return _through(rms_norm, self, x, ["scale"], offset=offset)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -102,9 +104,15 @@ def _needs_flax(layer: Any, x: jax.Array, mask: Any, obstacle: str | None) -> bo
 def _through(
     op: Callable[..., jax.Array], layer: Any, x: jax.Array, names: list[str], **options: Any
 ) -> jax.Array:
+    scale_init = norms.starting_at_one(layer.scale_init, options.get("offset", 0))
     # In Flax's order, which decides each parameter's random key.
     parameters = [
-        layer.param(name, getattr(layer, f"{name}_init"), [x.shape[-1]], layer.param_dtype)
+        layer.param(
+            name,
+            scale_init if name == "scale" else layer.bias_init,
+            [x.shape[-1]],
+            layer.param_dtype,
+        )
         if getattr(layer, f"use_{name}")
         else None
         for name in names

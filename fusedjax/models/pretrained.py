@@ -107,7 +107,7 @@ def from_pretrained(
     remat: Remat = False,
     axes: Axes | None = None,
 ) -> Decoder:
-    """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3.5 checkpoint. Needs `[models]`.
+    """Loads a Llama, Mistral, Qwen, Gemma, gpt-oss, Olmo, Phi or SmolLM. Needs `[models]`.
 
     Args:
         folder_or_hub_id: A folder with config.json and safetensors weights, or an id on the

@@ -26,6 +26,8 @@ class RMSNorm(nnx.RMSNorm):
 
     Args:
         num_features: The size of the input's last axis.
+        offset: The layer multiplies by `offset + scale`. Gemma's is 1. Unless you give a
+            `scale_init`, that sum starts at 1.
         axes: How the input is split over a mesh, if its type does not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run. An option
             that the op lacks, such as a `mask`, takes Flax's code, or raises with `"triton"`.
@@ -41,12 +43,15 @@ class RMSNorm(nnx.RMSNorm):
         self,
         num_features: int,
         *,
+        offset: float = 0.0,
         axes: Axes | None = None,
         implementation: Implementation = None,
         **options: Any,
     ) -> None:
         check_name(implementation)
-        super().__init__(num_features, **options)
+        self.offset = norms.checked_offset(offset, options.get("use_scale", True))
+        scale_init = norms.starting_at_one(options.pop("scale_init", nnx.initializers.ones), offset)
+        super().__init__(num_features, scale_init=scale_init, **options)
         self.axes, self.implementation = named.check(axes), implementation
 
     def __call__(self, x: ArrayLike, mask: jax.Array | None = None) -> jax.Array:
@@ -54,11 +59,11 @@ class RMSNorm(nnx.RMSNorm):
         x, parameters = checks.as_array("x", x), _values(self.scale)
         if _needs_flax(self, x, parameters, mask, norms.row_obstacle(self, x)):
             return super().__call__(x, mask=mask)
-        return _through(rms_norm, self, x, parameters)
+        return _through(rms_norm, self, x, parameters, offset=self.offset)
 
 
 class LayerNorm(nnx.LayerNorm):
-    """`flax.nnx.LayerNorm` through `fusedjax.layer_norm`. The arguments are as for `RMSNorm`."""
+    """`flax.nnx.LayerNorm` through `fusedjax.layer_norm`. It is as `RMSNorm`, less `offset`."""
 
     def __init__(
         self,
@@ -142,6 +147,8 @@ def swap_layers(
     for _, node in list(nnx.iter_graph(model, graph=True)):
         if type(node) in _FUSED:
             node.axes, node.implementation = axes, implementation
+            if type(node) is nnx.RMSNorm:
+                node.offset = 0.0
             # NNX's own `__setattr__` would record `__class__` as one of the module's attributes.
             object.__setattr__(node, "__class__", _FUSED[type(node)])
         elif type(node) in _FUSED.values():
@@ -154,7 +161,7 @@ def add_and_normalize(norm: Any, x: jax.Array, residual: jax.Array) -> tuple[jax
     if type(norm) is RMSNorm and x.dtype == residual.dtype == norm.dtype:
         parameters = _values(norm.scale)
         if not _needs_flax(norm, x, parameters, None, norms.row_obstacle(norm, x)):
-            return _through(add_rms_norm, norm, x, [residual, *parameters])
+            return _through(add_rms_norm, norm, x, [residual, *parameters], offset=norm.offset)
     total = x + residual
     return norm(total), total
 

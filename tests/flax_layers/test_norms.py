@@ -248,3 +248,18 @@ def test_a_linen_subclass_can_add_fields():
 def test_bad_input_raises(framework, name, options, width, message):
     with pytest.raises(ValueError, match=message):
         run(OURS[framework], name, normal((2, width)), **options)
+
+
+@both_frameworks
+def test_an_offset_is_added_to_the_scale_and_their_sum_starts_at_one(framework):
+    x, layer = normal(SHAPE), make(OURS[framework], "RMSNorm", offset=1.0)
+    apply, parameters = as_function(layer, x)
+    stock = as_function(make(STOCK[framework], "RMSNorm"), x)[0]
+    expected = output_and_gradients(stock, {"scale": parameters["scale"] + 1}, x)
+    assert_close(output_and_gradients(apply, parameters, x), expected)
+    new = layer(x) if framework == "nnx" else layer.init_with_output(jax.random.key(0), x)[0]
+    assert_close(new, stock({"scale": jnp.ones(SHAPE[-1])}, x))
+    with pytest.raises(ValueError, match=r"With an `offset`.*Received a `mask`"):
+        apply(parameters, x, mask=x > 0)
+    with pytest.raises(ValueError, match="`offset` is added to the scale"):
+        as_function(make(OURS[framework], "RMSNorm", offset=1.0, use_scale=False), x)

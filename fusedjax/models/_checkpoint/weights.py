@@ -175,6 +175,11 @@ def _reader(model: nnx.Module, template: nnx.Module, path: ParameterPath) -> Cal
                 f"`{dotted(path[:depth])}` must be the {type(expected).__name__} that the config "
                 f"describes. Received {type(layer).__name__}. Save a changed model with Orbax."
             )
+        if getattr(layer, "offset", 0) and isinstance(expected, nnx.RMSNorm):
+            raise ValueError(
+                f"`{dotted(path[:depth])}` must have no `offset`, as in the config. Received "
+                f"{layer.offset}. Add it to the scale, or save the changed model with Orbax."
+            )
         if isinstance(expected, nnx.List) and len(layer) != len(expected):
             raise ValueError(
                 f"`{dotted(path[:depth])}` must have the length that the config gives, "

@@ -62,5 +62,6 @@ def norm_terms(norm: Any) -> NormTerms | None:
         return NormTerms(norm.scale[...], norm.epsilon, 1.0)
     if type(norm) is RMSNorm and norm.scale is not None and isinstance(norm.epsilon, float):
         # Flax's layer rounds its scale to its dtype.
-        return NormTerms(norm.scale[...].astype(norm.dtype or norm.scale.dtype), norm.epsilon)
+        scale = norm.scale[...].astype(norm.dtype or norm.scale.dtype)
+        return NormTerms(scale, norm.epsilon, norm.offset)
     return None
