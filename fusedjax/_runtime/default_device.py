@@ -10,7 +10,7 @@ from fusedjax._runtime.hardware import find_gpu
 
 
 def default_dtype() -> np.dtype:
-    """Returns the fastest dtype that trains without loss scaling, which rules float16 out."""
+    """Returns a model's default `dtype`: the fastest here that trains without loss scaling."""
     if _default_device().platform == "cpu":
         return jnp.dtype(jnp.float32)
     lacks_bfloat16 = find_gpu() is not None and not is_ampere_or_newer()

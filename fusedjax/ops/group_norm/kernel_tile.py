@@ -27,8 +27,9 @@ class Tuning(NamedTuple):
         if x.size < 2**20:
             return cls(elements=2048, warps=8, stages=3, run=16)
         if inner == 1:
-            is_wide = is_backward and _keeps_busy(gpu, len(x) * x.shape[axis] // 128)
-            return cls(elements=4096, warps=8, stages=4, run=128 if is_wide else 64)
+            if _keeps_busy(gpu, len(x) * x.shape[axis] // 128):
+                return cls(elements=4096, warps=8, stages=8, run=128)
+            return cls(elements=4096, warps=8, stages=4)
         is_aligned = inner % 16 == 0 and x.dtype.itemsize == 2
         if is_aligned and group >= 2**15 and _keeps_busy(gpu, len(x) * groups):
             # Few groups are then open at once, and their second pass finds them in the cache.

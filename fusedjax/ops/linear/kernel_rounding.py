@@ -26,8 +26,8 @@ _FIRST_TO_CONVERT = 90
 # By the number of sources: a block's rows and columns, and the warps, for each of the two passes
 _TILES = {
     1: ((128, 128, 8), (128, 128, 8)),
-    2: ((16, 512, 4), (16, 512, 4)),
-    3: ((64, 64, 8), (64, 64, 8)),
+    2: ((8, 512, 4), (8, 512, 4)),
+    3: ((32, 64, 4), (128, 64, 8)),
 }
 
 
