@@ -55,7 +55,7 @@ def _common_obstacle(layer: Any, x: jax.Array, parameters: Any, mask: Any) -> st
 def needs_flax(layer: Any, x: jax.Array, parameters: Any, mask: Any, obstacle: str | None) -> bool:
     """Returns whether Flax's code must serve the call, which it never does for `"triton"`."""
     obstacle = obstacle or _common_obstacle(layer, x, parameters, mask)
-    if obstacle is not None and getattr(layer, "offset", 0):
+    if obstacle is not None and getattr(layer, "offset", False):
         raise ValueError(
             f"With an `offset`, which Flax's code lacks, `RMSNorm` takes only what the fused op "
             f"can do. Received {obstacle}. Leave one of the two out."

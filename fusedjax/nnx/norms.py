@@ -148,7 +148,7 @@ def swap_layers(
         if type(node) in _FUSED:
             node.axes, node.implementation = axes, implementation
             if type(node) is nnx.RMSNorm:
-                node.offset = 0.0
+                node.offset = 0.0  # type: ignore[attr-defined]
             # NNX's own `__setattr__` would record `__class__` as one of the module's attributes.
             object.__setattr__(node, "__class__", _FUSED[type(node)])
         elif type(node) in _FUSED.values():

@@ -1,0 +1,1 @@
+"""What the examples share: their flags, their data, and saving a run as it goes."""

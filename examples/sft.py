@@ -1,0 +1,48 @@
+"""Fine-tunes a model on conversations or text. Only the assistant's tokens count."""
+
+from typing import Any
+
+import jax
+
+import fusedjax
+from common import batches, options, rows, training
+from common.chat import Chat
+from common.run import Run
+
+
+def loss_fn(model: Any, batch: batches.Rows, count: Any) -> tuple[jax.Array, training.Metrics]:
+    """Returns a micro-batch's share of the mean over `count` tokens."""
+    hidden = model(batch.tokens, segment_ids=batch.segment_ids)
+    return fusedjax.linear_cross_entropy(hidden, model.head, batch.labels(), denominator=count), {}
+
+
+def train(args: Any) -> None:
+    chat = Chat(args.model, args.length)
+    data, held_out = (
+        batches.fill_rows([each for example in part for each in example], args.length)
+        for part in rows.load(args, chat.demonstration)
+    )
+    steps = batches.count_steps(args, data)
+    model, optimizer = training.model_and_optimizer(args, steps)
+    run = Run(args, steps, model, optimizer)
+
+    def micro_batches(filled: list[Any]) -> tuple[list[batches.Rows], float]:
+        parts = batches.in_parts(filled, args.batch_size)
+        arrays = [batches.as_arrays(each, args.batch_size, args.length) for each in parts]
+        return arrays, float(sum(each.counts.sum() for each in arrays))
+
+    def evaluate() -> None:
+        if run.evaluates():
+            run.log_held_out(training.evaluate(loss_fn, model, *micro_batches(held_out)))
+
+    evaluate()
+    for step in run.steps():
+        parts, count = micro_batches(batches.of_step(args, data, step))
+        metrics = training.train_step(loss_fn, model, optimizer, parts, count)
+        run.log(metrics, tokens=sum((each.segment_ids != 0).sum() for each in parts))
+        evaluate()
+    run.finish(chat.tokenizer)
+
+
+if __name__ == "__main__":
+    options.launch(options.parser(__doc__, "packed rows", learning_rate=2e-5), train)
