@@ -17,6 +17,7 @@ nav:
   - Tour: index.md
   - Guides:
       - demo.md
+      - examples.md
       - migrating.md
       - losses.md
       - policy.md

@@ -41,5 +41,4 @@ def headline(results: Results) -> tuple[str, str, str]:
     """Returns the README's row."""
     ours, peer = (results["step"][name]["ms"] for name in ("fusedjax", "transformers"))
     text = f"{peer / ours:.1f} times as fast as transformers with its grouped matmul and Liger"
-    device = results.get("step_device") or results["device"]
-    return "A step of 8 layers of Qwen3-30B-A3B's experts", text, device
+    return "A step of 8 layers of Qwen3-30B-A3B's experts", text, results["device"]

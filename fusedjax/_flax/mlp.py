@@ -42,16 +42,14 @@ def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
     return [each(x) for each in layers]
 
 
-def as_one_op(mlp: Any, x: jax.Array, weights: Any, is_float8: bool = False) -> jax.Array | None:
-    """Returns `gated_mlp` of these weights, or `None` where the layer's own steps are better."""
-    if not is_float8:
-        return None
+def in_float8(mlp: Any, x: jax.Array, weights: Any) -> jax.Array | None:
+    """Returns `gated_mlp` of these weights, or `None` where its kernels would not serve."""
     if mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights)):
         return None
     call = ProjectionCall(mlp.axes, mlp.implementation, x, weights)
     if call.choice.gpu is None or call.is_split:
         return None
-    return op.run(call, x, weights, mlp.activation, is_float8)
+    return op.run(call, x, weights, mlp.activation, is_float8=True)
 
 
 def feed_forward(

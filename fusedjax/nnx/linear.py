@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import axes as named
@@ -201,27 +200,16 @@ def project_gated(
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-def bare_operands(owner: Any, x: jax.Array, *layers: Any) -> tuple[jax.Array, Any, bool] | None:
-    """Returns `x` as the layers cast it, their weights, and whether they multiply in float8.
-
-    That is only if they all do nothing but multiply, with the same settings as each other.
-    """
-    settings = set()
-    for layer in layers:
-        if type(layer) is AdaptedLinear:
-            is_bare = layer.lora is None
-            is_bare &= (layer.axes, layer.implementation) == (owner.axes, owner.implementation)
-        else:
-            is_bare = is_plain(layer) and layer.promote_dtype is dtypes.promote_dtype
-        if not (is_bare and isinstance(layer.kernel, nnx.Param)):
-            return None
-        if layer.bias is not None or layer.preferred_element_type is not None:
-            return None
-        settings.add((layer.dtype, layer.kernel.dtype, getattr(layer, "matmul_dtype", None)))
-    if len(settings) > 1:
+def float8_operands(owner: Any, x: jax.Array, *layers: Any) -> tuple[jax.Array, Any] | None:
+    """Returns `x` as the layers cast it and their weights, if they only multiply, in float8."""
+    if not all(type(each) is AdaptedLinear and each.matmul_dtype is not None for each in layers):
         return None
-    weights = tuple(each.kernel[...] for each in layers)
-    return x.astype(_input_dtype(x, layers)), weights, settings.pop()[2] is not None
+    plain = layers[0].dtype, None, float8.DTYPE, owner.axes, owner.implementation, 0.0
+    for each in layers:
+        is_bare = each.lora is None and each.bias is None and isinstance(each.kernel, nnx.Param)
+        if not is_bare or _settings(each) != plain or each.kernel.dtype != layers[0].kernel.dtype:
+            return None
+    return x.astype(_input_dtype(x, layers)), tuple(each.kernel[...] for each in layers)
 
 
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, Literal, TypedDict, Unpack, overload
+from typing import Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -203,8 +203,9 @@ class Decoder(nnx.Module):
     def _make_towers(self, factory: LayerFactory) -> None:
         """Sets any modules that embed other things than tokens."""
 
-    def _prepare_to_sample(self, prompt: int, steps: int) -> None:
-        """Changes `generate`'s copy of the model, given the most tokens of each part of a row."""
+    def _to_continue(self, is_prompt: jax.Array, steps: int) -> Self:
+        """Returns what `generate` runs, to add up to `steps` tokens to each row's prompt."""
+        return self
 
     def _placeholder_ids(self) -> tuple[int, ...]:
         """Returns the tokens that stand for a part of an image or a video."""

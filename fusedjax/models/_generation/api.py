@@ -151,7 +151,10 @@ def generate(
         results: Any = (*empty, ids)[: 3 + return_routing]
     else:
         program = Program(capacity.plan_for(model, mesh, request), progress, return_routing)
-        inputs = prompts, vision, rules, program
+        model, inputs = (
+            model._to_continue(prompts.is_real, steps),
+            (prompts, vision, rules, program),
+        )
         if mesh is None:
             results = sample_all(model, *inputs)
         else:

@@ -49,7 +49,6 @@ def sample_all(
     prompts = jax.lax.optimization_barrier(prompts)
     head, texts = weights.head_for_sampling(model), Texts.of(prompts, vision)
     model = weights.for_sampling(model, plan.merges)
-    model._prepare_to_sample(plan.length, plan.steps)
 
     def next_piece(schedule: Schedule) -> Piece:
         return jax.vmap(Schedule.next_piece, (0, None))(schedule, texts.lengths)

@@ -20,6 +20,7 @@ NESTED = "gemma4"
 _OUTER = {"tie_word_embeddings": True, "eos_token_id": 1, "pad_token_id": 0}
 _DEFAULTS = _OUTER | {"num_key_value_heads": 4, "head_dim": 256, "sliding_window": 512}
 _DEFAULTS |= {"max_position_embeddings": 131_072, "hidden_size_per_layer_input": 256}
+_PLACEHOLDERS = {"image_token_id": 258_880, "audio_token_id": 258_881, "video_token_id": 258_884}
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 10_000.0},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -38,6 +39,7 @@ class Gemma4Config(DecoderConfig):
 
     Attributes:
         sources: For each layer, the one whose keys and values it attends to.
+        replaced_ids: A multimodal model reads each placeholder that no tower fills as the pad id.
     """
 
     MODEL_TYPES = _MODEL_TYPES
@@ -49,6 +51,7 @@ class Gemma4Config(DecoderConfig):
     hidden_size_per_layer_input: int
     vocab_size_per_layer_input: int
     sources: tuple[int, ...]
+    replaced_ids: tuple[tuple[int, int], ...]
 
     @property
     def mlp_widths(self) -> dict[str, int]:
@@ -67,8 +70,12 @@ class Gemma4Config(DecoderConfig):
 
     @classmethod
     def _read_fields(cls, settings: read.Settings) -> dict[str, Any]:
+        unread: dict[int, int] = {}
         if settings["model_type"] == NESTED:
-            settings = text_settings(settings, _DEFAULTS)
+            outer, settings = _PLACEHOLDERS | dict(settings), text_settings(settings, _DEFAULTS)
+            ids = (read.size(outer, x, least=0) for x in _PLACEHOLDERS if outer[x] is not None)
+            unread = dict.fromkeys(ids, read.size(settings, "pad_token_id", 0, least=0))
+        read.check_supported(settings, "rope_scaling", {})
         read.check_supported(settings, "hidden_activation", "gelu_pytorch_tanh", "gelu_new")
         read.check_supported(settings, "use_bidirectional_attention", False, "vision")
         shared = super()._read_fields({**settings, "per_layer_config": None})
@@ -82,6 +89,7 @@ class Gemma4Config(DecoderConfig):
             **_experts(settings, len(types)),
             **_inputs_of_layers(settings, shared["vocab_size"]),
             "layer_types": types,
+            "replaced_ids": tuple(unread.items()),
             "sources": _sources(settings, types),
             "global_head_dim": head_dim,
             "num_global_key_value_heads": key_heads,
@@ -122,7 +130,7 @@ def _full_layers_sizes(settings: read.Settings, shared: Any, types: tuple[str, .
 
 
 def _rotary(settings: read.Settings, layer_type: str, head_dim: int) -> Rotary:
-    sections = {"rope_parameters": settings.get("rope_parameters") or _ROPE, "rope_scaling": None}
+    sections = {"rope_parameters": settings.get("rope_parameters") or _ROPE}
     own = rope_of_type({**settings, **sections}, layer_type, None)
     rope = own["rope_parameters"]
     if rope.get("rope_type") != "proportional":

@@ -61,6 +61,9 @@ class Gemma4(Decoder):
             self.per_layer_projection_norm = factory.norm(size)
 
     def _embed(self, rows: Inputs) -> jax.Array:
+        for placeholder, pad in self.config.replaced_ids if rows.ids is not None else ():
+            ids: Any = rows.ids
+            rows = rows._replace(ids=jnp.where(ids == placeholder, pad, ids))
         x, size = super()._embed(rows), self.config.hidden_size_per_layer_input
         if not size:
             return x

@@ -1,12 +1,13 @@
 """Phi-3's layers, which hold projections of one input side by side."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fusedjax._base import concrete
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.models._common import parameter_roles
@@ -43,9 +44,14 @@ class Phi3Attention(Attention):
             )
         return super().__call__(x, layout, state)
 
+    def frequencies(self, is_long: jax.Array) -> Any:
+        long, short = (jnp.array(x.frequencies, self.wide) for x in (self.long_rotary, self.rotary))
+        return jnp.where(is_long, long, short)
+
     def _make_projections(self, factory: LayerFactory) -> None:
         config: Any = factory.config
         self.long_rotary, self.short_context = config.long_rotary, config.short_context
+        self.wide = wide_dtype(factory.dtype)
         query_size, key_size = (
             config.num_attention_heads * self.head_dim,
             self.key_heads * self.head_dim,
@@ -61,12 +67,11 @@ class Phi3Attention(Attention):
     def _rotary_for(self, layout: SequenceLayout) -> Rotary:
         if self.long_rotary is None:
             return self.rotary
+        if hasattr(self, "fixed"):  # By `generate`
+            return dataclasses.replace(self.rotary, frequencies=self.fixed[...])
         is_long = layout.positions >= self.short_context
         is_long = is_long if layout.is_real is None else is_long & layout.is_real
-        dtype = wide_dtype(self.o_proj.dtype or jnp.float32)
-        long, short = (jnp.array(x.frequencies, dtype) for x in (self.long_rotary, self.rotary))
-        frequencies: Any = jnp.where(is_long.any(), long, short)
-        return dataclasses.replace(self.rotary, frequencies=frequencies)
+        return dataclasses.replace(self.rotary, frequencies=self.frequencies(is_long.any()))
 
 
 class Phi3MLP(nnx.Module):
@@ -102,16 +107,20 @@ class Phi3(Decoder):
     _LAYER = Phi3Layer
     _SPLIT_RULES = _RULES
 
-    def _prepare_to_sample(self, prompt: int, steps: int) -> None:
-        config, context = self.config, self.config.short_context
-        if config.long_rotary is None:
-            return
-        if prompt <= context < prompt + steps:
+    def _to_continue(self, is_prompt: jax.Array, steps: int) -> Self:
+        """Fixes the rotation for the whole call, by its longest prompt."""
+        if self.config.long_rotary is None:
+            return self
+        longest, context = is_prompt.sum(1).max(), self.config.short_context
+        crosses = (longest <= context) & (context < longest + steps)
+        if concrete.values(crosses):
             raise ValueError(
                 f"This model's rows cannot grow past {context} tokens, where LongRoPE rotates "
-                f"every key anew. Received prompts of {prompt} and `max_new_tokens={steps}`. Lower "
-                f"that to {context - prompt}. {_ONE_ROTATION}"
+                f"every key anew. Received prompts of up to {longest} and "
+                f"`max_new_tokens={steps}`. Lower that to {context - longest}. {_ONE_ROTATION}"
             )
-        for layer in self.layers:
-            layer.self_attn.rotary = config.long_rotary if prompt > context else config.rotary
-            layer.self_attn.long_rotary = None
+        model = nnx.clone(self)
+        chosen = model.layers[0].self_attn.frequencies(longest > context)
+        for layer in model.layers:
+            layer.self_attn.fixed = nnx.Variable(jnp.where(crosses, jnp.nan, chosen))
+        return model

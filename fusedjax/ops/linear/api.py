@@ -152,7 +152,12 @@ class ProjectionCall:
     """
 
     def __init__(
-        self, axes: Axes | None, implementation: Implementation, x: jax.Array, weights: Any
+        self,
+        axes: Axes | None,
+        implementation: Implementation,
+        x: jax.Array,
+        weights: Any,
+        *own: Objection,
     ) -> None:
         split = ActivationSplit.of(axes, [x], Roles(x.ndim - 1))
         self.placement = placement = Placement.of(axes, [x, weights])
@@ -162,7 +167,7 @@ class ProjectionCall:
         others += tuple(name for each in self.typed[1:] for name in flat(each))
         self.is_split = placement.devices(tuple(set(others) - set(flat(self.dims)))) > 1
         self.needs_compiler = self.is_split or placement.is_blind
-        objections = [would_gather()] * self.needs_compiler
+        objections = [*[would_gather()] * self.needs_compiler, *own]
         if placement.out_of_reach(self.dims, *self.typed):
             reason = "the `shard_map` around the call leaves out axes that split its arrays"
             objections.append(Objection(reason, NotImplementedError))

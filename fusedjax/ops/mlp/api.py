@@ -1,6 +1,7 @@
 """A gated MLP whose activation takes no pass of its own."""
 
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -9,13 +10,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import checks
 from fusedjax._base.axes import Axes
-from fusedjax._runtime.implementation import Implementation
+from fusedjax._runtime.implementation import Implementation, Objection
 from fusedjax.ops.gated.api import Gated, Pair
 from fusedjax.ops.linear import float8
 from fusedjax.ops.linear.api import ProjectionCall
 from fusedjax.ops.mlp import passes
 
 Activation = Literal["silu", "gelu"]
+
+_LEAST_TOKENS = 1024
+_TOO_SHORT = Objection(f"under {_LEAST_TOKENS:,} tokens make too few of the kernels' large tiles")
 
 
 def gated_mlp(
@@ -58,7 +62,8 @@ def gated_mlp(
     if any(each.dtype == jnp.float64 for each in weights):
         x = x.astype(jnp.float64)
     is_float8 = float8.checked_dtype(matmul_dtype) is not None
-    call = ProjectionCall(axes, implementation, x, weights)
+    is_short = math.prod(x.shape[:-1]) < _LEAST_TOKENS and not is_float8
+    call = ProjectionCall(axes, implementation, x, weights, *[_TOO_SHORT] * is_short)
     return run(call, x, weights, activation, is_float8)
 
 

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-# transformers gives the pad token's row no gradient, so no test reads that token.
+# Without a mask, `generate` would take the pad id for padding.
 TOKENS = np.maximum(random_tokens(2, 13), 1)
 _BASE = TINY | {"num_hidden_layers": 2, "pad_token_id": 0, "bos_token_id": None}
 _CONTEXT = "original_max_position_embeddings"
@@ -59,7 +59,12 @@ FAMILIES = {
     "gemma4_experts": _GEMMA4
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 10}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "gemma4": {"model_type": "gemma4", "text_config": _GEMMA4, "vision_config": _TOWER},
+    "gemma4": {
+        "model_type": "gemma4",
+        "text_config": _GEMMA4,
+        "vision_config": _TOWER,
+        "audio_token_id": int(TOKENS[0, 2]),
+    },
     "gpt_oss": _BASE
     | {"model_type": "gpt_oss", "hidden_size": 32, "intermediate_size": 32, "head_dim": 6}
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4}

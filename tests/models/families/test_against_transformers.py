@@ -1,5 +1,6 @@
 """Gemma, gpt-oss, Olmo, Phi and SmolLM3, with transformers in float64 as the reference."""
 
+import functools
 import json
 
 import jax
@@ -59,6 +60,7 @@ def their_gradients(model, family):
 @each_family
 def test_log_probs_and_every_gradient(family, tmp_path):
     reference = written(FAMILIES[family], tmp_path).double()
+    reference.get_input_embeddings().padding_idx = None  # Or that row would get no gradient.
     for name, buffer in reference.named_buffers():
         buffer.requires_grad_(name.endswith("layer_scalar"))
     labels, cotangent = TOKENS[::-1], np.random.default_rng(2).standard_normal(TOKENS.shape)
@@ -198,6 +200,10 @@ def test_longrope_switches_where_transformers_does_and_never_within_a_row(tmp_pa
     assert_close(
         drawn[:, 9:], their_log_probs(reference, np.asarray(tokens)).max(-1)[:, 8:-1], 1e-4
     )
+    is_real = np.broadcast_to(np.arange(10) >= 7, (2, 10))
+    run = functools.partial(models.generate, model, key=None, max_new_tokens=3, **options)
+    assert_close(run(TOKENS[:, :10], segment_ids=is_real)[2][:, 7:], run(TOKENS[:, 7:10])[2])
+    assert np.isnan(jax.jit(run)(TOKENS[:, :6])[2][:, 6]).all()
     with pytest.raises(ValueError, match=r"cannot grow past 8 tokens.*Lower that to 3"):
         models.generate(model, TOKENS[:, :5], None, max_new_tokens=4, **options)
     with pytest.raises(ValueError, match="room for at most 8 tokens"):
@@ -217,6 +223,7 @@ def test_longrope_switches_where_transformers_does_and_never_within_a_row(tmp_pa
             {"per_layer_config": {"0": {"head_dim": 4}}},
             "`per_layer_config` may only",
         ),
+        ("gemma4_text", {"rope_scaling": {"factor": 2.0}}, "`rope_scaling` must be unset"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "`swiglu_limit` must be 7.0"),
         ("phi4", {"partial_rotary_factor": 0.5}, "`short_factor` must list 2 numbers"),
         ("smollm3", {"no_rope_layers": [1]}, "`no_rope_layers` must give 0 or 1"),

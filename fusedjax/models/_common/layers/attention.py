@@ -101,7 +101,8 @@ class Attention(nnx.Module):
             Extras(query.scale, key.scale),
         )
         if self.rotary.frequencies:
-            extras = extras._replace(turns=turns(layout.positions[:, 0], self.rotary, x.dtype))
+            rotary = self._rotary_for(layout)
+            extras = extras._replace(turns=turns(layout.positions[:, 0], rotary, x.dtype))
         options = {"is_gated": self.is_gated, "epsilon": query.epsilon, "offset": query.offset}
         return self._step(state, [heads], extras, **options)
 
