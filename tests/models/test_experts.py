@@ -217,6 +217,7 @@ def test_routing_arguments_are_checked(model):
         model(TOKENS, expert_ids=np.full((2, 4, 12, 3), 8))
 
 
+@pytest.mark.slow
 @needs_eight_devices
 @pytest.mark.wide
 @pytest.mark.parametrize("is_skewed", [False, True], ids=["routed", "one expert"])

@@ -56,12 +56,13 @@ def test_the_kernels_take_each_mlp_as_one_op_and_give_xlas_gradients(tmp_path):
     assert [each.shape for each in jax.tree.leaves(kept)].count(wide) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantize", "implementation"),
     [
         ("llama", None, None),
-        pytest.param("tied", None, "triton", marks=pytest.mark.slow),
-        pytest.param("qwen3_5_text", "nf4", None, marks=pytest.mark.slow),
+        ("tied", None, "triton"),
+        ("qwen3_5_text", "nf4", None),
     ],
 )
 def test_the_sampler_rounds_as_the_trainer_does(family, quantize, implementation, tmp_path):

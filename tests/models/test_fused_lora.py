@@ -66,7 +66,7 @@ def test_the_gradients_follow_from_those_of_the_merged_weights(family, quantize,
             assert_close(got.lora_b[...], own.lora_a[...].mT @ d_weights, 1e-4, site.name)
 
 
-@pytest.mark.wide(2)
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("family", "quantize", "implementation"),
     [
@@ -88,6 +88,7 @@ def test_sampling_is_that_of_the_merged_weights(family, quantize, implementation
     assert_close(found[2], expected[2], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.wide
 @pytest.mark.parametrize("remat", [True, "offload"])
 def test_a_recomputed_layer_drops_what_it_dropped_before(remat, tmp_path):

@@ -138,6 +138,7 @@ def test_lora_with_remat_and_tiled_mlps(load):
     assert max(map(math.prod, gathered)) <= 24 * 136  # Weights alone.
 
 
+@pytest.mark.slow
 @pytest.mark.wide
 @pytest.mark.parametrize(("kind", "rows"), [("Auto", 1), ("Explicit", 4)])
 def test_generate_samples_what_one_device_does(load, kind, rows):

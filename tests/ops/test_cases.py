@@ -7,6 +7,7 @@ from fusedjax._self_check.discovery import CASES
 from tests.parity import assert_parity, assert_same_values
 
 
+@pytest.mark.wide(36)
 @pytest.mark.parametrize(
     ("case", "dtype"),
     [

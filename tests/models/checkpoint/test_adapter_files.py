@@ -293,6 +293,7 @@ def test_a_full_disk_leaves_the_old_adapter(folder, monkeypatch):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 @needs_eight_devices
 @pytest.mark.wide
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])

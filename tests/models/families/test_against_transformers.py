@@ -95,7 +95,7 @@ def test_older_keys_and_absent_ones_mean_what_they_do_to_transformers(family):
     )
 
 
-@pytest.mark.wide(2)
+@pytest.mark.wide
 @each_family
 def test_greedy_tokens_past_the_window(family, tmp_path):
     reference = written(FAMILIES[family], tmp_path, keeps_settings=True)
@@ -110,7 +110,7 @@ def test_greedy_tokens_past_the_window(family, tmp_path):
     assert_close(drawn[:, 6:], torch.stack(want.logits, 1).log_softmax(-1).amax(-1), 1e-4)
 
 
-@pytest.mark.wide(2)
+@pytest.mark.wide
 @each_family
 def test_transformers_loads_a_save_with_merged_adapters_and_nothing_is_lost(family, tmp_path):
     written(FAMILIES[family], tmp_path / "base", keeps_settings=True)

@@ -60,7 +60,7 @@ def assert_same(got, want, tolerance=1e-5):
     assert_close(got[2], want[2], tolerance)
 
 
-@pytest.mark.wide(2)
+@pytest.mark.wide
 @pytest.mark.parametrize("name", MODELS)
 def test_a_freed_slot_starts_afresh(name):
     model = MODELS[name]()
@@ -134,6 +134,7 @@ def test_prompts_take_the_trainers_norms_and_steps_take_xlas(monkeypatch):
     assert seen == {"prefill": None, "decode_round": "xla"}
 
 
+@pytest.mark.slow
 @needs_eight_devices
 @pytest.mark.wide
 @pytest.mark.parametrize(("name", "kind"), [("mixed", "Explicit"), ("hybrid", "Auto")])
@@ -148,6 +149,7 @@ def test_each_shard_of_a_mesh_schedules_its_own_prompts(name, kind, tmp_path):
         assert_same(generate(split, PROMPTS[:5], MASK[:5], max_running=8), want, 2e-5)
 
 
+@pytest.mark.slow
 def test_adapters_ride_in_the_merged_matmuls_and_wrappers_still_run():
     model, rngs = tiny_model(model_type="qwen2", num_hidden_layers=2), nnx.Rngs(0)
     first, second = model.layers

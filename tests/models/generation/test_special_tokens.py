@@ -60,6 +60,7 @@ def test_a_config_with_no_end_id_gets_transformers_default(model_type):
     assert end_ids({"model_type": model_type, "eos_token_id": None}, {}) == []
 
 
+@pytest.mark.slow
 def test_generate_ends_and_pads_as_a_tokenizer_that_transformers_saved_says(tmp_path):
     def generate():
         model = models.from_pretrained(tmp_path)

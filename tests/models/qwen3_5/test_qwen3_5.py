@@ -30,6 +30,7 @@ def model():
     return small_qwen()
 
 
+@pytest.mark.slow
 def test_a_packed_row_equals_its_documents_run_apart(model):
     apart = processed([ROWS["mixed"][0], ROWS["image"][1]])
     is_real = apart["attention_mask"] != 0

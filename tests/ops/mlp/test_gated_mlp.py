@@ -162,9 +162,9 @@ def test_second_derivatives_come_from_xla_or_raise():
         penalty(functools.partial(mlp, fusedjax, matmul_dtype=FLOAT8), arrays)
 
 
+@pytest.mark.wide
 @needs_eight_devices
 @both_precisions
-@pytest.mark.wide(4)
 @pytest.mark.parametrize(
     ("kind", "wide"), [*itertools.product(["Auto", "Explicit"], [None, "tensor"])]
 )

@@ -139,6 +139,7 @@ def test_under_vmap_and_checkpoint(api, name):
     assert output.shape[:3] == shape
 
 
+@pytest.mark.slow
 @pytest.mark.wide(3)
 @pytest.mark.parametrize("name", ["window", "conv", "delta_rule"])
 @pytest.mark.parametrize(
