@@ -122,6 +122,11 @@ def _measure_steps(machine: Results) -> Results:
     return {"steps": _with_versions(machine, "fla-core", "transformers") | runs.steps()}
 
 
+def _measure_families(machine: Results) -> Results:
+    print("Measuring the steps of Gemma 3 and gpt-oss", flush=True)
+    return {"families": _with_versions(machine, "transformers") | runs.families()}
+
+
 def _measure_iteration(machine: Results) -> Results:
     print("Measuring sampling, and a GRPO iteration", flush=True)
     return {"iteration": _with_versions(machine, "transformers") | runs.iteration()}
@@ -166,9 +171,10 @@ def _measure_mesh(machine: Results) -> Results:
     return {"mesh": machine | {"name": str(shape), "timed": mesh.measure(shape)}}
 
 
-# The first six need the whole card, of which the others leave much in JAX's pool.
+# The first seven need the whole card, of which the others leave much in JAX's pool.
 _PARTS = {
     "steps": _measure_steps,
+    "families": _measure_families,
     "scaling": _measure_scaling,
     "iteration": _measure_iteration,
     "fine-tuning": _measure_fine_tuning,

@@ -47,6 +47,21 @@ def test_the_three_libraries_take_the_same_step(problem, tmp_path):
     assert all(0 < timed[name]["gradient_gap"] < 0.06 for name in ("stock", "transformers"))
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
+@pytest.mark.parametrize("settings", [problems.GEMMA3, problems.GPT_OSS], ids=["gemma", "gpt-oss"])
+def test_the_other_families_take_transformers_step_and_are_reported(settings, tmp_path):
+    sizes = {"num_hidden_layers": 2, "head_dim": 8, "sliding_window": 4}
+    problem = Problem(settings | SMALL | sizes, "SFT", (2, 12))
+    outcomes = with_flax.measure(problem, tmp_path)
+    with_torch = importlib.import_module("benchmarks.jobs.with_torch")
+    outcomes["transformers"] = with_torch.measure(problem, tmp_path, "cpu")
+    timed = runs.compared(problem, outcomes)
+    assert timed["transformers"]["gradient_gap"] > 0
+    header, _, row = report.families_table(MACHINE | {"timed": {"SFT": timed}}).splitlines()[-3:]
+    assert (header.count("|"), row.count(" ms")) == (4, 2)
+
+
 @pytest.mark.parametrize(("loss", "gradient"), [(1.1, 1), (1, 2), (1, np.nan)])
 def test_a_step_that_differs_stops_the_run(loss, gradient):
     ours, other = Outcome({}, 1, np.ones(2)), Outcome({}, loss, np.full(2, gradient))

@@ -14,8 +14,8 @@ RANK = 16  # Of every adapter
 DOCUMENTS = 8  # In a packed row
 _LEAST_STEPS, _LEAST_SECONDS = 3, 1.5
 
-# The sizes of Llama 3.2 1B, of Llama 3.1 8B, of Qwen3-1.7B, of 8 layers of Qwen3-30B-A3B, and of
-# the text model of Qwen3.5-0.8B
+# The sizes of Llama 3.2 1B, of Llama 3.1 8B, of Qwen3-1.7B, of 8 layers of Qwen3-30B-A3B, of the
+# text model of Qwen3.5-0.8B, of Gemma 3 1B, and of 4 layers of gpt-oss-20b
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 128_256,
@@ -68,6 +68,32 @@ QWEN3_5 = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
+GEMMA3 = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262_144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "tie_word_embeddings": True,
+}
+GPT_OSS = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "tie_word_embeddings": False,
+}
 
 
 class Problem(NamedTuple):
@@ -81,7 +107,7 @@ class Problem(NamedTuple):
 
     @property
     def has_experts(self) -> bool:
-        return "num_experts" in self.settings
+        return "num_experts_per_tok" in self.settings
 
     def checkpoint(self, folder: str, seed: int = 0) -> pathlib.Path:
         """Returns where its random weights lie. The teacher's have seed 1."""

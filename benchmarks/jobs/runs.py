@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.jobs.problems import (
+    GEMMA3,
+    GPT_OSS,
     LLAMA,
     LLAMA_8B,
     QWEN3_5,
@@ -31,6 +33,10 @@ _LENGTH = 2048
 _MODELS = {
     "Llama": (LLAMA, (8, _LENGTH), (*_TASKS, "packed SFT")),
     "Qwen3.5": (QWEN3_5, (4, 4096), _TASKS),
+}
+_FAMILIES = {
+    "Gemma 3 1B, SFT": Problem(GEMMA3, "SFT", (8, _LENGTH)),
+    "4 layers of gpt-oss-20b, SFT": Problem(GPT_OSS, "SFT", (4, _LENGTH)),
 }
 _TOKENS = (1024, 4096, 16_384, 65_536, 163_840)
 _VOCABULARIES = (32_000, 128_256, 262_144)
@@ -66,8 +72,12 @@ def steps() -> Results:
         for name, (settings, shape, tasks) in _MODELS.items()
         for task in tasks
     }
-    with tempfile.TemporaryDirectory() as folder:
-        return {"timed": dict(zip(problems, _measure([*problems.values()], folder), strict=True))}
+    return _measure_by_name(problems)
+
+
+def families() -> Results:
+    """Returns the figures of fine-tuning Gemma 3 and gpt-oss."""
+    return _measure_by_name(_FAMILIES)
 
 
 def experts_step() -> Results:
@@ -128,6 +138,11 @@ def compared(problem: Problem, outcomes: dict[str, Outcome | None]) -> Results:
                 )
             timed[name] = each.figures | {"gradient_gap": float(gap)}
     return timed
+
+
+def _measure_by_name(problems: dict[str, Problem]) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        return {"timed": dict(zip(problems, _measure([*problems.values()], folder), strict=True))}
 
 
 def _measure(problems: list[Problem], folder: str) -> list[Results]:

@@ -11,6 +11,9 @@ from flax import linen
 import fusedjax
 from benchmarks.jobs.problems import KL_WEIGHT, Batch
 
+# The models that are written out below. Stock JAX has no grouped matmul that fits on a card.
+MODEL_TYPES = ("llama", "qwen3_5_text")
+
 
 def sft(model: Any, teacher: None, batch: Batch) -> jax.Array:
     return -_log_probs(model, batch.tokens).mean()

@@ -65,8 +65,8 @@ def measure(problem: Problem, folder: str) -> dict[str, Outcome | None]:
     for seed in range(1 + (problem.task == "distillation")):
         if not problem.checkpoint(folder, seed).exists():
             models.save_pretrained(_random_model(problem, seed), problem.checkpoint(folder, seed))
-    # Stock JAX has no grouped matmul that fits on a card.
-    libraries = ["fusedjax"] if problem.has_experts else LIBRARIES
+    has_stock = problem.settings["model_type"] in stock_flax.MODEL_TYPES
+    libraries = LIBRARIES if has_stock else ["fusedjax"]
     return {name: _try(name, problem, folder) for name in libraries}
 
 

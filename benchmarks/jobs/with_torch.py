@@ -76,6 +76,8 @@ def measure(problem: Problem, folder: str, device: str = "cuda") -> Outcome | No
         patches = importlib.import_module("liger_kernel.transformers")
         patches.apply_liger_kernel_to_llama()
         patches.apply_liger_kernel_to_qwen3_5()
+        patches.apply_liger_kernel_to_gemma3_text()
+        patches.apply_liger_kernel_to_gpt_oss()
         # Liger's own experts tune themselves for minutes, so transformers keeps its own.
         patches.apply_liger_kernel_to_qwen3_moe(swiglu=False)
     try:

@@ -115,6 +115,8 @@ def tables(results: Results) -> str:
         _if_measured(fine_tuning_report.table, results.get("fine_tuning")),
         "## Whole training steps",
         step_report.steps_table(results["steps"]),
+        "### Gemma 3 and gpt-oss",
+        _if_measured(step_report.families_table, results.get("families")),
         "### Against tokens and vocabulary",
         _if_measured(step_report.scaling_text, results.get("scaling")),
         "## On a mesh of one device",

@@ -14,16 +14,17 @@ _FIGURES = {"ms": "Step time, ms", "gib": "Memory beyond weights and AdamW, GiB"
 
 def steps_table(results: Results) -> str:
     """Returns each step beside its peers."""
-    rows = [
-        [name, *(_cell(timed, each) for each in _LABELS)]
-        for name, timed in results["timed"].items()
-    ]
     legend = (
         "Each cell gives the time and the memory of one step. For the other libraries, the last "
         "figure says how many times as fast fusedjax is. SFT is supervised fine-tuning. The "
         "parameters are bfloat16, which is not the default, and the GRPO steps do no sampling."
     )
-    return "\n\n".join([machine(results), legend, markdown(["", *_LABELS.values()], rows)])
+    return "\n\n".join([machine(results), legend, _table(results, *_LABELS)])
+
+
+def families_table(results: Results) -> str:
+    """Returns the steps of models that stock Flax does not have."""
+    return f"{machine(results)}\n\n{_table(results, 'fusedjax', 'transformers')}"
 
 
 def scaling_text(results: Results) -> str:
@@ -55,6 +56,14 @@ def plot_scaling(results: Results, path: pathlib.Path) -> None:
     figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.suptitle(f"Llama's SFT step with rematerialised layers, on one {results['device']}")
     save_plot(figure, path)
+
+
+def _table(results: Results, *libraries: str) -> str:
+    rows = [
+        [name, *(_cell(timed, each) for each in libraries)]
+        for name, timed in results["timed"].items()
+    ]
+    return markdown(["", *(_LABELS[each] for each in libraries)], rows)
 
 
 def _cell(timed: Results, library: str) -> str:
