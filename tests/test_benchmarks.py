@@ -34,16 +34,19 @@ def results():
 
 
 def test_the_figures_in_the_readme_come_from_the_results_file(results):
-    measured = f"{report.START}\n{readme.summary(results)}\n{report.END}"
-    is_in_step = measured in (ROOT / "README.md").read_text("utf-8")
-    assert is_in_step, "Run `python -m benchmarks --report-only`."
+    for (start, end), write in ((report.JOBS, readme.jobs), (report.MEASURED, readme.summary)):
+        is_in_step = f"{start}\n{write(results)}\n{end}" in (ROOT / "README.md").read_text("utf-8")
+        assert is_in_step, "Run `python -m benchmarks --report-only`."
 
 
 def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results, tmp_path):
     (tmp_path / "docs").mkdir()
     pages = tmp_path / "README.md", tmp_path / "docs/benchmarks.md"
-    for page in pages:
-        page.write_text(f"Before\n{report.START}\nStale\n{report.END}\nAfter")
+    for page, blocks in zip(
+        pages, ([report.JOBS, report.MEASURED], [report.MEASURED]), strict=True
+    ):
+        stale = "".join(f"{start}\nStale\n{end}\n" for start, end in blocks)
+        page.write_text(f"Before\n{stale}After")
     results["delta"] |= {"device": "other card", "note": "A note."}
     timed = results["delta"]["rule"]["Whole rows"]
     timed["triton"] |= {"ms": 2, "kernel_ms": 1, "gib": 1}

@@ -166,6 +166,7 @@ def test_fine_tuning_and_then_grpo_raise_the_accuracy(run):
     state = n.adapters, n.optimizer
     assert_updates_in_place(n.train_step.lower(n.grpo_loss, *state, n.frozen, n.batch), state)
     assert n.batch[-1].old_log_probs is None
+    np.testing.assert_array_equal(n.packing.unpack(n.packing.tokens), n.tokens * n.is_text)
 
 
 @pytest.mark.slow

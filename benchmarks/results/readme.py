@@ -13,10 +13,21 @@ _STEPS = {
     "Llama, GRPO": "Llama 1B, GRPO without sampling",
     "Qwen3.5, SFT": "Qwen3.5 752M, fine-tuning",
 }
+_JOBS = {
+    "iteration": iteration_report.headline,
+    "fine_tuning": fine_tuning_report.headline,
+    "experts": experts_report.headline,
+}
+
+
+def jobs(results: Results) -> str:
+    """Returns the table of whole jobs that opens the README."""
+    rows = [headline(results[part]) for part, headline in _JOBS.items() if part in results]
+    return markdown(("Job", "Beside PyTorch", "Card"), rows)
 
 
 def summary(results: Results) -> str:
-    """Returns the headline figures as Markdown."""
+    """Returns the other headline figures as Markdown."""
     rows = [
         *_loss_rows(results["post_training"]),
         *_norm_rows(results["layers"]),
@@ -24,12 +35,6 @@ def summary(results: Results) -> str:
     ]
     if "prefixes" in results:
         rows.append(_prefix_row(results["prefixes"]))
-    if "experts" in results:
-        rows.append(experts_report.headline(results["experts"]))
-    if "iteration" in results:
-        rows.append(iteration_report.headline(results["iteration"]))
-    if "fine_tuning" in results:
-        rows.append(fine_tuning_report.headline(results["fine_tuning"]))
     parts = [
         _cross_entropy(results),
         "![Time and memory of fusedjax, XLA, Liger and Cut Cross-Entropy](docs/head.svg)",

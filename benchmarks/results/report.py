@@ -20,7 +20,9 @@ from benchmarks.results.markdown import Results, machine, markdown, save_plot
 
 Cell = Callable[[Results], str]
 
-START, END = "<!-- measured: start -->", "<!-- measured: end -->"
+# Each pair of lines encloses text that `write` replaces.
+MEASURED = "<!-- measured: start -->", "<!-- measured: end -->"
+JOBS = "<!-- jobs: start -->", "<!-- jobs: end -->"
 # In the results, a "floor" is the time of the matmuls that a loss cannot do without.
 _MATMULS = "The three matmuls alone"
 _POST_TRAINING = (
@@ -41,20 +43,21 @@ _LABELS = {
 def write(results: Results, docs: pathlib.Path) -> str:
     """Rewrites the figures in `docs`, and in a README beside that folder. Returns the tables."""
     text = tables(results)
-    _replace_measured(docs / "benchmarks.md", text)
+    _replace(docs / "benchmarks.md", *MEASURED, text)
     if (front_page := docs.resolve().parent / "README.md").exists():
-        _replace_measured(front_page, readme.summary(results))
+        _replace(front_page, *JOBS, readme.jobs(results))
+        _replace(front_page, *MEASURED, readme.summary(results))
     _plot(results, docs / "head.svg")
     if "scaling" in results:
         step_report.plot_scaling(results["scaling"], docs / "scaling.svg")
     return text
 
 
-def _replace_measured(page: pathlib.Path, text: str) -> None:
-    before, _, rest = page.read_text(encoding="utf-8").partition(START)
-    if END not in rest:
-        raise SystemExit(f"{page} must hold the lines {START} and {END}.")
-    page.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}", encoding="utf-8")
+def _replace(page: pathlib.Path, start: str, end: str, text: str) -> None:
+    before, _, rest = page.read_text(encoding="utf-8").partition(start)
+    if end not in rest:
+        raise SystemExit(f"{page} must hold the lines {start} and {end}.")
+    page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}", encoding="utf-8")
 
 
 def tables(results: Results) -> str:
