@@ -53,6 +53,7 @@ def assert_transformers_agrees(folder):
     assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
 
 
+@pytest.mark.slow
 def test_sft_learns_and_transformers_loads_the_result(checkpoint, tmp_path):
     before, after = held_out(run("sft", checkpoint, tmp_path, "--steps 20"), "loss")
     assert after < before / 2

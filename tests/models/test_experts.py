@@ -194,6 +194,7 @@ def test_a_packing_returns_and_replays_the_rows_routing(model):
             assert_close(*each)
 
 
+@pytest.mark.slow
 def test_generate_returns_the_experts_that_it_used(model):
     mask = MASK[:, ::-1]
     options = {"max_new_tokens": 9, "eos_token_id": [*range(20)], "group_size": 2, "max_running": 3}

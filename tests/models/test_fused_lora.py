@@ -66,7 +66,7 @@ def test_the_gradients_follow_from_those_of_the_merged_weights(family, quantize,
             assert_close(got.lora_b[...], own.lora_a[...].mT @ d_weights, 1e-4, site.name)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "quantize", "implementation"),
     [
@@ -102,6 +102,7 @@ def test_a_recomputed_layer_drops_what_it_dropped_before(remat, tmp_path):
     assert len({*losses, float(loss(again)), float(loss(again))}) == 3
 
 
+@pytest.mark.slow
 def test_only_the_layers_inputs_wait_in_host_memory():
     model = base_model("llama", num_hidden_layers=2)
     model.remat = "offload"

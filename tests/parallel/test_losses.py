@@ -41,7 +41,7 @@ def on_one_device(name):
     return jax.device_get(result(Api("xla"), name))
 
 
-@pytest.mark.wide(5)
+@pytest.mark.wide(3)
 @pytest.mark.parametrize(("name", "layout", "way", "implementation"), selection())
 def test_values_and_gradients(name_implementation, name, layout, way, implementation):
     expected = on_one_device(name)

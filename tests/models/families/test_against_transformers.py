@@ -126,7 +126,7 @@ def test_transformers_loads_a_save_with_merged_adapters_and_nothing_is_lost(fami
     assert_same_log_probs(log_probs(model), want)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @each_family
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_peft_loads_our_adapters_and_we_load_its_own(family, tmp_path):

@@ -38,7 +38,7 @@ def assert_samples_as_it_trains(model, tolerance=1e-4):
     assert_close(drawn[:, 1:], again[:, :-1], tolerance)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 def test_a_packing_and_a_cache_give_what_plain_rows_do(family, tmp_path):
     written(FAMILIES[family], tmp_path)
     model, call = load(tmp_path), jax.jit(lambda model, *x, **inputs: model(*x, **inputs))

@@ -60,7 +60,7 @@ def assert_same(got, want, tolerance=1e-5):
     assert_close(got[2], want[2], tolerance)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_freed_slot_starts_afresh(name):
     model = MODELS[name]()
@@ -93,6 +93,7 @@ def test_strict_settings_of_jax():
     assert mask.any(1).all()
 
 
+@pytest.mark.slow
 def test_a_group_is_its_prompt_repeated_and_its_rows_differ():
     model = tiny_model()
     tokens, *_ = got = generate(model, group_size=3, max_running=5)
@@ -108,7 +109,7 @@ def test_a_group_repeats_the_first_axis(shape):
     np.testing.assert_array_equal(tokens[..., :4], np.atleast_2d(prompts).repeat(2, 0))
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mixed", "hybrid"])
 def test_the_kernels_sample_what_xla_does(name, name_implementation):
     options = {"max_new_tokens": 3, "max_running": 3, "top_k": 20}

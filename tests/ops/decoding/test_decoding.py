@@ -149,6 +149,7 @@ def check(api, problem, dtype):
     np.testing.assert_array_equal(np.float32(after), np.float32(pool))
 
 
+@pytest.mark.wide(6)
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_each_slot_gets_its_rows_last_token(api, name):
     check(api, PROBLEMS[name], np.float32)

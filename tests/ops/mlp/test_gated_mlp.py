@@ -55,6 +55,7 @@ def test_real_tiles(api, sizes):
     assert_parity(api, mlp, problem(*sizes, jnp.bfloat16), {})
 
 
+@pytest.mark.wide(2)
 @pytest.mark.parametrize(
     "sizes",
     [((70,), 48, 80), pytest.param(((4, 1001), 512, 2816), marks=pytest.mark.gpu)],

@@ -233,7 +233,7 @@ MESHES = {
 }
 
 
-@pytest.mark.wide(4)
+@pytest.mark.wide(2)
 @pytest.mark.parametrize("is_skewed", [False, True], ids=["even", "skewed"])
 @pytest.mark.parametrize("way", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", MESHES)

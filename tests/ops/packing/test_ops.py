@@ -52,7 +52,7 @@ def assert_as_rows_apart(api, op, inputs, packing, segment_ids, tolerance=None):
     assert_parity(api, call, inputs, {"packing": packing, "segment_ids": segment_ids}, tolerance)
 
 
-@pytest.mark.wide(8)
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", OPS)
 def test_random_trees(api, name, seed):

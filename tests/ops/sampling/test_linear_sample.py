@@ -65,7 +65,7 @@ def assert_drawn_from(tokens, probabilities):
     assert scipy.stats.chisquare(counts[kept], len(tokens) * probabilities[kept]).pvalue > 1e-3
 
 
-@pytest.mark.wide(10)
+@pytest.mark.wide(4)
 @pytest.mark.parametrize("name", FILTERS)
 def test_draws_pass_a_chi_squared_test(api, name):
     options, kept = FILTERS[name]
