@@ -26,18 +26,14 @@ def train(args: Any) -> None:
     model, optimizer = training.model_and_optimizer(args, steps)
     run = Run(args, steps, model, optimizer)
 
-    def micro_batches(filled: list[Any]) -> tuple[list[batches.Rows], float]:
-        parts = batches.in_parts(filled, args.batch_size)
-        arrays = [batches.as_arrays(each, args.batch_size, args.length) for each in parts]
-        return arrays, float(sum(each.counts.sum() for each in arrays))
-
     def evaluate() -> None:
         if run.evaluates():
-            run.log_held_out(training.evaluate(loss_fn, model, *micro_batches(held_out)))
+            parts, count = batches.micro_batches(args, held_out)
+            run.log_held_out(training.evaluate(loss_fn, model, parts, count))
 
     evaluate()
     for step in run.steps():
-        parts, count = micro_batches(batches.of_step(args, data, step))
+        parts, count = batches.micro_batches(args, batches.of_step(args, data, step))
         metrics = training.train_step(loss_fn, model, optimizer, parts, count)
         run.log(metrics, tokens=sum((each.segment_ids != 0).sum() for each in parts))
         evaluate()

@@ -50,6 +50,13 @@ def as_arrays(rows: list[list[Sequence]], count: int, length: int) -> Rows:
     return Rows(tokens, segment_ids, counts)
 
 
+def micro_batches(args: Any, rows: list[list[Sequence]]) -> tuple[list[Rows], float]:
+    """Returns filled rows as batches, and how many tokens count in all of them."""
+    parts = in_parts(rows, args.batch_size)
+    arrays = [as_arrays(each, args.batch_size, args.length) for each in parts]
+    return arrays, float(sum(each.counts.sum() for each in arrays))
+
+
 def packed(tokens: Any, is_real: Any, length: int) -> fusedjax.Packing:
     """Packs into 1, 2, 3, 4, 6, 8, 12... rows a device, since each shape is compiled anew."""
     pack = functools.partial(fusedjax.pack, tokens, length=length, segment_ids=is_real)
