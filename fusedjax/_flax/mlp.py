@@ -7,7 +7,7 @@ import jax
 
 from fusedjax._base import axes as named
 from fusedjax._base import checks, varying
-from fusedjax._flax import tiling
+from fusedjax._flax import interception, tiling
 from fusedjax._flax.activations import check_input, constrain
 from fusedjax._runtime.implementation import check_name
 from fusedjax.ops.gated.api import Gated, geglu, swiglu
@@ -42,14 +42,18 @@ def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
     return [each(x) for each in layers]
 
 
-def in_float8(mlp: Any, x: jax.Array, weights: Any) -> jax.Array | None:
+def as_one_op(mlp: Any, x: jax.Array, weights: Any, is_float8: bool = False) -> jax.Array | None:
     """Returns `gated_mlp` of these weights, or `None` where its kernels would not serve."""
     if mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights)):
         return None
-    call = ProjectionCall(mlp.axes, mlp.implementation, x, weights)
-    if call.choice.gpu is None or call.is_split:
+    if not is_float8 and (x.dtype.itemsize > 2 or op.is_short(x) or interception.is_active()):
         return None
-    return op.run(call, x, weights, mlp.activation, is_float8=True)
+    call = ProjectionCall(mlp.axes, mlp.implementation, x, weights)
+    # On a mesh the op keeps the weights that it has gathered, which only float8's speed is worth.
+    gathers = not is_float8 and call.placement.opens(call.dims, *call.typed)
+    if call.choice.gpu is None or call.is_split or gathers:
+        return None
+    return op.run(call, x, weights, mlp.activation, is_float8)
 
 
 def feed_forward(

@@ -58,7 +58,29 @@ class GatedMLP(nn.Module):
 
     def __call__(self, x: ArrayLike) -> jax.Array:
         """Maps `[..., features]` to the same shape."""
-        return mlp.call(self, x, mlp.feed_forward, _scan)
+        return mlp.call(self, x, _feed_forward, _scan)
+
+
+def _feed_forward(layer: GatedMLP, x: jax.Array) -> jax.Array:
+    if weights := _bare_weights(layer):
+        cast = x.astype(layer.dtype or jnp.result_type(x, *weights))
+        if (output := mlp.as_one_op(layer, cast, weights)) is not None:
+            return output
+    return mlp.feed_forward(layer, x)
+
+
+def _bare_weights(layer: GatedMLP) -> tuple[jax.Array, ...] | None:
+    """Returns the three kernels, unless the projections have more to do than multiply by them."""
+    is_recorded = layer.is_mutable_collection("intermediates")
+    if layer.use_bias or is_recorded or type(layer).setup is not GatedMLP.setup:
+        return None
+    projections = layer.gate_proj, layer.up_proj, layer.down_proj
+    weights = tuple(nn.meta.unbox(each.get_variable("params", "kernel")) for each in projections)
+    # `nn.Dense` is left to make a missing kernel, and to refuse a wrong one.
+    shape = layer.features, layer.intermediate_features
+    if [getattr(each, "shape", None) for each in weights] != [shape, shape, shape[::-1]]:
+        return None
+    return weights if len({each.dtype for each in weights}) == 1 else None
 
 
 def _project_down(wide: jax.Array, kernel: jax.Array, *args: Any, **options: Any) -> jax.Array:
@@ -74,7 +96,7 @@ def _scan(layer: GatedMLP, chunks: jax.Array) -> jax.Array:
     read_parameters = tiling.loop_weights({"params": layer.variables.get("params", {})}, chunks)
 
     def step(layer: GatedMLP, carry: None, chunk: jax.Array) -> tuple[None, jax.Array]:
-        mapped = nn.map_variables(mlp.feed_forward, "params", lambda _: read_parameters())
+        mapped = nn.map_variables(_feed_forward, "params", lambda _: read_parameters())
         return carry, mapped(layer, chunk)
 
     loop: Any = nn.scan(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import axes as named
@@ -200,16 +201,29 @@ def project_gated(
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-def float8_operands(owner: Any, x: jax.Array, *layers: Any) -> tuple[jax.Array, Any] | None:
-    """Returns `x` as the layers cast it and their weights, if they only multiply, in float8."""
-    if not all(type(each) is AdaptedLinear and each.matmul_dtype is not None for each in layers):
-        return None
-    plain = layers[0].dtype, None, float8.DTYPE, owner.axes, owner.implementation, 0.0
-    for each in layers:
-        is_bare = each.lora is None and each.bias is None and isinstance(each.kernel, nnx.Param)
-        if not is_bare or _settings(each) != plain or each.kernel.dtype != layers[0].kernel.dtype:
+def bare_operands(owner: Any, x: jax.Array, *layers: Any) -> tuple[jax.Array, Any, bool] | None:
+    """Returns `x` as the layers cast it, their weights, and whether they multiply in float8.
+
+    It is `None` unless they all multiply alike, and do nothing else.
+    """
+
+    def kind(layer: Any) -> tuple[Any, ...] | None:
+        is_float8 = type(layer) is AdaptedLinear and layer.matmul_dtype is not None
+        if is_float8:
+            shares = (layer.axes, layer.implementation) == (owner.axes, owner.implementation)
+            is_bare = shares and layer.lora is None
+        else:
+            is_bare = is_plain(layer) and layer.promote_dtype is dtypes.promote_dtype
+        if not (is_bare and isinstance(layer.kernel, nnx.Param)):
             return None
-    return x.astype(_input_dtype(x, layers)), tuple(each.kernel[...] for each in layers)
+        adds_nothing = layer.bias is None and layer.preferred_element_type is None
+        return (is_float8, layer.dtype, layer.kernel.dtype) if adds_nothing else None
+
+    first, *others = map(kind, layers)
+    if first is None or any(each != first for each in others):
+        return None
+    weights = tuple(each.kernel[...] for each in layers)
+    return x.astype(_input_dtype(x, layers)), weights, first[0]
 
 
 def _settings(layer: AdaptedLinear) -> tuple[Any, ...]:
@@ -238,7 +252,7 @@ def _project_together(x: jax.Array, layers: list[AdaptedLinear]) -> list[jax.Arr
     return [*map(_biased, layers, outputs)]
 
 
-def _input_dtype(x: jax.Array, layers: Sequence[Any]) -> DTypeLike:
+def _input_dtype(x: jax.Array, layers: Sequence[AdaptedLinear | nnx.Linear]) -> DTypeLike:
     return layers[0].dtype or jnp.result_type(x, *(each.kernel.dtype for each in layers))
 
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from fusedjax._base.axes import Axes
 from fusedjax._flax import mlp, tiling
 from fusedjax._runtime.implementation import Implementation
-from fusedjax.nnx.linear import float8_operands, project, project_gated
+from fusedjax.nnx.linear import bare_operands, project, project_gated
 from fusedjax.ops.mlp.api import Activation
 
 _LECUN_NORMAL = lecun_normal()
@@ -36,7 +36,7 @@ class GatedMLP(nnx.Module):
             backward pass recomputes their intermediate values. It changes nothing but rounding.
         axes: How the tokens, and with `heads` the wide axis, are split over a mesh, if the arrays'
             types do not say. The parameters stay wherever you put them.
-        implementation: The activation's: `"triton"`, `"xla"`, or `None` for the faster one.
+        implementation: `"triton"`, `"xla"`, or `None` for the faster one.
         rngs: For the parameters.
 
     Examples:
@@ -103,8 +103,8 @@ class GatedMLP(nnx.Module):
 
 
 def _feed_forward(layer: GatedMLP, x: jax.Array) -> jax.Array:
-    operands = float8_operands(layer, x, layer.gate_proj, layer.up_proj, layer.down_proj)
-    if operands and (output := mlp.in_float8(layer, *operands)) is not None:
+    operands = bare_operands(layer, x, layer.gate_proj, layer.up_proj, layer.down_proj)
+    if operands and (output := mlp.as_one_op(layer, *operands)) is not None:
         return output
     is_module = isinstance(layer.down_proj, nnx.Module)
     sharding = mlp.down_sharding(x, nnx.state(layer.down_proj, nnx.Param) if is_module else None)

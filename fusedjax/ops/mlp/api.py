@@ -62,9 +62,13 @@ def gated_mlp(
     if any(each.dtype == jnp.float64 for each in weights):
         x = x.astype(jnp.float64)
     is_float8 = float8.checked_dtype(matmul_dtype) is not None
-    is_short = math.prod(x.shape[:-1]) < _LEAST_TOKENS and not is_float8
-    call = ProjectionCall(axes, implementation, x, weights, *[_TOO_SHORT] * is_short)
+    objections = [_TOO_SHORT] * (is_short(x) and not is_float8)
+    call = ProjectionCall(axes, implementation, x, weights, *objections)
     return run(call, x, weights, activation, is_float8)
+
+
+def is_short(x: jax.Array) -> bool:
+    return math.prod(x.shape[:-1]) < _LEAST_TOKENS
 
 
 def run(
