@@ -64,6 +64,22 @@ def test_the_report_rewrites_both_pages_and_names_the_card_of_each_part(results,
     assert "A note." in full
 
 
+def test_the_peers_in_cute_are_reported_only_if_they_ran(results):
+    for shape in results["shapes"]:
+        errors = {"hidden_error": 1e-3, "kernel_error": 2e-3}
+        shape["timed"]["floor"]["ms"] = 10
+        shape["timed"]["QuACK"] = shape["trained"]["QuACK"] = {"ms": 11, "gib": 3, **errors}
+        shape["timed"]["Liger CuTe"] = {"ms": 15, "gib": 0.25}
+    text = report.tables(results)
+    assert "| QuACK | 11.0 ms, 3.00 GiB |" in text
+    assert "| QuACK, spread 3 | 1.00e-03, 2.00e-03 |" in text
+    assert "for a tied table | 1.50x, 0.25 GiB |" in text
+
+    for shape in results["shapes"]:
+        del shape["timed"]["QuACK"], shape["timed"]["Liger CuTe"]
+    assert not re.search("QuACK|CuTe", report.tables(results))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Liger installs on Linux alone")
 def test_every_contender_agrees_and_is_reported(monkeypatch, quick_cpu_compilation):

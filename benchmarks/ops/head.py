@@ -62,7 +62,8 @@ def linear_losses(shape: Shape) -> Figures:
     contenders.append(_checked(whole, expected))
     for name in peers.PEERS:
         peer = peers.peer_contender(name, hidden, table, labels)
-        contenders.append(_checked(peer, expected, is_tied=True))
+        wanted = expected_per_token if name in peers.LOG_PROBS_PEERS else expected
+        contenders.append(_checked(peer, wanted, is_tied=True))
     return race(contenders)
 
 
@@ -94,8 +95,9 @@ def accuracy_when_trained(shape: Shape) -> Figures:
     contenders = [
         _checked(jax_contender("cross-entropy", ours, *arrays), expected),
         _checked(jax_contender("XLA", whole, *arrays), expected),
-        *(_checked(peers.peer_contender(name, *tied), expected, True) for name in peers.PEERS),
     ]
+    for name in peers.CROSS_ENTROPY_PEERS:
+        contenders.append(_checked(peers.peer_contender(name, *tied), expected, is_tied=True))
     return {each.name: {name: each.figures[name] for name in ERROR_NAMES} for each in contenders}
 
 

@@ -1,6 +1,8 @@
-"""The head's peers, Liger and Cut Cross-Entropy, and the float32 result that all must match."""
+"""The head's peers in PyTorch, and the float32 result that all must match."""
 
 import functools
+import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -13,17 +15,43 @@ import torch_ref
 from benchmarks.harness.measure import Contender
 from benchmarks.harness.pytorch import Results, torch_contender
 
+Peers = dict[str, Callable[..., torch.Tensor]]
+
 
 def _liger(hidden: torch.Tensor, table: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return LigerFusedLinearCrossEntropyFunction.apply(hidden, table, labels)[0]
 
 
-# Each with its defaults: Liger sums the table's gradient in bfloat16, and the other skips
+def _quack(hidden: torch.Tensor, table: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    quack = importlib.import_module("quack.linear_cross_entropy")
+    # Its fastest chunks. It fails if a chunk has as many tokens as there are features.
+    chunk_size = 8192 if hidden.shape[1] == 4096 else 4096
+    return quack.chunked_linear_cross_entropy(hidden, table, labels, chunk_size=chunk_size)
+
+
+def _liger_cute(hidden: torch.Tensor, table: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    from liger_kernel.ops.cutedsl.ops import LigerFusedScaledCrossEntropySM90Function as Head
+
+    # The options are the temperature, the ignored label, an unused size, and `return_entropy`.
+    losses, entropy = Head.apply(hidden, table, labels, 1.0, -100, 1, True)
+    return (entropy.float() - losses).mean()
+
+
+def _can_run_cute() -> bool:
+    """Whether the card is a Hopper, and NVIDIA's CuTe DSL is installed."""
+    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return is_hopper and importlib.util.find_spec("cutlass") is not None
+
+
+# Each with its defaults: Liger sums the table's gradient in bfloat16, and Cut Cross-Entropy skips
 # blocks of small probabilities. Their exact settings are slower.
-PEERS: dict[str, Callable[..., torch.Tensor]] = {
-    "Liger": _liger,
-    "Cut Cross-Entropy": cut_cross_entropy,
-}
+CROSS_ENTROPY_PEERS: Peers = {"Liger": _liger, "Cut Cross-Entropy": cut_cross_entropy}
+# These return the mean of `log_prob_plus_entropy`.
+LOG_PROBS_PEERS: Peers = {}
+if _can_run_cute():
+    CROSS_ENTROPY_PEERS["QuACK"] = _quack
+    LOG_PROBS_PEERS["Liger CuTe"] = _liger_cute
+PEERS = CROSS_ENTROPY_PEERS | LOG_PROBS_PEERS
 
 
 def peer_contender(name: str, hidden: jax.Array, table: jax.Array, labels: jax.Array) -> Contender:

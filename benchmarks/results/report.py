@@ -37,7 +37,9 @@ _LABELS = {
     "XLA": "XLA, whole logits",
     "Liger": "Liger",
     "Cut Cross-Entropy": "Cut Cross-Entropy",
+    "QuACK": "QuACK",
 }
+_LIGER_CUTE = "Liger CuTe"
 
 
 def write(results: Results, docs: pathlib.Path) -> str:
@@ -63,7 +65,8 @@ def _replace(page: pathlib.Path, start: str, end: str, text: str) -> None:
 def tables(results: Results) -> str:
     """Returns all the figures as Markdown."""
     shapes, logits = results["shapes"], results["logits"]
-    peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in _LABELS.items()}
+    labels = _measured_labels(shapes)
+    peers: dict[str, Cell] = {label: _time_and_memory(name) for name, label in labels.items()}
     return "\n\n".join([
         "## Linear cross-entropy",
         machine(results),
@@ -73,7 +76,7 @@ def tables(results: Results) -> str:
         "### Masks, frozen heads and log-probabilities",
         "Each cell gives the figure for `[H, V]` weights, and then for a tied `[V, H]` table. A "
         "relative time is the call's time divided by that of the three matmuls alone.",
-        _table(shapes, _VARIANTS),
+        _table(shapes, _VARIANTS | _log_probs_peers(shapes)),
         "### Accuracy",
         "Each cell gives the relative error of the hidden states' gradient and then that of the "
         'weights\' gradient, against float32. "Initial" weights are freshly initialised. "Spread '
@@ -81,7 +84,7 @@ def tables(results: Results) -> str:
         _table(shapes, {
             f"{label}, {logit_kind}": _errors(run, name)
             for run, logit_kind in (("trained", "spread 3"), ("timed", "initial"))
-            for name, label in _LABELS.items()
+            for name, label in labels.items()
             if not name.startswith("tied")
         }),
         "### Other settings",
@@ -125,6 +128,20 @@ def tables(results: Results) -> str:
         "## On a mesh of one device",
         mesh_table(results["mesh"]),
     ])  # fmt: skip
+
+
+def _is_timed(name: str, shapes: list[Results]) -> bool:
+    """The peers that are written in CuTe are timed only on a Hopper card."""
+    return all(name in shape["timed"] for shape in shapes)
+
+
+def _measured_labels(shapes: list[Results]) -> dict[str, str]:
+    return {name: label for name, label in _LABELS.items() if _is_timed(name, shapes)}
+
+
+def _log_probs_peers(shapes: list[Results]) -> dict[str, Cell]:
+    label = "Relative time and memory of Liger's CuTe head with entropy, for a tied table"
+    return {label: _relative_time_and_memory(_LIGER_CUTE)} if _is_timed(_LIGER_CUTE, shapes) else {}
 
 
 def _if_measured(describe: Callable[[Results], str], part: Results | None) -> str:
@@ -259,16 +276,17 @@ _VARIANTS = {
 
 
 def _plot(results: Results, path: pathlib.Path) -> None:
-    names = [name for name in _LABELS if not name.startswith("tied")]
     shapes = results["shapes"]
+    names = [name for name in _measured_labels(shapes) if not name.startswith("tied")]
+    step, middle = 0.8 / len(names), (len(names) - 1) / 2
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     titles = {"ms": "Forward and backward, ms", "gib": "Memory beyond inputs and gradients, GiB"}
     for panel, (key, title) in zip(panels, titles.items(), strict=True):
         for place, name in enumerate(names):
-            positions = [row + 0.2 * (place - 1.5) for row in range(len(shapes))]
+            positions = [row + step * (place - middle) for row in range(len(shapes))]
             values = [shape["timed"][name][key] for shape in shapes]
-            bars = panel.barh(positions, values, 0.19, label=_LABELS[name])
+            bars = panel.barh(positions, values, step - 0.01, label=_LABELS[name])
             panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         panel.set_title(title, fontsize=10)
         panel.margins(x=0.1)
@@ -279,6 +297,7 @@ def _plot(results: Results, path: pathlib.Path) -> None:
     panels[0].vlines(floors, lows, highs, "black", ":", label=_MATMULS)
     panels[0].set_yticks(rows, [shape["name"] for shape in shapes])
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels))
     figure.suptitle(f"{shapes[0]['tokens']:,} tokens in bfloat16 on one {results['device']}")
     save_plot(figure, path)
