@@ -34,6 +34,29 @@ class _Product(torch.autograd.Function):
         return _product(dy, rhs, result, right, left), _product(lhs, dy, left, result, right), None
 
 
+class _ByGroup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, stack: Tensor, sizes: list[int]) -> Tensor:
+        context.save_for_backward(x, stack)
+        context.sizes = sizes
+        pairs = zip(x.split(sizes), stack, strict=True)
+        return torch.cat([_product(*pair, "ri", "io", "ro") for pair in pairs])
+
+    @staticmethod
+    def backward(context: Any, dy: Tensor) -> Any:
+        (x, stack), sizes = context.saved_tensors, context.sizes
+        pairs = zip(dy.split(sizes), stack, strict=True)
+        d_x = torch.cat([_product(*pair, "ro", "io", "ri") for pair in pairs])
+        # A feature's scale is shared by all the groups.
+        groups = ((_rounded(v, "rf", {"r"}) if len(v) else v).split(sizes) for v in (x, dy))
+        return d_x, torch.stack([left.T @ right for left, right in zip(*groups, strict=True)]), None
+
+
+def float8_by_group(x: Tensor, stack: Tensor, sizes: list[int]) -> Tensor:
+    """Multiplies each run of rows by its own matrix. The sizes add up to the rows."""
+    return _ByGroup.apply(x, stack, sizes)
+
+
 def float8_dot_general(lhs: Tensor, rhs: Tensor, dimension_numbers: Any) -> Tensor:
     """Contracts the axes as `jax.lax.dot_general` does."""
     (left_inner, right_inner), (left_batch, right_batch) = dimension_numbers

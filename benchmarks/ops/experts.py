@@ -18,6 +18,7 @@ from benchmarks.ops import layers
 from benchmarks.results.markdown import Results
 
 _BUSY_EXPERTS, _COPIED = 4, 2**28
+_MOST_FLOAT8_ERROR = 0.12  # Each product of a chain adds about 4%.
 
 
 class Sizes(NamedTuple):
@@ -48,19 +49,26 @@ def contenders(sizes: Sizes) -> list[Contender]:
     inputs, ids = _inputs(sizes), _routing(sizes)
     cotangents = [inputs[0][::-1]]
 
-    def passes(inputs: list[jax.Array], cotangents: list[jax.Array], ids: jax.Array) -> Any:
-        case = layers.Case(lambda _, *arrays: _ours(ids, *arrays), lambda _: (), math.nan, {})
+    def passes(
+        inputs: list[jax.Array], cotangents: list[jax.Array], ids: jax.Array, **options: Any
+    ) -> Any:
+        call = functools.partial(_ours, ids, **options)
+        case = layers.Case(lambda _, *arrays: call(*arrays), lambda _: (), math.nan, {})
         return layers.both_passes(case, None)(inputs, cotangents)
 
     ours = jax_contender("fusedjax", passes, inputs, cotangents, ids)
     skewed = jax_contender("skewed", passes, inputs, cotangents, _routing(sizes, _BUSY_EXPERTS))
+    in_float8 = functools.partial(passes, matmul_dtype=jnp.float8_e4m3fn)
+    float8 = jax_contender("float8", in_float8, inputs, cotangents, ids)
     in_torch = functools.partial(_grouped_mm, torch.from_dlpack(ids).long())
     case = layers.Case(lambda _, *arrays: in_torch(*arrays), lambda _: (), math.nan, {})
     run = layers.torch_passes(case, None, inputs, cotangents, torch.bfloat16)
     for pair in zip(ours.run(), run(), strict=True):
         require_close(f"{sizes}", *pair, 3 * MOST_ERROR)
+    for pair in zip(float8.run(), run(), strict=True):
+        require_close(f"{sizes} in float8", *pair, _MOST_FLOAT8_ERROR)
     gib = scratch_bytes(run) / GIB if jax.default_backend() == "gpu" else math.nan
-    return [_floor(sizes, inputs), ours, skewed, Contender("PyTorch", run, {"gib": gib})]
+    return [_floor(sizes, inputs), ours, skewed, Contender("PyTorch", run, {"gib": gib}), float8]
 
 
 def few_tokens(sizes: Sizes, counts: tuple[int, ...], copied: int = _COPIED) -> list[Contender]:
@@ -75,8 +83,10 @@ def few_tokens(sizes: Sizes, counts: tuple[int, ...], copied: int = _COPIED) -> 
     return found
 
 
-def _ours(ids: jax.Array, x: jax.Array, gate_up: Any, down: Any, weights: Any) -> jax.Array:
-    return fusedjax.mixture_of_experts(x, gate_up, down, ids, weights)
+def _ours(
+    ids: jax.Array, x: jax.Array, gate_up: Any, down: Any, weights: Any, **options: Any
+) -> jax.Array:
+    return fusedjax.mixture_of_experts(x, gate_up, down, ids, weights, **options)
 
 
 def _inputs(sizes: Sizes) -> list[jax.Array]:

@@ -5,6 +5,7 @@ from benchmarks.results.markdown import Results, machine, markdown
 _LABELS = {
     "floor": "The six matmuls alone",
     "fusedjax": "fusedjax",
+    "float8": "fusedjax in float8",
     "skewed": "With half of the choices on four experts",
     "PyTorch": "`torch._grouped_mm`",
 }
@@ -19,7 +20,8 @@ def tables(results: Results) -> str:
         return text if name == "floor" else f"{text}; {ratio:.2f}x; {timed[name]['gib']:.2f} GiB"
 
     shapes = results["timed"]
-    both = [[label, *(cell(x, name) for x in shapes.values())] for name, label in _LABELS.items()]
+    names = [name for name in _LABELS if all(name in each for each in shapes.values())]
+    both = [[_LABELS[name], *(cell(x, name) for x in shapes.values())] for name in names]
     rates = {name: each["bytes"] / each["ms"] for name, each in results["few"].items()}
     few = [
         [name, f"{1000 * each['ms']:.0f} µs", f"{rates[name] / rates['copy']:.0%}"]

@@ -15,6 +15,7 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import experts
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.linen.mlp import GatedMLP
+from fusedjax.ops.linear.float8 import checked_dtype
 from fusedjax.ops.mlp.api import Activation
 
 _option = functools.partial(dataclasses.field, kw_only=True)
@@ -56,11 +57,13 @@ class MixtureOfExperts(nn.Module):
     dtype: DTypeLike | None = _option(default=None)
     param_dtype: DTypeLike = _option(default=jnp.float32)
     kernel_init: Initializer | None = _option(default=None)
+    matmul_dtype: DTypeLike | None = _option(default=None)
     axes: Axes | None = _option(default=None)
     implementation: Implementation = _option(default=None)
 
     def __post_init__(self) -> None:
         experts.check_options(self)
+        checked_dtype(self.matmul_dtype)
         super().__post_init__()
 
     def setup(self) -> None:
@@ -90,4 +93,6 @@ class MixtureOfExperts(nn.Module):
         return_routing: bool = False,
     ) -> Any:
         """Maps `[..., features]` to the same shape."""
-        return experts.call(self, x, where, expert_ids, return_routing)
+        return experts.call(
+            self, x, where, expert_ids, return_routing, matmul_dtype=self.matmul_dtype
+        )

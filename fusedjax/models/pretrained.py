@@ -121,9 +121,9 @@ def from_pretrained(
         quantize: `"nf4"` rounds the projections and experts of the decoder's layers to 4 bits, a
             tensor at a time. They cannot be trained, but they take adapters. The routers stay as
             they are, and so does a projection whose inputs are no multiple of 64.
-        matmul_dtype: `jnp.float8_e4m3fn` runs the projections of the decoder's layers in float8,
-            in both passes and in `generate`. The parameters, the head, the routers and the routed
-            experts stay as they are.
+        matmul_dtype: `jnp.float8_e4m3fn` runs the projections and experts of the decoder's layers
+            in float8, in both passes and in `generate`. The parameters, the head and the routers
+            stay as they are.
         remat: Whether to recompute each layer in the backward pass, to save memory. `True` and
             `"layers"` keep the layers' inputs on the device, and `"offload"` in host memory.
         axes: Which axes of a mesh split the tokens and the parameters. Each device reads only its

@@ -14,13 +14,15 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax import experts
 from fusedjax._runtime.implementation import Implementation
 from fusedjax.nnx.mlp import GatedMLP
+from fusedjax.ops.linear.float8 import checked_dtype
 from fusedjax.ops.mlp.api import Activation
 
 
 class Experts(nnx.Module):
     """Holds `mixture_of_experts`'s two stacks of weights, and any `Adapter` of each."""
 
-    def __init__(self, gate_up: jax.Array, down: jax.Array) -> None:
+    def __init__(self, gate_up: jax.Array, down: jax.Array, matmul_dtype: Any = None) -> None:
+        self.matmul_dtype = checked_dtype(matmul_dtype)
         self.gate_up_proj, self.down_proj = nnx.Param(gate_up), nnx.Param(down)
         self.gate_up_lora: Any = nnx.data(None)
         self.down_lora: Any = nnx.data(None)
@@ -29,9 +31,10 @@ class Experts(nnx.Module):
         return self.gate_up_proj[...], self.down_proj[...]
 
     def options(self) -> dict[str, Any]:
-        """Returns the op's options for the adapters."""
+        """Returns the op's options for the adapters and for float8."""
         held = {"gate_up_lora": self.gate_up_lora, "down_lora": self.down_lora}
-        return {name: each.factors() for name, each in held.items() if each is not None}
+        found = {name: each.factors() for name, each in held.items() if each is not None}
+        return found | {"matmul_dtype": self.matmul_dtype}
 
 
 class MixtureOfExperts(nnx.Module):
@@ -49,6 +52,7 @@ class MixtureOfExperts(nnx.Module):
         dtype: As in `nnx.Linear`. The router's logits are never rounded to it.
         param_dtype: Likewise.
         kernel_init: Likewise. For the experts it gets a shape with three axes.
+        matmul_dtype: `jnp.float8_e4m3fn` to run the routed experts' products in float8.
         axes: How the tokens and experts are split over a mesh, if the arrays' types do not say.
         implementation: `"triton"`, `"xla"`, or `None` for the faster one that can run.
         rngs: For the parameters.
@@ -73,6 +77,7 @@ class MixtureOfExperts(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer | None = None,
+        matmul_dtype: DTypeLike | None = None,
         axes: Axes | None = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
@@ -88,9 +93,8 @@ class MixtureOfExperts(nnx.Module):
         wide = wide_dtype(dtype or param_dtype)
         self.gate = linear(features, num_experts, preferred_element_type=wide)
         shapes = (features, 2 * expert_features), (expert_features, features)
-        self.experts = Experts(
-            *(stack(rngs.params(), (num_experts, *x), param_dtype) for x in shapes)
-        )
+        gate_up, down = (stack(rngs.params(), (num_experts, *x), param_dtype) for x in shapes)
+        self.experts = Experts(gate_up, down, matmul_dtype)
         if shared_features is not None:
             options: dict[str, Any] = {"axes": axes, "implementation": implementation, **shared}
             self.shared_expert = GatedMLP(

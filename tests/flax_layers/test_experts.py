@@ -5,7 +5,7 @@ from flax import nnx
 
 from fusedjax import linen
 from fusedjax.nnx import MixtureOfExperts
-from tests.parity import assert_close
+from tests.parity import assert_close, relative_error
 
 X = np.random.default_rng(0).standard_normal((2, 5, 64), np.float32)
 
@@ -24,6 +24,16 @@ def test_linen_has_the_same_parameters_and_results(options):
         assert each["experts"]["gate_up_proj"].std() == pytest.approx(64**-0.5, rel=0.05)
     call = {"where": X[..., 0] > 0, "return_routing": True}
     assert_close(twin.apply({"params": parameters}, X, **call), layer(X, **call))
+
+
+@pytest.mark.slow
+def test_both_layers_give_matmul_dtype_to_their_experts():
+    options = {"num_experts": 6, "top_k": 2, "matmul_dtype": "float8_e4m3fn"}
+    layer = MixtureOfExperts(64, 9, **options, rngs=nnx.Rngs(0))
+    parameters = {"params": nnx.to_pure_dict(nnx.state(layer))}
+    exact = linen.MixtureOfExperts(64, 9, num_experts=6, top_k=2).apply(parameters, X)
+    assert_close(linen.MixtureOfExperts(64, 9, **options).apply(parameters, X), layer(X))
+    assert 0.03 < relative_error(layer(X), exact) < 0.1
 
 
 def test_padding_reaches_no_gradient():

@@ -11,7 +11,15 @@ from benchmarks.jobs import float8 as benchmark
 from benchmarks.jobs import float8_training as training
 from fusedjax import linear_cross_entropy, linear_log_probs, models, shift_labels
 from tests.models.checkpoint.adapters import FAMILIES, WIDE, base_model, load, log_probs, with_lora
-from tests.models.helpers import assert_all_close, assert_close, by_name, random_tokens, shapes_in
+from tests.models.families import checkpoints
+from tests.models.helpers import (
+    assert_all_close,
+    assert_close,
+    by_name,
+    random_tokens,
+    randomised,
+    shapes_in,
+)
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
 
 FLOAT8 = {"matmul_dtype": jnp.float8_e4m3fn}
@@ -37,6 +45,8 @@ def test_the_layers_projections_round_and_the_head_and_routers_do_not(family, tm
     for path, layer in nnx.iter_modules(by_hand.layers):
         if isinstance(layer, nnx.Linear) and "_proj" in path[-1]:
             layer.dot_general = fusedjax.float8_dot_general
+        if path[-1:] == ("experts",):
+            layer.matmul_dtype = jnp.float8_e4m3fn
     (loss, gradients), expected = step(model), step(by_hand)
     assert_close(loss, expected[0])
     assert_all_close(by_name(gradients), by_name(expected[1]))
@@ -63,6 +73,8 @@ def test_the_kernels_take_each_mlp_as_one_op_and_give_xlas_gradients(tmp_path):
         ("llama", None, None),
         ("tied", None, "triton"),
         ("qwen3_5_text", "nf4", None),
+        ("mixtral", None, "triton"),
+        ("qwen3_moe", "nf4", None),
     ],
 )
 def test_the_sampler_rounds_as_the_trainer_does(family, quantize, implementation, tmp_path):
@@ -70,7 +82,32 @@ def test_the_sampler_rounds_as_the_trainer_does(family, quantize, implementation
     model.set_attributes(implementation=implementation)
     tokens, mask, drawn = models.generate(model, TOKENS[:1], jax.random.key(0), max_new_tokens=3)
     again = linear_log_probs(model(tokens), model.head, shift_labels(tokens, where=mask))
-    assert_close(drawn[:, 1:], again[:, :-1], 1e-4)
+    # On Hopper, only the experts' taller tiles sum 128 terms inexactly, and a prompt may get those.
+    is_inexact = family == "mixtral" and jax.default_backend() == "gpu"
+    assert_close(drawn[:, 1:], again[:, :-1], 0.01 if is_inexact else 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_experts"])
+def test_every_kind_of_experts_rounds_and_the_sampler_rounds_them_once(family):
+    settings = checkpoints.FAMILIES[family]
+    model = randomised(models.from_config(settings, dtype="float32", **FLOAT8, rngs=nnx.Rngs(0)), 0)
+
+    def sample(model):
+        return models.generate(model, 1 + TOKENS[:1], jax.random.key(0), max_new_tokens=3)
+
+    def scored(model):
+        labels = shift_labels(tokens, where=mask)
+        return nnx.jit(lambda model: linear_log_probs(model(tokens), model.head, labels))(model)
+
+    tokens, mask, drawn = sample(model)
+    assert_close(drawn[:, 1:], scored(model)[:, :-1], 1e-4)
+    stacks = [each for path, each in nnx.iter_modules(model) if path[-1:] == ("experts",)]
+    program = jax.make_jaxpr(sample)(model).jaxpr
+    assert [*shapes_in(program, "abs")].count(stacks[0].gate_up_proj[...].mT.shape) == len(stacks)
+    for each in stacks:
+        each.matmul_dtype = None
+    assert np.abs(drawn[:, 1:] - scored(model)[:, :-1]).max() > 1e-3
 
 
 def test_sampling_rounds_the_weights_before_its_loop():
@@ -109,6 +146,18 @@ def test_a_mesh_trains_and_samples_what_one_device_does(kind, sizes, tmp_path):
     expected = results(load(saved("llama", tmp_path, intermediate_size=48), **FLOAT8))
     with jax.set_mesh(make_mesh(kind, **sizes)):
         assert_all_close(results(load(tmp_path, axes=AXES, remat=True, **FLOAT8)), expected, 1e-4)
+
+
+@needs_eight_devices
+@pytest.mark.slow
+def test_split_experts_sample_what_one_device_does(tmp_path):
+    def drawn(model):
+        return models.generate(model, TOKENS, jax.random.key(0), max_new_tokens=2)[2]
+
+    expected = drawn(load(saved("mixtral", tmp_path), **FLOAT8))
+    axes = fusedjax.Axes(batch=("data", "fsdp"), features="fsdp", experts="data")
+    with jax.set_mesh(make_mesh("Explicit", data=2, fsdp=2)):
+        assert_close(drawn(load(tmp_path, axes=axes, **FLOAT8)), expected, 1e-4)
 
 
 def test_another_dtype_is_refused_before_anything_is_read():

@@ -92,8 +92,8 @@ class Site:
 
     @property
     def takes_float8(self) -> bool:
-        """Routers, a shared expert's gate and the stacks of experts do not."""
-        return self.is_in_layers and not isinstance(self.owner, MixtureOfExperts | Experts)
+        """Routers and a shared expert's gate do not."""
+        return self.is_in_layers and not isinstance(self.owner, MixtureOfExperts)
 
     def attach(self, adapter: Adapter, mesh: ModelMesh | None) -> None:
         """Sets the adapter, and puts it on `mesh`, which is `ModelMesh.for_call(model)`."""
@@ -176,6 +176,9 @@ class StackSite(_HeldApart):
 
     def set_four_bit(self, weights: NF4) -> None:
         setattr(self.owner, self.path[-1], FourBit(weights, self.layer.dtype))
+
+    def set_matmul_dtype(self, dtype: Any) -> None:
+        self.owner.matmul_dtype = dtype
 
     @property
     def _adapter_path(self) -> tuple[Any, ...]:

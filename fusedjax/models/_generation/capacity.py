@@ -14,6 +14,7 @@ from flax import nnx
 from fusedjax.models._common.cache import is_attention
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import ModelMesh
+from fusedjax.nnx.experts import Experts
 from fusedjax.nnx.linear import FourBit
 from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.ops.sampling.api import MOST_LOGITS
@@ -229,12 +230,13 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) / devices("heads")
 
     def copied(weights: Any) -> float:
-        """Stacks of experts are never merged, so only a cast copies them."""
+        """Stacks of experts are never merged, so only a cast or a rounding copies them."""
         if isinstance(weights, NF4):
             return size(weights) / itemsize * (len(weights.shape) < 3)
         if weights.ndim < 3:
             return weights.size / devices("heads")
-        return weights.size / devices("experts") * (weights.dtype != model.dtype)
+        share = max(weights.dtype != model.dtype, rounds_experts / itemsize)
+        return weights.size / devices("experts") * share
 
     length = request.length + request.steps
     states, parameters = _one_row_and_weights.eval_shape(model, length)
@@ -248,6 +250,8 @@ def _costs(model: Decoder, mesh: ModelMesh | None, request: Request) -> _Costs:
     config, itemsize = model.config, np.dtype(model.dtype).itemsize
     width = max(config.mlp_widths.values(), default=0) / devices("heads")
     width += config.num_experts_per_tok * config.moe_intermediate_size
+    stacks = (each for _, each in nnx.iter_modules(model) if isinstance(each, Experts))
+    rounds_experts = any(each.matmul_dtype is not None for each in stacks)
     floats = [each for each in parameters if not isinstance(each, NF4)]
     return _Costs(
         token,

@@ -15,12 +15,23 @@ from fusedjax.models._common.layers.norms import ZeroCenteredRMSNorm
 from fusedjax.nnx import GatedDeltaNet, GatedMLP, RMSNorm
 from fusedjax.nnx.experts import Experts
 from fusedjax.nnx.linear import AdaptedLinear, FourBit
+from fusedjax.ops.moe.float8 import RoundedStack
 
 # Each group of projections has one input. The decoders' own layers list theirs as `PROJECTIONS`.
 _GROUPS: dict[type, tuple[tuple[str, ...], ...]] = {
     GatedMLP: (("gate_proj", "up_proj"), ("down_proj",)),
     GatedDeltaNet: (("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"), ("out_proj",)),
 }
+
+
+class _RoundedOnce(nnx.Module):
+    """Stands in for the `nnx.Param` of a stack of experts, as `FourBit` does."""
+
+    def __init__(self, stack: jax.Array) -> None:
+        self.stack = nnx.data(RoundedStack.of(stack))
+
+    def __getitem__(self, _: Any) -> RoundedStack:
+        return self.stack
 
 
 def for_sampling(model: Decoder, merges: bool) -> Decoder:
@@ -36,6 +47,8 @@ def for_sampling(model: Decoder, merges: bool) -> Decoder:
     for layer in modules if merges else ():
         for names in _GROUPS.get(type(layer)) or getattr(layer, "PROJECTIONS", ()):
             _merge(layer, names, model)
+        if isinstance(layer, Experts) and layer.matmul_dtype is not None:
+            _round_once(layer)
     for owner in modules:
         for name, mlp in [*nnx.iter_children(owner)]:
             if type(mlp) is GatedMLP and mlp.activation == "silu":
@@ -74,6 +87,13 @@ def _cast_weights(layer: Any, model: Decoder) -> None:
     for each in variables:
         if isinstance(each, nnx.Param):
             each.set_value(each[...].astype(model.dtype))
+
+
+def _round_once(layer: Experts) -> None:
+    for name in ("gate_up_proj", "down_proj"):
+        # A float8 copy of 4-bit weights would take twice their memory.
+        if isinstance(stack := getattr(layer, name), nnx.Param):
+            setattr(layer, name, _RoundedOnce(stack[...]))
 
 
 def _merge(owner: nnx.Module, names: tuple[str, ...], model: Decoder) -> None:

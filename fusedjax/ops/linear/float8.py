@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fusedjax._base import derivatives, varying
+from fusedjax._base.rows import take
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.implementation import Choice
 from fusedjax.ops.gated.api import Gated
@@ -81,14 +82,29 @@ def scales_for(largest: jax.Array) -> jax.Array:
     return jnp.maximum(power / _PEAK, _LEAST_SCALE)
 
 
-def rounded(gpu: Gpu | None, x: jax.Array, *, rows: bool = False, columns: bool = False) -> Layouts:
-    """Returns the layouts of `x` that are asked for."""
+def rounded(
+    gpu: Gpu | None,
+    x: jax.Array,
+    *,
+    rows: bool = False,
+    columns: bool = False,
+    picks: jax.Array | None = None,
+) -> Layouts:
+    """Returns the layouts that are asked for, of `x` or else of `take(x, picks)`."""
     x = derivatives.refuse_gradient(_SECOND_DERIVATIVE, x)
     if gpu is None:
-        return _in_xla(x, Layouts(rows, columns))
+        return _in_xla(x if picks is None else take(x, picks), Layouts(rows, columns))
     from fusedjax.ops.linear import kernel_rounding
 
-    return kernel_rounding.rounded(gpu, x, Layouts(rows, columns))
+    return kernel_rounding.rounded(gpu, x, Layouts(rows, columns), picks)
+
+
+def rounded_stack(gpu: Gpu | None, stack: jax.Array, *, by_rows: bool) -> Rounded:
+    """Returns one layout of each matrix, with scales of its own."""
+    one = functools.partial(rounded, gpu, rows=by_rows, columns=not by_rows)
+    # The kernels take a whole stack, where `vmap` would launch them for each matrix.
+    found = (jax.vmap(one) if gpu is None else one)(stack)
+    return found.rows if by_rows else found.columns
 
 
 def rounded_gated(

@@ -36,14 +36,30 @@ def matmul(
             else:
                 left, right = LOAD((operands, shared), first_row, first_column, first_inner, TILING)
             if TILING.is_paired:
-                product = tl.dot(left, right[0], product, input_precision=TILING.precision)
-                second = tl.dot(left, right[1], second, input_precision=TILING.precision)
+                product = _add_product(product, left, right[0], TILING)
+                second = _add_product(second, left, right[1], TILING)
             else:
-                product = tl.dot(left, right, product, input_precision=TILING.precision)
+                product = _add_product(product, left, right, TILING)
         if TILING.is_paired:
             EPILOGUE((product, second), first_row, column_tile, arguments, TILING)
         else:
             EPILOGUE(product, first_row, column_tile, arguments, TILING)
+
+
+@triton.jit
+def _add_product(
+    total: tl.tensor, left: tl.tensor, right: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
+    """A sum of float8 products keeps only about 14 bits, so each block's is added in float32."""
+    if not left.dtype.is_fp8():
+        total = tl.dot(left, right, total, input_precision=TILING.precision)
+    elif TILING.is_persistent and TILING.block_inner == 128 and TILING.inner % 16 == 0:
+        total = tl.dot(left, right, total, max_num_imprecise_acc=TILING.block_inner)
+    else:
+        # Only Hopper heeds that option, and ptxas may serialise the form above at other sizes.
+        # Here the option keeps Triton from merging the two steps.
+        total += tl.dot(left, right, max_num_imprecise_acc=TILING.block_inner)
+    return total
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fusedjax._base import checks, tokens, varying
 from fusedjax._base.axes import Axes, among
@@ -14,8 +14,10 @@ from fusedjax._base.dtypes import wide_dtype
 from fusedjax._runtime.implementation import Implementation, choose
 from fusedjax.ops.linear import nf4
 from fusedjax.ops.linear.api import checked_factors
+from fusedjax.ops.linear.float8 import checked_dtype
 from fusedjax.ops.linear.nf4 import NF4
 from fusedjax.ops.moe import passes
+from fusedjax.ops.moe.float8 import RoundedStack
 from fusedjax.ops.moe.xla import ACTIVATIONS, Activation
 from fusedjax.parallel._exchange import through_experts
 from fusedjax.parallel._placement import Placement, typed_dims
@@ -26,6 +28,7 @@ def grouped_matmul(
     kernel: ArrayLike,
     group_sizes: ArrayLike,
     *,
+    matmul_dtype: DTypeLike | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -37,6 +40,7 @@ def grouped_matmul(
         group_sizes: How many rows each group has, `[groups]`. Rows past them give 0. Sizes that
             are negative or add up to too many are an error or, under `jit`, give NaN. Inside
             `shard_map` they count this device's rows, and list every device's groups.
+        matmul_dtype: As in `mixture_of_experts`.
         axes: How the rows and, with `experts`, the groups are split over a mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
@@ -56,7 +60,7 @@ def grouped_matmul(
             f"with at least one group. Received {x.shape} and {kernel.shape}. Use `jax.vmap` for "
             "more axes."
         )
-    call = _Call(axes, implementation, x, kernel)
+    call = _Call(axes, implementation, matmul_dtype, x, kernel)
     if sizes.shape != (call.experts,):
         raise ValueError(
             f"`group_sizes` must be [groups], which is {(call.experts,)} here. Received shape "
@@ -91,6 +95,7 @@ def mixture_of_experts(
     down_bias: ArrayLike | None = None,
     gate_up_lora: tuple[ArrayLike, ArrayLike] | None = None,
     down_lora: tuple[ArrayLike, ArrayLike] | None = None,
+    matmul_dtype: DTypeLike | None = None,
     axes: Axes | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
@@ -110,6 +115,8 @@ def mixture_of_experts(
         gate_up_lora: Two factors whose product is added to `gate_up` without ever being formed,
             `[experts, features, rank]` and `[experts, rank, 2 * width]`.
         down_lora: Likewise for `down`.
+        matmul_dtype: `jnp.float8_e4m3fn` rounds both operands of each product with the weights, or
+            for their gradient, to float8. The adapters' products stay in the dtype of `x`.
         axes: How the tokens and, with `experts`, the experts are split over a mesh.
         implementation: `"triton"`, `"xla"`, or `None` for the fastest that can run.
 
@@ -125,7 +132,7 @@ def mixture_of_experts(
     x = checks.feature_array("x", x)
     checks.one_of("activation", activation, ACTIVATIONS)
     gate_up, down, bias, down_bias = _checked_experts(x, gate_up, down, gate_up_bias, down_bias)
-    call = _Call(axes, implementation, x, jax.tree.leaves(gate_up)[0])
+    call = _Call(axes, implementation, matmul_dtype, x, jax.tree.leaves(gate_up)[0])
     ids = checked_ids(expert_ids, call.experts, x.shape[:-1])
     weights = checks.float_array_like("expert_weights", expert_weights, "expert_ids", ids)
     dtype, wide = call.x.dtype, wide_dtype(call.x.dtype)
@@ -134,7 +141,11 @@ def mixture_of_experts(
         _factors("gate_up_lora", gate_up, gate_up_lora),
         _factors("down_lora", down, down_lora),
     )
-    arrays = nf4.cast(gate_up, dtype), next(biases), nf4.cast(down, dtype), *factors, next(biases)
+    first, second = (
+        each if isinstance(each, RoundedStack) else nf4.cast(each, dtype)
+        for each in (gate_up, down)
+    )
+    arrays = first, next(biases), second, *factors, next(biases)
     output = call.run(activation, ids, jnp.where(ids < 0, 0, weights).astype(wide), arrays)
     return _poisoned(output, (ids >= call.experts).any(-1, keepdims=True))
 
@@ -160,8 +171,14 @@ class _Call:
     """Which implementation a call takes, and how its tokens and its experts lie on a mesh."""
 
     def __init__(
-        self, axes: Axes | None, implementation: Implementation, x: jax.Array, stack: jax.Array
+        self,
+        axes: Axes | None,
+        implementation: Implementation,
+        matmul_dtype: Any,
+        x: jax.Array,
+        stack: jax.Array,
     ) -> None:
+        self.is_float8 = checked_dtype(matmul_dtype) is not None
         self.x = x.astype(jnp.float64) if stack.dtype == jnp.float64 else x
         self.choice = choose(implementation, self.x.dtype)
         self.placement = placement = Placement.of(axes, [x, stack])
@@ -187,7 +204,8 @@ class _Call:
 
         def local(x: jax.Array, ids: jax.Array, weights: jax.Array, arrays: Any) -> jax.Array:
             rows, ids, weights = (tokens.as_rows(each, x.ndim - 1) for each in (x, ids, weights))
-            experts = functools.partial(_experts, self.choice, activation)
+            options = passes.Options(self.choice, activation, self.is_float8)
+            experts = functools.partial(_experts, options)
             output = through_experts(experts, self.names, rows, ids, weights, arrays)
             return output.reshape(*x.shape[:-1], features)
 
@@ -201,14 +219,12 @@ class _Call:
         return placement.map(local, given, splits, placement.spec(dims))
 
 
-def _experts(
-    choice: Any, activation: Any, x: Any, ids: Any, weights: Any, arrays: Any
-) -> jax.Array:
+def _experts(options: passes.Options, x: Any, ids: Any, weights: Any, arrays: Any) -> jax.Array:
     *arrays, bias = arrays
     if all(arrays[0].shape):
-        output = passes.apply(choice, activation, x, ids, weights, arrays)
+        output = passes.apply(options, x, ids, weights, arrays)
     else:
-        output = jnp.zeros_like(x, shape=(len(x), arrays[2 if activation else 0].shape[-1]))
+        output = jnp.zeros_like(x, shape=(len(x), arrays[2 if options.activation else 0].shape[-1]))
     if bias is None:
         return output
     shares = (jax.nn.one_hot(ids, len(bias), dtype=weights.dtype) * weights[..., None]).sum(1)
@@ -235,7 +251,10 @@ def _factors(name: str, stack: Any, pair: Any) -> tuple[jax.Array, jax.Array] | 
 
 
 def _checked_experts(x: jax.Array, gate_up: Any, down: Any, *biases: Any) -> tuple[Any, ...]:
-    gate_up, down = nf4.checked("gate_up", gate_up), nf4.checked("down", down)
+    gate_up, down = (
+        each if isinstance(each, RoundedStack) else nf4.checked(name, each)
+        for name, each in (("gate_up", gate_up), ("down", down))
+    )
     (experts, width), features = (*down.shape, 0, 0)[:2], x.shape[-1]
     wanted = (experts, features, 2 * width), (experts, width, features)
     if not experts or (gate_up.shape, down.shape) != wanted:

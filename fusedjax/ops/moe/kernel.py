@@ -1,6 +1,7 @@
 """The experts' matmuls. Their loaders gather the tokens, and their epilogues do the activations.
 
 Three of them multiply tiles of rows by an expert's matrix. The fourth sums over an expert's rows.
+In float8, both operands lie with the summed axis last, and the epilogues apply their scales.
 """
 
 import triton
@@ -36,14 +37,34 @@ def _load_rows(
         block = tile.load(left, 0, rows, first_inner, TILING.left)
     else:
         block = tile.gather(left, rows, first_inner, TILING.left)
-    if TILING.is_transposed:
+    if TILING.is_float8 and TILING.is_paired:
+        gate = tile.load(weights, 2 * expert, first_column, first_inner, TILING.right).T
+        right = gate, tile.load(weights, 2 * expert + 1, first_column, first_inner, TILING.right).T
+    elif TILING.is_float8 or TILING.is_transposed:
         right = tile.load(weights, expert, first_column, first_inner, TILING.right).T
+    elif TILING.is_paired:
+        gate = tile.load(weights, expert, first_inner, first_column, TILING.right)
+        up = tile.load(weights, expert, first_inner, TILING.columns + first_column, TILING.right)
+        right = gate, up
     else:
         right = tile.load(weights, expert, first_inner, first_column, TILING.right)
-    if TILING.is_paired:
-        up = tile.load(weights, expert, first_inner, TILING.columns + first_column, TILING.right)
-        right = right, up
     return block, right
+
+
+@triton.jit
+def _scaled(
+    sums: tl.tensor,
+    scales: tl.tuple,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """Applies the scales of float8 operands."""
+    rows = first_row + tl.arange(0, sums.shape[0])[:, None]
+    columns = first_column + tl.arange(0, sums.shape[1])[None, :]
+    of_rows = load_wide(scales[0] + rows, rows < ROWS)
+    return sums * (of_rows * load_wide(scales[1] + columns, columns < COLUMNS))
 
 
 @triton.jit
@@ -54,8 +75,13 @@ def _add_term(
     first_column: tl.tensor,
     TILING: tl.constexpr,
 ) -> tl.tensor:
-    """Adds any adapter's second product."""
-    low_ptr, factor_ptr, experts_ptr = term
+    """Adds any adapter's second product, after applying any scales to the weights' own."""
+    low_ptr, factor_ptr, experts_ptr, row_scales_ptr, column_scales_ptr = term
+    if TILING.is_float8:
+        width: tl.constexpr = TILING.columns * (2 if TILING.is_paired else 1)
+        column_scales_ptr += tl.load(experts_ptr + first_row // TILING.block_rows) * width
+        scales = row_scales_ptr, column_scales_ptr
+        product = _scaled(product, scales, first_row, first_column, TILING.rows, width)
     if low_ptr is not None:
         expert = tl.load(experts_ptr + first_row // TILING.block_rows)
         for rank in tl.range(0, TILING.low.columns, TILING.low.block_columns, num_stages=1):
@@ -88,13 +114,16 @@ def _experts_product_kernel(
     used_ptr: tl.tensor,
     low_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    column_scales_ptr: tl.tensor,
     output: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.load(used_ptr) * TILING.column_tiles
+    term = low_ptr, factor_ptr, experts_ptr, row_scales_ptr, column_scales_ptr
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _store_rows, ((low_ptr, factor_ptr, experts_ptr), output), tiles, TILING, _begin_rows,
+        _store_rows, (term, output), tiles, TILING, _begin_rows,
     )  # fmt: skip
 
 
@@ -132,6 +161,8 @@ def _experts_up_kernel(
     used_ptr: tl.tensor,
     low_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    column_scales_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     before: tl.tensor,
@@ -139,9 +170,10 @@ def _experts_up_kernel(
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.load(used_ptr) * TILING.column_tiles
+    term = low_ptr, factor_ptr, experts_ptr, row_scales_ptr, column_scales_ptr
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _activate, ((low_ptr, factor_ptr, experts_ptr), bias_ptr, scales_ptr, before, output),
+        _activate, (term, bias_ptr, scales_ptr, before, output),
         tiles, TILING, _begin_rows,
     )  # fmt: skip
 
@@ -199,6 +231,8 @@ def _experts_gate_gradient_kernel(
     used_ptr: tl.tensor,
     low_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    row_scales_ptr: tl.tensor,
+    column_scales_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     before: tl.tensor,  # Replaced by its gradient
     output: tl.tensor,  # The activations again
@@ -206,9 +240,10 @@ def _experts_gate_gradient_kernel(
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.load(used_ptr) * TILING.column_tiles
+    term = low_ptr, factor_ptr, experts_ptr, row_scales_ptr, column_scales_ptr
     matmul(
         _load_rows, (left, weights, tokens_ptr, experts_ptr),
-        _pull_back, ((low_ptr, factor_ptr, experts_ptr), scales_ptr, before, output, d_scales_ptr),
+        _pull_back, (term, scales_ptr, before, output, d_scales_ptr),
         tiles, TILING, _begin_rows,
     )  # fmt: skip
 
@@ -245,6 +280,20 @@ def _load_outer(
 
 
 @triton.jit
+def _load_outer_float8(
+    source: tl.tuple,
+    first_row: tl.tensor,
+    first_column: tl.tensor,
+    first_inner: tl.tensor,
+    TILING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rounding has gathered the operands, and made their padding 0."""
+    operands, own_row = source
+    first = tile.load(operands[0], 0, own_row, first_inner, TILING.left)
+    return first, tile.load(operands[1], 0, first_column, first_inner, TILING.right).T
+
+
+@triton.jit
 def _store_outer(
     product: tl.tensor,
     first_row: tl.tensor,
@@ -252,9 +301,13 @@ def _store_outer(
     arguments: tl.tuple,
     TILING: tl.constexpr,
 ) -> None:
-    output, queue_ptr = arguments
+    output, queue_ptr, scales = arguments
     expert = tl.load(queue_ptr + 3 * (first_row // TILING.expert_rows) + 2)
     own_row, first_column = first_row % TILING.expert_rows, column_tile * TILING.block_columns
+    if TILING.is_float8:
+        product = _scaled(
+            product, scales, own_row, first_column, TILING.output.rows, TILING.columns
+        )
     tile.store(output, product, expert, own_row, first_column, TILING.output)
 
 
@@ -264,10 +317,14 @@ def _experts_outer_kernel(
     right: tl.tensor,
     tokens_ptr: tl.tensor,
     queue_ptr: tl.tensor,  # Each expert's first row, its end and its id
+    row_scales_ptr: tl.tensor,
+    column_scales_ptr: tl.tensor,
     output: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     matmul(
-        _load_outer, (left, right, tokens_ptr, queue_ptr),
-        _store_outer, (output, queue_ptr), TILING.tiles, TILING, _begin_outer,
+        _load_outer_float8 if TILING.is_float8 else _load_outer,
+        (left, right, tokens_ptr, queue_ptr),
+        _store_outer, (output, queue_ptr, (row_scales_ptr, column_scales_ptr)),
+        TILING.tiles, TILING, _begin_outer,
     )  # fmt: skip

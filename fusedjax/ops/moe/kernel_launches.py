@@ -17,11 +17,16 @@ from fusedjax.ops.linear.few_rows import RANK_STEP, Parts, SideBySide
 from fusedjax.ops.linear.nf4 import NF4, Weights
 from fusedjax.ops.matmul.tiling import Tiling
 from fusedjax.ops.moe import kernel
+from fusedjax.ops.moe.float8 import Scales
 from fusedjax.ops.moe.route import Route
 from fusedjax.ops.moe.xla import Activation, Term, gated
 
 # Below this many rows a tile, the time goes on reading the weights.
 _FEW_ROWS = 64
+# In float8, a block's sum needs registers beside the tile's, and is inexact if it has more terms.
+_FLOAT8_COLUMNS, _FLOAT8_INNER = 128, 128
+# The stages that Hopper's narrower float8 tiles leave room for, in a kernel without a gate
+_FLOAT8_MORE_STAGES = 2
 
 
 class View(NamedTuple):
@@ -53,6 +58,7 @@ class ExpertTiling(Tiling):
         factor: That of the factor that they meet.
         gathered: Which operand is gathered: "left", "right" or neither.
         expert_rows: In a sum over each expert's rows, the padded rows of one expert's result.
+        is_float8: Whether the operands are float8. Both then have the summed axis last.
     """
 
     left: Any = None
@@ -64,6 +70,7 @@ class ExpertTiling(Tiling):
     activation: str = ""
     gathered: str = "left"
     expert_rows: int = 0
+    is_float8: bool = False
 
     @property
     def group_rows(self) -> int:
@@ -79,12 +86,17 @@ class ExpertTiling(Tiling):
         return bool(self.activation) and not self.is_transposed
 
     def view(
-        self, shape: tuple[int, ...], block: tuple[int, int], is_by_pointer: bool = False
+        self, shape: tuple[int, ...], block: tuple[int, ...], is_by_pointer: bool = False
     ) -> View:
         parts, rows, columns = (1, *shape)[-3:]
         # A descriptor's rows must start on multiples of 16 bytes.
         is_descriptor = self.has_descriptors and columns % 8 == 0 and not is_by_pointer
-        return View(parts, rows, columns, *block, True, is_descriptor)
+        return View(parts, rows, columns, block[0], block[1], True, is_descriptor)
+
+    def operand(
+        self, shape: tuple[int, ...], block: tuple[int, ...], is_by_pointer: bool = False
+    ) -> View:
+        return self.view(shape, block, is_by_pointer or (self.is_float8 and shape[-1] % 16 > 0))
 
 
 def tile_height(gpu: Gpu, dtype: Any, choices: int, experts: int) -> int:
@@ -100,10 +112,11 @@ def _narrowed(block: int, columns: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Products:
-    """As `xla.Products`."""
+    """As `xla.Products`. With `scales`, the operands are float8 and have the summed axis last."""
 
     gpu: Gpu
     route: Route
+    scales: Scales | None = None
 
     def by_expert(
         self,
@@ -140,7 +153,7 @@ class Products:
             return after.astype(x.dtype), wide.astype(x.dtype) if keeps else None
         tiling = self._rows_tiling(x, gate_up, term, False, activation=activation)
         inputs = {"bias_ptr": bias, "scales_ptr": scales}
-        before = jax.ShapeDtypeStruct(tiling.halves.shape, x.dtype) if keeps else None
+        before = jax.ShapeDtypeStruct(tiling.halves.shape, self._dtype(x)) if keeps else None
         results = self._launch_rows(
             kernel._experts_up_kernel, tiling, (x, gate_up, term), inputs, {"before": before}
         )
@@ -169,8 +182,9 @@ class Products:
         return results["before"].reshape(before.shape), results["d_scales_ptr"].sum(1), after
 
     def outer(self, left: jax.Array, right: jax.Array, *, gathered: str | None) -> jax.Array:
-        route, shape = self.route, (len(self.route.bounds), left.shape[1], right.shape[1])
-        tiling = ExpertTiling.of(self.gpu, left.dtype, (shape[1], len(route.choices), shape[2]))
+        route, order = self.route, 1 if self.scales is None else -1
+        shape = len(route.bounds), left.shape[::order][1], right.shape[::order][1]
+        tiling = self._tiling(left, (shape[1], len(route.choices), shape[2]))
         rows, columns = tiling.block_rows, _narrowed(tiling.block_columns, shape[2])
         inner, padded = min(tiling.block_inner, route.height), tiling.row_tiles * rows
         tiling = dataclasses.replace(
@@ -180,8 +194,8 @@ class Products:
             block_inner=inner,
             # The tokens are themselves loaded, which takes half of the stages.
             num_stages=2 * tiling.num_stages - 1 if gathered else tiling.num_stages,
-            left=tiling.view(left.shape, (inner, rows), gathered == "left"),
-            right=tiling.view(right.shape, (inner, columns), gathered == "right"),
+            left=tiling.operand(left.shape, (inner, rows)[::order], gathered == "left"),
+            right=tiling.operand(right.shape, (inner, columns)[::order], gathered == "right"),
             output=tiling.view(shape, (rows, columns)),
             gathered=gathered or "",
             expert_rows=padded,
@@ -197,9 +211,28 @@ class Products:
         ids = jnp.arange(len(starts), dtype=starts.dtype)
         _, *queue = jax.lax.sort((starts - ends, starts, ends, ids))
         return self._launch(kernel._experts_outer_kernel, tiling, views)(
-            inputs | {"queue_ptr": jnp.stack(queue, axis=1)},
-            {"output": jax.ShapeDtypeStruct(shape, left.dtype)},
+            inputs | {"queue_ptr": jnp.stack(queue, axis=1)} | self._scale_inputs(),
+            {"output": jax.ShapeDtypeStruct(shape, self._dtype(left))},
         )["output"]
+
+    def _dtype(self, left: jax.Array) -> Any:
+        """Returns that of the results."""
+        return left.dtype if self.scales is None else self.scales.dtype
+
+    def _scale_inputs(self) -> dict[str, Any]:
+        rows, columns, _ = self.scales or (None, None, None)
+        return {"row_scales_ptr": rows, "column_scales_ptr": columns}
+
+    def _tiling(self, left: jax.Array, shape: tuple[int, int, int], **options: Any) -> ExpertTiling:
+        tiling = ExpertTiling.of(self.gpu, self._dtype(left), shape, **options)
+        if self.scales is None:
+            return tiling
+        inner = min(2 * tiling.block_inner, _FLOAT8_INNER)  # As many bytes as in 16 bits
+        tiling = dataclasses.replace(tiling, block_inner=inner, is_float8=True)
+        if tiling.activation or tiling.block_columns <= _FLOAT8_COLUMNS:
+            return tiling
+        stages = tiling.num_stages + _FLOAT8_MORE_STAGES
+        return dataclasses.replace(tiling, block_columns=_FLOAT8_COLUMNS, num_stages=stages)
 
     def _reads_four_bits(self, weights: Weights) -> bool:
         """With more rows, unpacking the whole stack first is faster."""
@@ -215,16 +248,17 @@ class Products:
     def _rows_tiling(
         self, left: jax.Array, weights: Weights, term: Term, is_transposed: bool, **constants: Any
     ) -> ExpertTiling:
-        rows, height = len(self.route.choices), self.route.height
-        inner, columns = weights.shape[1:][:: -1 if is_transposed else 1]
+        rows, height, dtype = len(self.route.choices), self.route.height, self._dtype(left)
+        order = -1 if is_transposed or self.scales is not None else 1
+        inner, columns = weights.shape[1:][::order]
         has_gate = "activation" in constants
         columns //= 2 if has_gate and not is_transposed else 1
-        tiling = ExpertTiling.of(
-            self.gpu, left.dtype, (rows, inner, columns), is_transposed=is_transposed, **constants
+        tiling = self._tiling(
+            left, (rows, inner, columns), is_transposed=is_transposed, **constants
         )
         # A gate's epilogue holds two tiles.
         tile: dict[str, Any] = {"block_columns": tiling.block_columns // (1 + has_gate)}
-        has_tensor_cores = left.dtype != jnp.float32 and self.gpu.capability >= 80
+        has_tensor_cores = dtype != jnp.float32 and self.gpu.capability >= 80
         if height < _FEW_ROWS and has_tensor_cores and not self.gpu.interpreted:
             tile = {"block_columns": 64 // (1 + has_gate), "block_inner": 128, "num_warps": 4}
             tile |= {"num_stages": 4, "is_persistent": False, "has_descriptors": False}
@@ -243,13 +277,16 @@ class Products:
         is_deep = tiling.is_persistent and has_gate and is_transposed
         if is_deep:
             tiling = dataclasses.replace(
-                tiling, num_stages=tiling.num_stages + 3 * (left.dtype != jnp.float32)
+                tiling, num_stages=tiling.num_stages + 3 * (dtype != jnp.float32)
             )
         output = tiling.view((rows, columns), (height, width), is_deep)
+        # In float8, a gate and its up projection are matrices of their own.
+        is_split = tiling.is_float8 and tiling.is_paired
+        stack = (2 * weights.shape[0], columns, inner) if is_split else weights.shape
         return dataclasses.replace(
             tiling,
-            left=tiling.view(left.shape, (height, tiling.block_inner), bool(tiling.gathered)),
-            right=tiling.view(weights.shape, (block[1], block[0]) if is_transposed else block),
+            left=tiling.operand(left.shape, (height, tiling.block_inner), bool(tiling.gathered)),
+            right=tiling.operand(stack, block[::order]),
             output=output,
             halves=output._replace(parts=2, is_stack=False),
         )
@@ -263,7 +300,7 @@ class Products:
         outputs: dict[str, Any],
     ) -> dict[str, jax.Array]:
         route, (left, weights, term) = self.route, operands
-        outputs = {"output": jax.ShapeDtypeStruct(tiling.output.shape, left.dtype)} | outputs
+        outputs = {"output": jax.ShapeDtypeStruct(tiling.output.shape, self._dtype(left))} | outputs
         views = {"output": tiling.output, "before": tiling.halves}
         views = {name: each for name, each in views.items() if outputs.get(name) is not None}
         launch = self._launch(
@@ -272,12 +309,12 @@ class Products:
         left, weights = nf4.operands(left, weights)
         shared: dict[str, Any] = {
             "left": left[None],
-            "weights": weights,
+            "weights": weights.reshape(tiling.right.shape),
             "experts_ptr": route.experts,
         }
         shared |= {"tokens_ptr": route.tokens if tiling.gathered else None, "used_ptr": route.used}
         shared |= zip(("low_ptr", "factor_ptr"), term or (None, None), strict=True)
-        return launch(shared | inputs, outputs)
+        return launch(shared | self._scale_inputs() | inputs, outputs)
 
     def _launch(self, function: Any, tiling: ExpertTiling, views: dict[str, View]) -> Launch:
         blocks = {name: each.block for name, each in views.items() if each.is_descriptor}
