@@ -99,6 +99,28 @@ def rounded(
     return kernel_rounding.rounded(gpu, x, Layouts(rows, columns), picks)
 
 
+def rounded_input(gpu: Gpu | None, x: jax.Array, *, keeps: bool) -> tuple[Rounded, Rounded]:
+    """Returns `x` for the forward pass, and as a residual for the weights' gradient."""
+    rows, columns = rounded(gpu, x, rows=True, columns=keeps)
+    return rows, _as_residual(columns)
+
+
+def rounded_weights(gpu: Gpu | None, weights: jax.Array, *, keeps: bool) -> tuple[Rounded, Rounded]:
+    """Returns them for the forward pass, and as a residual for `backward_weights`."""
+    rows, columns = rounded(gpu, weights, rows=keeps, columns=True)
+    return columns, _as_residual(rows)
+
+
+def backward_weights(gpu: Gpu | None, residual: Rounded, weights: jax.Array) -> Rounded:
+    """Frozen weights keep no residual, and so are rounded again."""
+    return residual if residual.values.size else rounded(gpu, weights, rows=True).rows
+
+
+def _as_residual(layout: Rounded | None) -> Rounded:
+    """Residuals must have one structure, whichever gradients are wanted."""
+    return layout or Rounded(jnp.zeros(0, DTYPE), jnp.zeros(0))
+
+
 def rounded_stack(gpu: Gpu | None, stack: jax.Array, *, by_rows: bool) -> Rounded:
     """Returns one layout of each matrix, with scales of its own."""
     one = functools.partial(rounded, gpu, rows=by_rows, columns=not by_rows)
@@ -158,37 +180,39 @@ def apply(choice: Choice, x: jax.Array, kernel: Weights) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(choice: Choice, x: jax.Array, kernel: Weights) -> jax.Array:
-    return choice.run(_forward, x, kernel)
+    return choice.run(functools.partial(_forward, (False, False)), x, kernel)[0]
 
 
 def _forward_rule(choice: Choice, *primals: Any) -> tuple[jax.Array, Any]:
-    (x, kernel), wanted = derivatives.unwrap(primals)
-    kept = x if wanted[1] is True else jnp.zeros(0, x.dtype)
-    return choice.run(_forward, x, kernel), (kept, kernel, derivatives.pack_flags(wanted))
+    (x, kernel), (wants_x, wants_kernel) = derivatives.unwrap(primals)
+    wanted = wants_x, wants_kernel is True
+    y, kept = choice.run(functools.partial(_forward, wanted), x, kernel)
+    return y, (*kept, kernel, derivatives.pack_flags(wanted))
 
 
 def _backward_rule(choice: Choice, residuals: Any, cotangent: Any) -> tuple[Any, Any]:
-    x, kernel, flags = residuals
+    *arrays, flags = residuals
     backward = functools.partial(_backward, derivatives.unpack_flags(flags))
-    return choice.run(backward, x, kernel, derivatives.instantiate(cotangent))
+    return choice.run(backward, *arrays, derivatives.instantiate(cotangent))
 
 
 _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-def _forward(gpu: Gpu | None, x: jax.Array, kernel: Weights) -> jax.Array:
+def _forward(wanted: Any, gpu: Gpu | None, x: jax.Array, kernel: Weights) -> tuple[jax.Array, Any]:
     x, weights = operands(x, kernel)
-    left, right = rounded(gpu, x, rows=True).rows, rounded(gpu, weights, columns=True).columns
-    return product(left, right, x.dtype)
+    left, by_feature = rounded_input(gpu, x, keeps=wanted[1])
+    right, by_row = rounded_weights(gpu, weights, keeps=all(wanted))
+    return product(left, right, x.dtype), (by_feature, by_row)
 
 
 def _backward(
-    wanted: Any, gpu: Gpu | None, x: jax.Array, kernel: Any, dy: jax.Array
+    wanted: Any, gpu: Gpu | None, x: Rounded, by_row: Rounded, kernel: Any, dy: jax.Array
 ) -> tuple[Any, Any]:
     (dy, weights), d_x, d_kernel = operands(dy, kernel), None, None
-    by_token, by_feature = rounded(gpu, dy, rows=wanted[0], columns=wanted[1] is True)
+    by_token, by_feature = rounded(gpu, dy, rows=wanted[0], columns=wanted[1])
     if by_token is not None:
-        d_x = product(by_token, rounded(gpu, weights, rows=True).rows, dy.dtype)
+        d_x = product(by_token, backward_weights(gpu, by_row, weights), dy.dtype)
     if by_feature is not None:
-        d_kernel = product(rounded(gpu, x, columns=True).columns, by_feature, kernel.dtype)
+        d_kernel = product(x, by_feature, kernel.dtype)
     return d_x, d_kernel

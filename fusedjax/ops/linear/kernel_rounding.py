@@ -25,54 +25,71 @@ from fusedjax.ops.matmul.kernel import load_block
 _SOURCES = "x_ptr", "up_ptr", "d_product_ptr"
 # On earlier cards, Triton rounds through float16 or has no float8.
 _FIRST_TO_CONVERT = 90
-# By the number of sources: a block's rows and columns, and the warps, for each of the two passes
+
+
+class _Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    steps: int = 1  # How many blocks of rows a program takes, in the first pass
+    stages: int = 1
+
+
+# By the number of sources, for each of the two passes
 _TILES = {
-    1: ((128, 128, 8), (128, 128, 8)),
-    2: ((8, 512, 4), (8, 512, 4)),
-    3: ((32, 64, 4), (128, 64, 8)),
+    1: (_Tile(128, 128, 8), _Tile(128, 128, 8)),
+    2: (_Tile(8, 512, 4), _Tile(8, 512, 4)),
+    3: (_Tile(8, 256, 4, 16), _Tile(128, 64, 8)),
 }
 
 
 class Sizes(NamedTuple):
-    """Those of any stack, of each matrix, and of the block that a program takes."""
+    """Those of any stack, of each matrix, and of the blocks that a program takes."""
 
     depth: int
     rows: int
     columns: int
     block_rows: int
     block_columns: int
+    steps: int
+    stages: int
     is_gelu: bool
     converts: bool
 
+    @property
+    def down(self) -> int:
+        return -(-self.rows // (self.block_rows * self.steps))
+
+    @property
+    def across(self) -> int:
+        return -(-self.columns // self.block_columns)
+
 
 @triton.jit
-def _lines(AXIS: tl.constexpr, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a program's place along one axis of the grid, and its rows or its columns."""
-    across: tl.constexpr = (SIZES.columns + SIZES.block_columns - 1) // SIZES.block_columns
+def _place(SIZES: tl.constexpr) -> tl.tuple:
+    """Returns a program's row and column in the grid, and then which matrix of a stack it takes."""
+    line = tl.program_id(0) // SIZES.across
+    level = line // SIZES.down if SIZES.depth > 1 else tl.full((), 0, tl.int32)
+    return line - level * SIZES.down, tl.program_id(0) % SIZES.across, level
+
+
+@triton.jit
+def _lines(place: tl.tuple, AXIS: tl.constexpr, SIZES: tl.constexpr) -> tl.tensor:
+    """Returns a block's rows, or its columns."""
     block: tl.constexpr = SIZES.block_columns if AXIS else SIZES.block_rows
-    place = tl.program_id(0) % across if AXIS else tl.program_id(0) // across
-    if SIZES.depth > 1 and AXIS == 0:
-        place %= (SIZES.rows + SIZES.block_rows - 1) // SIZES.block_rows
-    return place, place * block + tl.arange(0, block)
+    return place[AXIS] * block + tl.arange(0, block)
 
 
 @triton.jit
-def _level(SIZES: tl.constexpr) -> tl.tensor:
-    """Returns which matrix of a stack a program takes."""
-    across: tl.constexpr = (SIZES.columns + SIZES.block_columns - 1) // SIZES.block_columns
-    down: tl.constexpr = (SIZES.rows + SIZES.block_rows - 1) // SIZES.block_rows
-    return tl.program_id(0) // (across * down) if SIZES.depth > 1 else tl.full((), 0, tl.int32)
-
-
-@triton.jit
-def _load(sources: tl.tuple, AT: tl.constexpr, scales: tl.tuple, SIZES: tl.constexpr) -> tl.tensor:
-    """Returns a program's block of one source, times any scales that its matmul left out."""
-    down, rows = _lines(0, SIZES)
-    along, columns = _lines(1, SIZES)
+def _load(
+    sources: tl.tuple, AT: tl.constexpr, scales: tl.tuple, place: tl.tuple, SIZES: tl.constexpr
+) -> tl.tensor:
+    """Returns a block of one source, times any scales that its matmul left out."""
+    rows, columns = _lines(place, 0, SIZES), _lines(place, 1, SIZES)
     if sources[3] is None:
         block = load_block(
-            sources[AT] + _level(SIZES).to(tl.int64) * SIZES.rows * SIZES.columns,
-            down * SIZES.block_rows, along * SIZES.block_columns,
+            sources[AT] + place[2].to(tl.int64) * SIZES.rows * SIZES.columns,
+            place[0] * SIZES.block_rows, place[1] * SIZES.block_columns,
             SIZES.rows, SIZES.columns, SIZES.block_rows, SIZES.block_columns, False,
         )  # fmt: skip
     else:
@@ -88,33 +105,55 @@ def _load(sources: tl.tuple, AT: tl.constexpr, scales: tl.tuple, SIZES: tl.const
 
 
 @triton.jit
-def _own_blocks(
-    sources: tl.tuple, scales: tl.tuple, DTYPE: tl.constexpr, SIZES: tl.constexpr
+def _blocks(
+    sources: tl.tuple, scales: tl.tuple, place: tl.tuple, DTYPE: tl.constexpr, SIZES: tl.constexpr
 ) -> tl.tuple:
-    """Returns a program's block of each matrix."""
-    x = _load(sources, 0, scales, SIZES)
+    """Returns a block of each matrix."""
+    x = _load(sources, 0, scales, place, SIZES)
     if sources[1] is None:
         blocks = (x,)
     else:
-        up = _load(sources, 1, scales, SIZES)
-        d_product = None if sources[2] is None else _load(sources, 2, scales, SIZES)
+        up = _load(sources, 1, scales, place, SIZES)
+        d_product = None if sources[2] is None else _load(sources, 2, scales, place, SIZES)
         blocks = product_and_gradients(x, up, d_product, DTYPE, SIZES.is_gelu)
     return blocks
 
 
 @triton.jit
 def _store_largest(
-    shares_ptr: tl.tensor, blocks: tl.tuple, AXIS: tl.constexpr, SIZES: tl.constexpr
+    shares_ptr: tl.tensor,
+    magnitudes: tl.tuple,
+    place: tl.tuple,
+    AXIS: tl.constexpr,
+    SIZES: tl.constexpr,
 ) -> None:
     if shares_ptr is not None:
         size: tl.constexpr = SIZES.columns if AXIS else SIZES.rows
-        lines, share = _lines(AXIS, SIZES)[1], _lines(1 - AXIS, SIZES)[0].to(tl.int64)
-        for at in tl.static_range(len(blocks)):
-            # As integers, magnitudes keep their order, and a NaN is the largest.
-            magnitudes = blocks[at].to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
-            largest = tl.max(magnitudes, 1 - AXIS).to(tl.float32, bitcast=True)
-            matrix = (share * len(blocks) + at) * SIZES.depth + _level(SIZES)
+        lines, share = _lines(place, AXIS, SIZES), place[1 - AXIS].to(tl.int64)
+        for at in tl.static_range(len(magnitudes)):
+            largest = tl.max(magnitudes[at], 1 - AXIS).to(tl.float32, bitcast=True)
+            matrix = (share * len(magnitudes) + at) * SIZES.depth + place[2]
             tl.store(shares_ptr + matrix * size + lines, largest, lines < size)
+
+
+@triton.jit
+def _magnitudes(
+    sources: tl.tuple, scales: tl.tuple, rows_ptr: tl.tensor, place: tl.tuple, SIZES: tl.constexpr
+) -> tl.tuple:
+    """Returns those of a block of each matrix, and stores each row's largest."""
+    blocks = _blocks(sources, scales, place, tl.float32, SIZES)
+    # As integers, magnitudes keep their order, and a NaN is the largest.
+    found = [each.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF for each in blocks]
+    _store_largest(rows_ptr, found, place, 0, SIZES)
+    return found
+
+
+@triton.jit
+def _larger(firsts: tl.tuple, seconds: tl.tuple) -> tl.tuple:
+    found: tl.tuple = ()
+    for at in tl.static_range(len(firsts)):
+        found += (tl.maximum(firsts[at], seconds[at]),)
+    return found
 
 
 @triton.jit
@@ -125,15 +164,22 @@ def _largest_kernel(
     picks_ptr: tl.tensor,  # Which row of `x_ptr` each row is, or -1 for zeros
     row_scales_ptr: tl.tensor,
     column_scales_ptr: tl.tensor,
-    of_rows_ptr: tl.tensor,  # `[blocks across, matrices, rows]`
-    of_columns_ptr: tl.tensor,  # `[blocks down, matrices, columns]`
+    of_rows_ptr: tl.tensor,  # `[programs across, matrices, rows]`
+    of_columns_ptr: tl.tensor,  # `[programs down, matrices, columns]`
     SIZES: tl.constexpr,
 ) -> None:
-    """Stores the largest magnitude of each row and each column within a block."""
+    """Stores the largest magnitude of each row and each column within a program's blocks."""
     sources, scales = (x_ptr, up_ptr, d_product_ptr, picks_ptr), (row_scales_ptr, column_scales_ptr)
-    blocks = _own_blocks(sources, scales, tl.float32, SIZES)
-    _store_largest(of_rows_ptr, blocks, 0, SIZES)
-    _store_largest(of_columns_ptr, blocks, 1, SIZES)
+    place = _place(SIZES)
+    first = place[0] * SIZES.steps
+    largest = _magnitudes(sources, scales, of_rows_ptr, (first, place[1], place[2]), SIZES)
+    if SIZES.steps > 1:
+        # A column lies across the warps, so it is reduced only once, after the last block.
+        end = tl.minimum(first + SIZES.steps, tl.cdiv(SIZES.rows, SIZES.block_rows))
+        for down in tl.range(first + 1, end, num_stages=SIZES.stages):
+            found = _magnitudes(sources, scales, of_rows_ptr, (down, place[1], place[2]), SIZES)
+            largest = _larger(largest, found)
+    _store_largest(of_columns_ptr, largest, place, 1, SIZES)
 
 
 @triton.jit
@@ -154,14 +200,15 @@ def _store_rounded(
     outputs: tl.tuple,
     inverses_ptr: tl.tensor,
     blocks: tl.tuple,
+    place: tl.tuple,
     AXIS: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> None:
     """Stores each block with a scale for each line along `AXIS`, which becomes the first axis."""
     size: tl.constexpr = SIZES.columns if AXIS else SIZES.rows
     length: tl.constexpr = SIZES.rows if AXIS else SIZES.columns
-    lines, inner = _lines(AXIS, SIZES)[1], _lines(1 - AXIS, SIZES)[1]
-    stacked = _level(SIZES) * size + lines
+    lines, inner = _lines(place, AXIS, SIZES), _lines(place, 1 - AXIS, SIZES)
+    stacked = place[2] * size + lines
     for at in tl.static_range(len(blocks)):
         if outputs[at] is not None:
             inverses = tl.load(inverses_ptr + at * size + stacked, lines < size, 0.0)[:, None]
@@ -192,12 +239,13 @@ def _round_kernel(
     SIZES: tl.constexpr,
 ) -> None:
     sources, scales = (x_ptr, up_ptr, d_product_ptr, picks_ptr), (row_scales_ptr, column_scales_ptr)
-    blocks = _own_blocks(sources, scales, x_ptr.dtype.element_ty, SIZES)
+    place = _place(SIZES)
+    blocks = _blocks(sources, scales, place, x_ptr.dtype.element_ty, SIZES)
     if SIZES.converts and up_ptr is not None:
         # Triton then rounds two values at a time, and transposes them before they become bytes.
         blocks = [settled(each) for each in blocks]
-    _store_rounded((rows_0, rows_1, rows_2), of_rows_ptr, blocks, 0, SIZES)
-    _store_rounded((columns_0, columns_1, columns_2), of_columns_ptr, blocks, 1, SIZES)
+    _store_rounded((rows_0, rows_1, rows_2), of_rows_ptr, blocks, place, 0, SIZES)
+    _store_rounded((columns_0, columns_1, columns_2), of_columns_ptr, blocks, place, 1, SIZES)
 
 
 def rounded(gpu: Gpu, x: jax.Array, wanted: Layouts, picks: jax.Array | None = None) -> Layouts:
@@ -221,21 +269,21 @@ def _both_passes(
     shape, depth = (rows if given[2] is None else len(given[2]), columns), math.prod(stack)
     converts = gpu.capability >= _FIRST_TO_CONVERT and not gpu.interpreted
 
-    def launch(kernel: Any, tile: Any) -> tuple[Launch, list[int]]:
-        block = [interpreter_block(x, 32) for x in shape] if gpu.interpreted else tile[:2]
-        grid, sizes = (
-            [*map(triton.cdiv, shape, block)],
-            Sizes._make((depth, *shape, *block, is_gelu, converts)),
-        )
-        return Launch(kernel, gpu, depth * grid[0] * grid[1], {"SIZES": sizes}, {}, tile[2]), grid
+    def launch(kernel: Any, tile: _Tile) -> tuple[Launch, Sizes]:
+        if gpu.interpreted:
+            block_rows, block_columns = (interpreter_block(each, 32) for each in shape)
+            tile = _Tile(block_rows, block_columns, tile.warps, min(tile.steps, 2))
+        sizes = Sizes._make((depth, *shape, *tile[:2], tile.steps, tile.stages, is_gelu, converts))
+        programs = depth * sizes.down * sizes.across
+        return Launch(kernel, gpu, programs, {"SIZES": sizes}, {}, tile.warps), sizes
 
     inputs = dict.fromkeys(_SOURCES) | dict(zip(_SOURCES, sources, strict=False))
     inputs |= zip(("row_scales_ptr", "column_scales_ptr", "picks_ptr"), given, strict=True)
-    first, (down, across) = launch(_largest_kernel, _TILES[len(sources)][0])
+    first, sizes = launch(_largest_kernel, _TILES[len(sources)][0])
     by_rows, by_columns = map(any, zip(*wanted, strict=True))
     shares = {
-        "of_rows_ptr": floats(across, count, *stack, shape[0], if_wanted=by_rows),
-        "of_columns_ptr": floats(down, count, *stack, shape[1], if_wanted=by_columns),
+        "of_rows_ptr": floats(sizes.across, count, *stack, shape[0], if_wanted=by_rows),
+        "of_columns_ptr": floats(sizes.down, count, *stack, shape[1], if_wanted=by_columns),
     }
     # The first pass skips the rounding to the sources' dtype, which keeps the order of its values.
     bits = jnp.finfo(sources[0].dtype)

@@ -47,35 +47,34 @@ def apply(options: Options, arrays: Arrays) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(options: Options, arrays: Arrays) -> jax.Array:
-    return _run_forward(options, arrays, keeps_halves=False)[0]
+    return _run_forward(options, arrays, Arrays(False, False, False, False))[0]
 
 
 def _forward_rule(options: Options, primals: Any) -> tuple[jax.Array, Any]:
     arrays, wanted = derivatives.unwrap(primals)
-    y, halves = _run_forward(options, arrays, keeps_halves=True)
-    if not (wanted.gate or wanted.up):
+    y, kept = _run_forward(options, arrays, wanted)
+    if options.is_float8 or not (wanted.gate or wanted.up):
         arrays = arrays._replace(x=jnp.zeros(0, arrays.x.dtype))
-    return y, (arrays, halves, derivatives.pack_flags(wanted))
+    return y, (arrays, kept, derivatives.pack_flags(wanted))
 
 
 def _backward_rule(options: Options, residuals: Any, cotangent: Any) -> tuple[Arrays]:
-    arrays, halves, flags = residuals
+    arrays, kept, flags = residuals
     backward = _backward_in_float8 if options.is_float8 else _backward
     function = functools.partial(backward, options.gated, derivatives.unpack_flags(flags))
-    return (options.run(function, (arrays, halves, derivatives.instantiate(cotangent))),)
+    return (options.run(function, (arrays, kept, derivatives.instantiate(cotangent))),)
 
 
 _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
-def _run_forward(options: Options, arrays: Arrays, keeps_halves: bool) -> tuple[jax.Array, Any]:
-    if options.is_float8:
-        return options.run(functools.partial(_forward_in_float8, options.gated), arrays)
-    return options.run(functools.partial(_forward, options.gated, keeps_halves), arrays)
+def _run_forward(options: Options, arrays: Arrays, wanted: Arrays) -> tuple[jax.Array, Any]:
+    forward = _forward_in_float8 if options.is_float8 else _forward
+    return options.run(functools.partial(forward, options.gated, wanted), arrays)
 
 
-def _forward(gated: Gated, keeps_halves: bool, gpu: Gpu | None, arrays: Arrays) -> Any:
-    x, gate, up, down = arrays
+def _forward(gated: Gated, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
+    (x, gate, up, down), keeps_halves = arrays, any(wanted)
     if gpu is None:
         halves = x @ gate, x @ up
         return gated.formula(halves, None) @ down, halves if keeps_halves else (None, None)
@@ -103,34 +102,39 @@ def _backward(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arra
     )
 
 
-def _forward_in_float8(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> tuple[jax.Array, Any]:
+def _forward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
+    """One read of an array gives its layouts for both passes."""
     dtype = arrays.x.dtype
-    x = float8.rounded(gpu, arrays.x, rows=True).rows
-    gate, up, down = (
-        float8.rounded(gpu, w.astype(dtype), columns=True).columns for w in arrays[1:]
+    keeps = wanted.x and wanted.gate, wanted.x and wanted.up, wanted.down
+    (x, gate, up, down), kept = zip(
+        float8.rounded_input(gpu, arrays.x, keeps=wanted.gate or wanted.up),
+        *(
+            float8.rounded_weights(gpu, weights.astype(dtype), keeps=is_kept)
+            for weights, is_kept in zip(arrays[1:], keeps, strict=True)
+        ),
+        strict=True,
     )
     halves = Product.of(x, gate, dtype), Product.of(x, up, dtype)
     (product,) = float8.rounded_gated(gpu, gated, halves, [Layouts(rows=True)])
-    return float8.product(product.rows, down, dtype), halves
+    return float8.product(product.rows, down, dtype), (halves, Arrays._make(kept))
 
 
 def _backward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
-    arrays, halves, dy = given
+    arrays, (halves, kept), dy = given
     dtype, found = dy.dtype, dict.fromkeys(Arrays._fields)
 
-    def pull_back(cotangent: Layouts, weights: jax.Array) -> Product:
-        right = float8.rounded(gpu, weights.astype(dtype), rows=True).rows
-        return Product.of(cotangent.rows, right, dtype)
+    def pull_back(cotangent: Layouts, name: str) -> Product:
+        weights = getattr(kept, name), getattr(arrays, name).astype(dtype)
+        return Product.of(cotangent.rows, float8.backward_weights(gpu, *weights), dtype)
 
     dy = float8.rounded(gpu, dy, rows=True, columns=wanted.down)
     layouts = [Layouts(False, wanted.down), *(Layouts(wanted.x, each) for each in wanted[1:3])]
-    sources = *halves, pull_back(dy, arrays.down)
+    sources = *halves, pull_back(dy, "down")
     product, d_gate, d_up = float8.rounded_gated(gpu, gated, sources, layouts)
     if wanted.x:
-        found["x"] = pull_back(d_gate, arrays.gate).value() + pull_back(d_up, arrays.up).value()
-    x = float8.rounded(gpu, arrays.x, columns=True) if wanted.gate or wanted.up else Layouts()
-    for name, left, right in (("gate", x, d_gate), ("up", x, d_up), ("down", product, dy)):
+        found["x"] = pull_back(d_gate, "gate").value() + pull_back(d_up, "up").value()
+    lefts = {"gate": kept.x, "up": kept.x, "down": product.columns}
+    for (name, left), right in zip(lefts.items(), (d_gate, d_up, dy), strict=True):
         if getattr(wanted, name):
-            own_dtype = getattr(arrays, name).dtype
-            found[name] = float8.product(left.columns, right.columns, own_dtype)
+            found[name] = float8.product(left, right.columns, getattr(arrays, name).dtype)
     return Arrays(**found)

@@ -114,10 +114,19 @@ def test_frozen_weights_cost_no_product_and_keep_no_input():
 
     def passes(x):
         y, pull_back = jax.vjp(lambda x: multiply(fusedjax, x, kernel), x)
-        assert x.shape not in [each.shape for each in jax.tree.leaves(pull_back)]
+        assert [each.shape for each in jax.tree.leaves(pull_back) if each.size] == [kernel.shape]
         return pull_back(y)
 
     assert sorted(shapes_in(jax.make_jaxpr(passes)(x).jaxpr, "dot_general")) == [(50, 8), (50, 32)]
+
+
+def test_trained_weights_and_their_input_are_rounded_once_and_kept_in_float8(api):
+    pull_back = jax.eval_shape(
+        lambda *arrays: jax.vjp(functools.partial(multiply, api), *arrays)[1],
+        *(normal(50, 32), normal(32, 8)),
+    )
+    kept = (each for each in jax.tree.leaves(pull_back) if each.size and each.dtype == FLOAT8)
+    assert sorted(each.shape for each in kept) == [(32, 8), (32, 50)]
 
 
 def test_adapters_on_4_bit_weights_are_not_rounded(api):

@@ -95,10 +95,10 @@ def test_only_the_pre_activations_are_kept_and_the_input_for_its_weights(api, ma
 
         pull_back = jax.eval_shape(lambda array: jax.vjp(call, array)[1], arrays[trained])
         shapes = (each.shape for each in jax.tree.leaves(pull_back) if each.ndim == 2)
-        return sorted(each for each in shapes if each[0] == 40)
+        return sorted(sorted(each) for each in shapes if 40 in each)
 
-    assert kept("gate") == [(40, 32), (40, 48), (40, 48)]
-    assert kept("x") == kept("down") == [(40, 48), (40, 48)]
+    assert kept("gate") == [[32, 40], [40, 48], [40, 48]]
+    assert kept("x") == kept("down") == [[40, 48], [40, 48]]
 
 
 @both_precisions
