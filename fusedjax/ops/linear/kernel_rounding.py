@@ -4,6 +4,7 @@ A matrix is either stored, or worked out in both passes from an MLP's pre-activa
 may be one of a stack, or be gathered from the rows of another.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -43,7 +44,8 @@ _TILES = {
 }
 
 
-class Sizes(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Sizes:
     """Those of any stack, of each matrix, and of the blocks that a program takes."""
 
     depth: int
@@ -273,7 +275,7 @@ def _both_passes(
         if gpu.interpreted:
             block_rows, block_columns = (interpreter_block(each, 32) for each in shape)
             tile = _Tile(block_rows, block_columns, tile.warps, min(tile.steps, 2))
-        sizes = Sizes._make((depth, *shape, *tile[:2], tile.steps, tile.stages, is_gelu, converts))
+        sizes = Sizes(depth, *shape, *tile[:2], tile.steps, tile.stages, is_gelu, converts)
         programs = depth * sizes.down * sizes.across
         return Launch(kernel, gpu, programs, {"SIZES": sizes}, {}, tile.warps), sizes
 
