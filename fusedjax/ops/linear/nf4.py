@@ -134,9 +134,20 @@ def _quantize(kernel: jax.Array) -> NF4:
     *leading, rows, columns = kernel.shape
     blocks = kernel.astype(jnp.float32).reshape(*leading, rows // BLOCK, BLOCK, columns)
     scales = jnp.abs(blocks).max(-2, keepdims=True)
-    scaled = (blocks * (1 / jnp.where(scales == 0, 1, scales))).reshape(kernel.shape)
+    scaled = (blocks * _reciprocal(jnp.where(scales == 0, 1, scales))).reshape(kernel.shape)
     levels = sum((scaled > each).astype(jnp.uint8) for each in _MIDPOINTS)
     return NF4.of_levels(levels, scales[..., 0, :])
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """Returns the float32 nearest to `1 / x`. A GPU's quotient can be two steps from it."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.int32)
+    mantissa = bits & 0x7FFFFF | 0x800000
+    quotient = (2.0**47 / mantissa.astype(jnp.float32)).astype(jnp.int32)
+    # The remainder is small, and 2**47 wraps to 0, so 32 bits give it exactly.
+    quotient += (mantissa - 2 * quotient * mantissa) // (2 * mantissa)
+    power = jax.lax.bitcast_convert_type(bits & 0x7F800000, jnp.float32)
+    return quotient.astype(jnp.float32) * 2.0**-24 / power
 
 
 @jax.jit(static_argnums=1)
