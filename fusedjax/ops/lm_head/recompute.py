@@ -31,7 +31,7 @@ from fusedjax.ops.log_probs.softmax import (
 )
 
 # A block's share of the weights, and the most columns that it takes however few the features.
-_BLOCK_WEIGHTS = 25 * 2**20
+_BLOCK_WEIGHTS = 34 * 2**20
 MOST_BLOCK_COLUMNS = 25 * 2**10
 _COLUMN_MULTIPLE = 128
 # Chunks this long are 2% faster, but skip masked tokens too coarsely unless there are several.
