@@ -71,6 +71,10 @@ class Gated(Layer):
         gate, up = (each.astype(wide_dtype(dtype)) for each in arrays)
         return ((xla.gelu if self.is_gelu else jax.nn.silu)(gate) * up).astype(dtype)
 
+    def product(self, gpu: Gpu | None, halves: Pair) -> jax.Array:
+        """Returns the formula's value, for a pass of another op."""
+        return self.formula(halves, None) if gpu is None else self.forward(gpu, halves, None)[0]
+
     def product_and_gradients(self, halves: Pair, d_product: jax.Array) -> tuple[jax.Array, Pair]:
         """Returns the formula's value and the halves' gradients, in plain JAX."""
         product, pull_back = jax.vjp(lambda halves: self.formula(halves, None), halves)
@@ -86,7 +90,7 @@ class Gated(Layer):
     ) -> Pair:
         from fusedjax.ops.gated import kernel as kernels
 
-        return kernels.backward(gpu, *kept, cotangent, self.is_gelu)
+        return kernels.backward(gpu, kept, cotangent, self.is_gelu)[1]
 
 
 def _gated(

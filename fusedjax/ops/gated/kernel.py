@@ -1,5 +1,7 @@
 """GeGLU and SwiGLU: one pass over flat arrays, in each direction."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import triton
@@ -45,26 +47,14 @@ def product_and_gradients(
 
 @triton.jit
 def _gate_block(
-    gate_ptr: tl.tensor,
-    up_ptr: tl.tensor,
-    cotangent_ptr: tl.tensor,
-    result_ptr: tl.tensor,
-    d_gate_ptr: tl.tensor,
-    offsets: tl.tensor,
-    mask: tl.tensor,
-    IS_GELU: tl.constexpr,
+    inputs: tl.tuple, outputs: tl.tuple, offsets: tl.tensor, mask: tl.tensor, IS_GELU: tl.constexpr
 ) -> None:
-    gate = tl.load(gate_ptr + offsets, mask=mask).to(tl.float32)
-    other = tl.load(up_ptr + offsets, mask=mask).to(tl.float32)
-    if IS_GELU:
-        activation, slope = gelu_and_slope(gate)
-    else:
-        activation, slope = silu_and_slope(gate)
-    if cotangent_ptr is not None:
-        cotangent = tl.load(cotangent_ptr + offsets, mask=mask).to(tl.float32)
-        tl.store(d_gate_ptr + offsets, cotangent * other * slope, mask=mask)
-        other = cotangent
-    tl.store(result_ptr + offsets, activation * other, mask=mask)
+    gate, up = tl.load(inputs[0] + offsets, mask=mask), tl.load(inputs[1] + offsets, mask=mask)
+    cotangent = None if inputs[2] is None else tl.load(inputs[2] + offsets, mask=mask)
+    results = product_and_gradients(gate, up, cotangent, tl.float32, IS_GELU)
+    for at in tl.static_range(len(results)):
+        if outputs[at] is not None:
+            tl.store(outputs[at] + offsets, results[at], mask=mask)
 
 
 @triton.jit
@@ -72,36 +62,43 @@ def _gated_kernel(
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
     cotangent_ptr: tl.tensor,  # None in the forward pass
-    result_ptr: tl.tensor,  # The product, or the gradient of `up`
+    product_ptr: tl.tensor,
     d_gate_ptr: tl.tensor,
+    d_up_ptr: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     IS_GELU: tl.constexpr,
 ) -> None:
+    inputs, outputs = (gate_ptr, up_ptr, cotangent_ptr), (product_ptr, d_gate_ptr, d_up_ptr)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     # A mask with an odd bound would make every block load one element at a time.
     if tl.program_id(0) < SIZE // BLOCK:
-        _gate_block(gate_ptr, up_ptr, cotangent_ptr, result_ptr, d_gate_ptr, offsets, None, IS_GELU)
+        _gate_block(inputs, outputs, offsets, None, IS_GELU)
     else:
-        mask = offsets < SIZE
-        _gate_block(gate_ptr, up_ptr, cotangent_ptr, result_ptr, d_gate_ptr, offsets, mask, IS_GELU)
+        _gate_block(inputs, outputs, offsets, offsets < SIZE, IS_GELU)
 
 
 def forward(gpu: Gpu, gate: jax.Array, up: jax.Array, is_gelu: bool) -> jax.Array:
     """Returns the activation of `gate`, times `up`."""
-    product = jax.ShapeDtypeStruct(gate.shape, jnp.result_type(gate.dtype, up.dtype))
     inputs = {"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": None}
-    outputs = {"result_ptr": product, "d_gate_ptr": None}
-    return _launch(gpu, gate.size, is_gelu)(inputs, outputs)["result_ptr"]
+    outputs = {"product_ptr": _product(gate, up), "d_gate_ptr": None, "d_up_ptr": None}
+    return _launch(gpu, gate.size, is_gelu)(inputs, outputs)["product_ptr"]
 
 
 def backward(
-    gpu: Gpu, gate: jax.Array, up: jax.Array, cotangent: jax.Array, is_gelu: bool
-) -> tuple[jax.Array, jax.Array]:
+    gpu: Gpu, halves: Any, cotangent: jax.Array, is_gelu: bool, remakes_product: bool = False
+) -> tuple[jax.Array | None, tuple[jax.Array, jax.Array]]:
+    """Returns the product if it is asked for, and the gradients of `gate` and `up`."""
+    gate, up = halves
     inputs = {"gate_ptr": gate, "up_ptr": up, "cotangent_ptr": cotangent}
-    outputs = {"result_ptr": like(up), "d_gate_ptr": like(gate)}
-    results = _launch(gpu, gate.size, is_gelu)(inputs, outputs)
-    return results["d_gate_ptr"], results["result_ptr"]
+    product = _product(gate, up) if remakes_product else None
+    outputs = {"product_ptr": product, "d_gate_ptr": like(gate), "d_up_ptr": like(up)}
+    found = _launch(gpu, gate.size, is_gelu)(inputs, outputs)
+    return found.get("product_ptr"), (found["d_gate_ptr"], found["d_up_ptr"])
+
+
+def _product(gate: jax.Array, up: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(gate.shape, jnp.result_type(gate.dtype, up.dtype))
 
 
 def _launch(gpu: Gpu, size: int, is_gelu: bool) -> Launch:

@@ -53,8 +53,8 @@ _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 
 def _forward(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> jax.Array:
-    _, _, kernel, lora_a, lora_b = arrays
-    product = _product(gated, gpu, arrays)
+    gate, up, kernel, lora_a, lora_b = arrays
+    product = gated.product(gpu, (gate, up))
     return passes.forward(gpu, passes.Arrays(product, None, (kernel,), lora_a, (lora_b,)))[0][0]
 
 
@@ -64,7 +64,7 @@ def _backward(
     gate, up, kernel, lora_a, lora_b = arrays
     products, first, d_kernel = passes.products_of(gpu), lora_a.astype(dy.dtype), None
     if trains_kernel:
-        d_kernel = xla.outer(_product(gated, gpu, arrays), dy).astype(kernel.dtype)  # type: ignore[union-attr]
+        d_kernel = xla.outer(gated.product(gpu, (gate, up)), dy).astype(kernel.dtype)  # type: ignore[union-attr]
     d_low = products.sum([(dy, lora_b.astype(dy.dtype))], True)
     d_product = products.sum([operands(dy, kernel), (d_low, first)], True)
     halves, d_first, low = products.gated_gradients(gated, (gate, up), d_product, d_low, first.T)
@@ -73,8 +73,3 @@ def _backward(
     # XLA would put these small sums off, and keep each layer's activations until it had made them.
     halves, factors = jax.lax.optimization_barrier((halves, factors))
     return Arrays._make((*halves, d_kernel, *factors))
-
-
-def _product(gated: Gated, gpu: Gpu | None, arrays: Arrays) -> jax.Array:
-    halves = arrays.gate, arrays.up
-    return gated.formula(halves, None) if gpu is None else gated.forward(gpu, halves, None)[0]

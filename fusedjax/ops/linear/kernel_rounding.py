@@ -40,7 +40,7 @@ class _Tile(NamedTuple):
 _TILES = {
     1: (_Tile(128, 128, 8), _Tile(128, 128, 8)),
     2: (_Tile(8, 512, 4), _Tile(8, 512, 4)),
-    3: (_Tile(8, 256, 4, 16), _Tile(128, 64, 8)),
+    3: (_Tile(8, 256, 4, steps=16, stages=3), _Tile(128, 64, 8)),
 }
 
 

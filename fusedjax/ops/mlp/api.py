@@ -18,6 +18,8 @@ from fusedjax.ops.mlp import passes
 
 Activation = Literal["silu", "gelu"]
 
+# A shorter matmul is held up by its epilogue for longer than a separate pass takes.
+_LEAST_FEATURES = 2048
 _LEAST_TOKENS = 1024
 _TOO_SHORT = Objection(f"under {_LEAST_TOKENS:,} tokens make too few of the kernels' large tiles")
 
@@ -75,7 +77,9 @@ def run(
     call: ProjectionCall, x: jax.Array, weights: Any, activation: Activation, is_float8: bool
 ) -> jax.Array:
     """As `gated_mlp`, for checked arguments and a choice that has been made."""
-    options = passes.Options(call.choice, Gated(is_gelu=activation == "gelu"), is_float8)
+    has_epilogues = call.choice.is_named or x.shape[-1] >= _LEAST_FEATURES
+    gated = Gated(is_gelu=activation == "gelu")
+    options = passes.Options(call.choice, gated, is_float8, has_epilogues)
 
     def local(x: jax.Array, weights: Any) -> list[jax.Array]:
         if not x.size * weights[0].size:

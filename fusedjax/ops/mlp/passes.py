@@ -30,6 +30,7 @@ class Options(NamedTuple):
     choice: Choice
     gated: Gated
     is_float8: bool
+    has_epilogues: bool  # Or else the activation takes a pass of its own
 
     def run(self, function: Any, arrays: Any) -> Any:
         """Returns `function(gpu, arrays)`. XLA supplies second derivatives, but not in float8."""
@@ -61,7 +62,7 @@ def _forward_rule(options: Options, primals: Any) -> tuple[jax.Array, Any]:
 def _backward_rule(options: Options, residuals: Any, cotangent: Any) -> tuple[Arrays]:
     arrays, kept, flags = residuals
     backward = _backward_in_float8 if options.is_float8 else _backward
-    function = functools.partial(backward, options.gated, derivatives.unpack_flags(flags))
+    function = functools.partial(backward, options, derivatives.unpack_flags(flags))
     return (options.run(function, (arrays, kept, derivatives.instantiate(cotangent))),)
 
 
@@ -70,28 +71,34 @@ _apply.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
 
 def _run_forward(options: Options, arrays: Arrays, wanted: Arrays) -> tuple[jax.Array, Any]:
     forward = _forward_in_float8 if options.is_float8 else _forward
-    return options.run(functools.partial(forward, options.gated, wanted), arrays)
+    return options.run(functools.partial(forward, options, wanted), arrays)
 
 
-def _forward(gated: Gated, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
-    (x, gate, up, down), keeps_halves = arrays, any(wanted)
-    if gpu is None:
-        halves = x @ gate, x @ up
-        return gated.formula(halves, None) @ down, halves if keeps_halves else (None, None)
-    from fusedjax.ops.mlp import kernel
-
-    product, halves = kernel.activate(gpu, gated, x, (gate, up), keeps_halves)
-    return product @ down, halves
-
-
-def _backward(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
-    (x, gate, up, down), halves, dy = given
-    if gpu is None:
-        product, (d_gate, d_up) = gated.product_and_gradients(halves, dy @ down.T)
-    else:
+def _forward(options: Options, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
+    (x, gate, up, down), gated, keeps_halves = arrays, options.gated, any(wanted)
+    if gpu is not None and options.has_epilogues:
         from fusedjax.ops.mlp import kernel
 
-        product, (d_gate, d_up) = kernel.pull_back(gpu, gated, dy, down, halves, wanted.down)
+        product, halves = kernel.activate(gpu, gated, x, (gate, up), keeps_halves)
+    else:
+        halves = x @ gate, x @ up
+        product = gated.product(gpu, halves)
+    return product @ down, halves if keeps_halves else (None, None)
+
+
+def _backward(options: Options, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
+    ((x, gate, up, down), halves, dy), gated = given, options.gated
+    if gpu is None:
+        found: Any = gated.product_and_gradients(halves, dy @ down.T)
+    elif options.has_epilogues:
+        from fusedjax.ops.mlp import kernel
+
+        found = kernel.pull_back(gpu, gated, dy, down, halves, wanted.down)
+    else:
+        from fusedjax.ops.gated import kernel as plain
+
+        found = plain.backward(gpu, halves, dy @ down.T, gated.is_gelu, wanted.down)
+    product, (d_gate, d_up) = found
     factors = (x, d_gate), (x, d_up), (product, dy)
     return Arrays(
         d_gate @ gate.T + d_up @ up.T if wanted.x else None,
@@ -102,7 +109,7 @@ def _backward(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arra
     )
 
 
-def _forward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
+def _forward_in_float8(options: Options, wanted: Arrays, gpu: Gpu | None, arrays: Arrays) -> Any:
     """One read of an array gives its layouts for both passes."""
     dtype = arrays.x.dtype
     keeps = wanted.x and wanted.gate, wanted.x and wanted.up, wanted.down
@@ -115,11 +122,11 @@ def _forward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, arrays: Ar
         strict=True,
     )
     halves = Product.of(x, gate, dtype), Product.of(x, up, dtype)
-    (product,) = float8.rounded_gated(gpu, gated, halves, [Layouts(rows=True)])
+    (product,) = float8.rounded_gated(gpu, options.gated, halves, [Layouts(rows=True)])
     return float8.product(product.rows, down, dtype), (halves, Arrays._make(kept))
 
 
-def _backward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
+def _backward_in_float8(options: Options, wanted: Arrays, gpu: Gpu | None, given: Any) -> Arrays:
     arrays, (halves, kept), dy = given
     dtype, found = dy.dtype, dict.fromkeys(Arrays._fields)
 
@@ -130,7 +137,7 @@ def _backward_in_float8(gated: Gated, wanted: Arrays, gpu: Gpu | None, given: An
     dy = float8.rounded(gpu, dy, rows=True, columns=wanted.down)
     layouts = [Layouts(False, wanted.down), *(Layouts(wanted.x, each) for each in wanted[1:3])]
     sources = *halves, pull_back(dy, "down")
-    product, d_gate, d_up = float8.rounded_gated(gpu, gated, sources, layouts)
+    product, d_gate, d_up = float8.rounded_gated(gpu, options.gated, sources, layouts)
     if wanted.x:
         found["x"] = pull_back(d_gate, "gate").value() + pull_back(d_up, "up").value()
     lefts = {"gate": kept.x, "up": kept.x, "down": product.columns}

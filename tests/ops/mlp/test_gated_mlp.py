@@ -49,6 +49,36 @@ def test_values_and_gradients(api, sizes, activation, matmul_dtype):
     assert_parity(api, call, problem(*sizes), {}, TOLERANCES[matmul_dtype])
 
 
+@pytest.mark.parametrize(("activation", "frozen"), [("silu", ()), ("gelu", ("down",))])
+def test_the_separate_passes_that_few_features_take_by_default(
+    name_implementation, activation, frozen, monkeypatch
+):
+    api, options = name_implementation("triton"), passes.Options
+    monkeypatch.setattr(passes, "Options", lambda *given: options(*given[:-1], False))
+    monkeypatch.delattr("fusedjax.ops.mlp.kernel.activate")
+    monkeypatch.delattr("fusedjax.ops.mlp.kernel.pull_back")
+    arrays = problem((2, 37), 45, 131)
+    constants = {name: arrays.pop(name) for name in frozen}
+    assert_parity(api, functools.partial(mlp, activation=activation), arrays, constants)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("features", "kernel"), [(1152, "gated_kernel"), (2048, "mlp_pull_back_kernel")]
+)
+def test_the_default_in_bfloat16_on_either_side_of_its_threshold(features, kernel):
+    arrays = problem((1024,), features, 384, jnp.bfloat16)
+    passes_of = functools.partial(both_passes, functools.partial(mlp, fusedjax))
+    if hardware.find_gpu().capability >= 80:
+        assert kernel in str(jax.make_jaxpr(passes_of)(arrays))
+    with jax.enable_x64(True):
+        expected = both_passes(
+            lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x @ up)) @ down,
+            jax.tree.map(np.float64, arrays),
+        )
+    assert_close(passes_of(arrays), expected, 1e-2)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sizes", [((4, 1024), 512, 2816), ((1001,), 333, 520), ((700,), 576, 332)])
 def test_real_tiles(api, sizes):
@@ -134,7 +164,8 @@ def test_empty_arrays(api, sizes):
 def by_default_on_a_gpu(is_float8, **arrays):
     """Takes the kernels' route unnamed. On a CPU, each of its passes then falls back to XLA."""
     choice = Choice(hardware.find_gpu() or hardware.INTERPRETER, "a test says so")
-    return passes.apply(passes.Options(choice, Gated(False), is_float8), passes.Arrays(**arrays))
+    options = passes.Options(choice, Gated(False), is_float8, has_epilogues=True)
+    return passes.apply(options, passes.Arrays(**arrays))
 
 
 @both_precisions
