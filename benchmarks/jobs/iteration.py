@@ -101,7 +101,8 @@ def whole(job: Iteration, groups: int = 2) -> Results:
 
 
 def make_model(job: Iteration) -> Any:
-    return models.from_config(job.settings, **_DTYPES, quantize=job.quantize, rngs=nnx.Rngs(0))
+    options = _DTYPES | {"quantize": job.quantize, "matmul_dtype": job.matmul_dtype}
+    return models.from_config(job.settings, **options, rngs=nnx.Rngs(0))
 
 
 def sample(model: Any, job: Iteration, unwanted: Any, **options: Any) -> Any:
@@ -136,5 +137,7 @@ def _least_bytes(model: Any, job: Iteration) -> float:
     )
     rows, token = job.prompts * job.group, two - one
     weights = size(model) - (0 if model.lm_head is None else size(model.embed_tokens))
+    if job.matmul_dtype is not None:
+        weights -= size(model.layers) // 2
     tokens = job.prompts * job.prompt + rows * job.completion / 2
     return weights + token * tokens + 2 * rows * (one - token)

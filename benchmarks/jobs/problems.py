@@ -136,6 +136,7 @@ class Iteration(NamedTuple):
     prompt: int = 1024
     completion: int = 512
     quantize: str | None = None
+    matmul_dtype: str | None = None
 
     def tokens(self) -> np.ndarray:
         shape = self.prompts, self.prompt

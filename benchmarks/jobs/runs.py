@@ -30,6 +30,7 @@ from benchmarks.results.markdown import Results
 
 _TASKS = ("SFT", "GRPO", "distillation")
 _LENGTH = 2048
+_FLOAT8 = "float8_e4m3fn"
 _MODELS = {
     "Llama": (LLAMA, (8, _LENGTH), (*_TASKS, "packed SFT")),
     "Qwen3.5": (QWEN3_5, (4, 4096), _TASKS),
@@ -49,6 +50,8 @@ SAMPLING_STEPS: dict[str, tuple[Any, ...]] = {
     "Qwen3.5 752M, 128 rows": (Iteration(QWEN3_5), {}),
     "Llama 8B, one row": (Iteration(LLAMA_8B, 1, 1), {}),
     "The same from 4 bits": (Iteration(LLAMA_8B, 1, 1, quantize="nf4"), {}),
+    "Llama 8B, one row, in float8": (Iteration(LLAMA_8B, 1, 1, matmul_dtype=_FLOAT8), {}),
+    "Qwen3 1.7B, 128 rows, in float8": (Iteration(matmul_dtype=_FLOAT8), {}),
 }
 FINE_TUNINGS = {
     "LoRA": FineTuning(),

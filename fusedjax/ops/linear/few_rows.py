@@ -55,8 +55,10 @@ def project(choice: Choice, parts: Parts, x: jax.Array, arrays: SideBySide) -> j
 
     def run(gpu: Gpu | None, x: jax.Array, arrays: SideBySide) -> jax.Array:
         if isinstance(arrays.kernel, float8.Rounded):
-            y = float8.product(float8.rounded(gpu, x, rows=True).rows, arrays.kernel, x.dtype)
-            return _finished(parts, x, y, arrays)
+            # XLA rounds a step's rows in the launches that make them.
+            by_kernels = choice.is_named or len(x) > MOST_ROWS
+            left = float8.rounded(gpu if by_kernels else None, x, rows=True).rows
+            return _finished(parts, x, float8.product(left, arrays.kernel, x.dtype), arrays)
         if gpu is None or not 0 < len(x) <= MOST_ROWS:
             return _finished(parts, x, jnp.matmul(*operands(x, arrays.kernel)), arrays)
         from fusedjax.ops.linear import kernel_few_rows
