@@ -101,8 +101,8 @@ def whole(job: Iteration, groups: int = 2) -> Results:
 
 
 def make_model(job: Iteration) -> Any:
-    options = _DTYPES | {"quantize": job.quantize, "matmul_dtype": job.matmul_dtype}
-    return models.from_config(job.settings, **options, rngs=nnx.Rngs(0))
+    options: dict[str, Any] = {"quantize": job.quantize, "matmul_dtype": job.matmul_dtype}
+    return models.from_config(job.settings, **_DTYPES, **options, rngs=nnx.Rngs(0))
 
 
 def sample(model: Any, job: Iteration, unwanted: Any, **options: Any) -> Any:

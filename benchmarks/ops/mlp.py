@@ -59,8 +59,6 @@ def _mlp(activate: Callable[..., Any], x: Any, gate: Any, up: Any, down: Any) ->
 
 
 def _matmuls(first: Any, second: Any, x: Any, dy: Any, gate: Any, up: Any, down: Any) -> Any:
-    forward, of_weights = (
-        (x @ gate, x @ up, first @ down),
-        (x.T @ first, x.T @ second, first.T @ dy),
-    )
+    forward = x @ gate, x @ up, first @ down
+    of_weights = x.T @ first, x.T @ second, first.T @ dy
     return *forward, dy @ down.T, first @ gate.T, second @ up.T, *of_weights

@@ -107,10 +107,8 @@ def slices(name: str, shape: tuple[int, ...], names: ExpertNames) -> Iterator[tu
         is_router = name.endswith(".mlp.gate.weight")
         yield name.replace(".mlp.", f".{names.block}.") if is_router else name, ()
         return
-    layer, projections = (
-        layer.replace(".mlp.", f".{names.block}."),
-        names.by_stack[STACKS.index(last)],
-    )
+    layer = layer.replace(".mlp.", f".{names.block}.")
+    projections = names.by_stack[STACKS.index(last)]
     rows = shape[1] // len(projections)
     for expert in range(shape[0]):
         for place, projection in enumerate(projections):

@@ -151,10 +151,8 @@ def generate(
         results: Any = (*empty, ids)[: 3 + return_routing]
     else:
         program = Program(capacity.plan_for(model, mesh, request), progress, return_routing)
-        model, inputs = (
-            model._to_continue(prompts.is_real, steps),
-            (prompts, vision, rules, program),
-        )
+        model = model._to_continue(prompts.is_real, steps)
+        inputs = prompts, vision, rules, program
         if mesh is None:
             results = sample_all(model, *inputs)
         else:

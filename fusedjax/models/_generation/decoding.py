@@ -122,10 +122,8 @@ def decode_round(
 
 def _tables(schedule: Schedule, texts: Texts) -> list[Tables]:
     """Returns each window's, with one shard after another."""
-    lengths, members = (
-        texts.lengths[schedule.prompts],
-        jax.vmap(Schedule.slots_of_entries)(schedule),
-    )
+    lengths = texts.lengths[schedule.prompts]
+    members = jax.vmap(Schedule.slots_of_entries)(schedule)
     tables = [
         Tables(prompt_pages, lengths, members, own_pages, schedule.ages)
         for prompt_pages, own_pages in zip(schedule.prompt_pages, schedule.own_pages, strict=True)

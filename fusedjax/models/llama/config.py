@@ -84,10 +84,8 @@ def _experts(settings: Settings, shared: dict[str, Any]) -> dict[str, Any]:
         return read_experts(settings, layers, 8, 2) | width
     if settings["model_type"] != "qwen3_moe":
         return {}
-    step, dense = (
-        read.size(settings, "decoder_sparse_step", 1),
-        settings.get("mlp_only_layers") or [],
-    )
+    step = read.size(settings, "decoder_sparse_step", 1)
+    dense = settings.get("mlp_only_layers") or []
     if not isinstance(dense, list):
         raise ValueError(f"The config's `mlp_only_layers` must be a list. Received {dense!r}.")
     sparse = (index for index in layers if index not in dense and (index + 1) % step == 0)

@@ -52,10 +52,8 @@ class Phi3Attention(Attention):
         config: Any = factory.config
         self.long_rotary, self.short_context = config.long_rotary, config.short_context
         self.wide = wide_dtype(factory.dtype)
-        query_size, key_size = (
-            config.num_attention_heads * self.head_dim,
-            self.key_heads * self.head_dim,
-        )
+        query_size = config.num_attention_heads * self.head_dim
+        key_size = self.key_heads * self.head_dim
         self.cuts = query_size, query_size + key_size
         self.qkv_proj = factory.linear(config.hidden_size, query_size + 2 * key_size)
         self.o_proj = factory.linear(query_size, config.hidden_size)

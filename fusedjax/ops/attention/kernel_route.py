@@ -88,10 +88,8 @@ def first_branches(
 ) -> tuple[tl.tensor, ...]:
     """Returns each key's next query after its own run, its last, and the deepest that sees it."""
     tokens = start + tl.arange(0, SIZES.own)
-    run_ends, ends = (
-        field(ranges_ptr, _BOUND, tokens, SIZES),
-        field(ranges_ptr, _LINK, tokens, SIZES),
-    )
+    run_ends = field(ranges_ptr, _BOUND, tokens, SIZES)
+    ends = field(ranges_ptr, _LINK, tokens, SIZES)
     reach = field(ranges_ptr, _POSITION, tokens, SIZES) + SIZES.window - 1
     return tl.where(run_ends < ends, run_ends + 1, SIZES.length), ends, reach
 

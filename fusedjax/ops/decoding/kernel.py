@@ -147,10 +147,8 @@ def _decoding_parts_kernel(
         table_ptr, columns = own_pages_ptr + slot * OWN.columns, 0 * item + OWN.columns
         part += PROMPT.parts
 
-    is_there, heads = (
-        first < _PAST_ALL,
-        key_head * SIZES.group + tl.arange(0, SIZES.rows) % SIZES.group,
-    )
+    is_there = first < _PAST_ALL
+    heads = key_head * SIZES.group + tl.arange(0, SIZES.rows) % SIZES.group
     rows = (slots.to(tl.int64) * SIZES.heads + heads) * SIZES.parts + part
     logsumexps = tl.full(rows.shape, _NOTHING, tl.float32)
     if low < high:

@@ -69,10 +69,8 @@ def _delta_walk_back_kernel(
         chunks = tl.cdiv(stop - start, SIZES.chunk)
         for back in tl.range(chunks, num_stages=SIZES.stages):
             chunk = chunks - 1 - back
-            index, first = (
-                row_head * SIZES.chunks + first_chunk + chunk,
-                start + chunk * SIZES.chunk,
-            )
+            index = row_head * SIZES.chunks + first_chunk + chunk
+            first = start + chunk * SIZES.chunk
             tokens, exists, is_real = find_tokens(offsets_ptr, row, first, stop, SIZES)
             query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
             beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)

@@ -178,10 +178,8 @@ def _delta_walk_kernel(
         if pieces_ptr is not None and reads >= 0:
             state = load_wide(stack_entry(stack_ptr, row_head, reads, block, SIZES), state_mask)
         for chunk in tl.range(tl.cdiv(stop - start, SIZES.chunk), num_stages=SIZES.stages):
-            index, first = (
-                row_head * SIZES.chunks + first_chunk + chunk,
-                start + chunk * SIZES.chunk,
-            )
+            index = row_head * SIZES.chunks + first_chunk + chunk
+            first = start + chunk * SIZES.chunk
             tokens, exists, is_real = find_tokens(offsets_ptr, row, first, stop, SIZES)
             query, key = load_keys(query_ptr, key_ptr, tokens, is_real, key_head, SIZES)
             beta, query_read, key_read, write, kept = load_factors(factors_ptr, index, SIZES)

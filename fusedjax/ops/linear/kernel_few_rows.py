@@ -179,10 +179,8 @@ def project(
         plain = Parts(parts.columns, (0,) * len(parts.ranks))
         return project(gpu, plain, x, SideBySide(kernel, bias=bias)) + x @ lora_a @ lora_b
     if lora_a is not None and (spare := -lora_a.shape[-1] % block_rank):
-        lora_a, lora_b = (
-            jnp.pad(lora_a, ((0, 0), (0, spare))),
-            jnp.pad(lora_b, ((0, spare), (0, 0))),
-        )
+        lora_a = jnp.pad(lora_a, ((0, 0), (0, spare)))
+        lora_b = jnp.pad(lora_b, ((0, spare), (0, 0)))
 
     read = (1 + parts.is_gated) * tile.columns // (4 if is_packed else 1) + tile.rows
     tile = _fitted(gpu, tile, x.dtype.itemsize * (read + block_rank * (lora_a is not None)))

@@ -41,10 +41,8 @@ class Route(NamedTuple):
         within += jnp.arange(height, dtype=jnp.int32)[None]
         places = jnp.where(within < sizes[experts, None], firsts[experts, None] + within, -1)
         slots = jnp.where((flat >= 0) & (flat < count), starts[flat] + ranks, -1)
-        choices, bounds = (
-            rows.take(order, places.ravel(), -1),
-            jnp.stack([starts, starts + sizes], 1),
-        )
+        choices = rows.take(order, places.ravel(), -1)
+        bounds = jnp.stack([starts, starts + sizes], 1)
         return cls(slots.reshape(ids.shape), choices, experts, ends[-1:], bounds)
 
     @classmethod

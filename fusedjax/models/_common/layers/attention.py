@@ -96,10 +96,8 @@ class Attention(nnx.Module):
         query, key = map(norm_terms, self._head_norms())
         if query is None or key is None or query[1:] != key[1:]:
             return None
-        heads, extras = (
-            first.whole(x).reshape(len(x), 1, -1, self.head_dim),
-            Extras(query.scale, key.scale),
-        )
+        heads = first.whole(x).reshape(len(x), 1, -1, self.head_dim)
+        extras = Extras(query.scale, key.scale)
         if self.rotary.frequencies:
             rotary = self._rotary_for(layout)
             extras = extras._replace(turns=turns(layout.positions[:, 0], rotary, x.dtype))
