@@ -44,7 +44,8 @@ def _one_by_one(x: jax.Array, *layers: Any) -> list[jax.Array]:
 
 def as_one_op(mlp: Any, x: jax.Array, weights: Any, is_float8: bool = False) -> jax.Array | None:
     """Returns `gated_mlp` of these weights, or `None` where its kernels would not serve."""
-    if mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights)):
+    is_shard = mlp.axes is not None and named.among(mlp.axes.heads, varying.axes_of(weights))
+    if is_shard or not op.shapes_fit(x, *weights):
         return None
     if not is_float8 and (x.dtype.itemsize > 2 or op.is_short(x) or interception.is_active()):
         return None

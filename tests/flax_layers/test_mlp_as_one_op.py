@@ -125,6 +125,14 @@ def test_nnx_records_each_projections_output():
     assert {"gate_proj", "up_proj", "down_proj"} <= set(nnx.eval_shape(record, layer))
 
 
+@pytest.mark.parametrize("shape", [(FEATURES, WIDTH - 8), (FEATURES + 8, WIDTH)])
+def test_nnx_refuses_a_kernel_of_the_wrong_shape(shape):
+    layer = make("nnx", FEATURES, WIDTH, **OPTIONS)
+    layer.up_proj = nnx.Linear(*shape, use_bias=False, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    with pytest.raises((TypeError, ValueError), match="shape"):
+        traced(layer)()
+
+
 def test_linen_refuses_a_kernel_of_the_wrong_shape():
     x = normal((TOKENS, FEATURES))
     parameters = as_function(make("linen", FEATURES, WIDTH + 8, **OPTIONS), x)[1]

@@ -69,6 +69,11 @@ def gated_mlp(
     return run(call, x, weights, activation, is_float8)
 
 
+def shapes_fit(x: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array) -> bool:
+    shape = x.shape[-1], *gate.shape[-1:]
+    return (gate.shape, up.shape, down.shape) == (shape, shape, shape[::-1])
+
+
 def is_short(x: jax.Array) -> bool:
     return math.prod(x.shape[:-1]) < _LEAST_TOKENS
 
@@ -106,8 +111,7 @@ def _through_xla(options: passes.Options, x: Any, gate: Any, up: Any, down: Any)
 
 def _checked_weights(x: jax.Array, *weights: Any) -> tuple[jax.Array, ...]:
     gate, up, down = map(checks.float_array, ("gate", "up", "down"), weights)
-    shape = x.shape[-1], *gate.shape[-1:]
-    if (gate.shape, up.shape, down.shape) != (shape, shape, shape[::-1]):
+    if not shapes_fit(x, gate, up, down):
         raise ValueError(
             "`gate` and `up` must be [features, width] and `down` [width, features], with "
             f"`features` the last axis of `x`. Received gate {gate.shape}, up {up.shape}, down "

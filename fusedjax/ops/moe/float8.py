@@ -46,7 +46,7 @@ class Scales(NamedTuple):
 class Products:
     """As `xla.Products`. An operand with a row a row may also be what `rounded` returned.
 
-    Without float8 matmuls, `plain` multiplies the rounded values in `dtype`, which holds them all.
+    Without float8 matmuls, `plain` multiplies the rounded values in `dtype`.
     """
 
     gpu: Gpu | None
@@ -118,4 +118,7 @@ class Products:
         return dataclasses.replace(self.plain, scales=Scales(rows, columns, self.dtype))
 
     def _widened(self, operand: Rounded) -> jax.Array:
-        return (operand.values.astype(jnp.float32) * operand.scales[..., None]).astype(self.dtype)
+        # The dtype's largest values have been rounded up, to just past its end.
+        most = float(jnp.finfo(self.dtype).max)
+        values = operand.values.astype(jnp.float32) * operand.scales[..., None]
+        return values.clip(-most, most).astype(self.dtype)

@@ -152,3 +152,9 @@ def test_another_dtype_is_refused():
     inputs, ids = problem()
     with pytest.raises(ValueError, match=r"`matmul_dtype` must be jnp\.float8_e4m3fn or None"):
         mixture(fusedjax, **inputs, ids=ids, matmul_dtype=jnp.bfloat16)
+
+
+def test_float16s_largest_values_stay_finite(api):
+    x, kernel = jnp.array([[64_000, 0]], jnp.float16), jnp.full((1, 2, 1), 2**-4, jnp.float16)
+    y = api.grouped_matmul(x, kernel, jnp.array([1]), matmul_dtype=jnp.float8_e4m3fn)
+    assert_close(y, np.array([[4096.0]]), 1e-3)
