@@ -186,7 +186,7 @@ def test_on_a_mesh(api, kind, kernel_spec):
     [
         ((4, 16), (16, 8), (P("data"), P(None, "tensor")), PLAIN),
         ((4, 16), (16, 3, 8), (P("data"), P(None, None, "tensor")), PLAIN),
-        ((2, 4, 16), (2, 16, 8), (P("data"), P()), (((2,), (1,)), ((0,), (0,)))),
+        ((2, 4, 16), (2, 16, 8), (P("data"), P("data")), (((2,), (1,)), ((0,), (0,)))),
     ],
     ids=["columns", "heads", "batch"],
 )
