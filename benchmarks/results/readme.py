@@ -37,7 +37,7 @@ def summary(results: Results) -> str:
         rows.append(_prefix_row(results["prefixes"]))
     parts = [
         _cross_entropy(results),
-        "![Time and memory of fusedjax, XLA, Liger and Cut Cross-Entropy](docs/head.svg)",
+        "![Time and memory of fusedjax and its peers](docs/head.svg)",
         markdown(("Forward and backward pass", "Result", "Card"), rows),
         "The norms' figures are for large inputs, and count only the time in kernels. XLA comes "
         "[closer on RMSNorm](docs/benchmarks.md#notes) when the formula is written another way.",
