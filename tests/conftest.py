@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import pathlib
 import sys
 
@@ -70,6 +71,15 @@ def _quick_interpreter():
         patch.setattr(interpreter, "_patch_lang", patch_once_a_launch)
         patch.setattr(builder, "options", options)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_programs():
+    """Each program that XLA compiles for a CPU maps memory, and Linux allows 65,530 mappings."""
+    mappings = pathlib.Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _descendants(parent):
