@@ -122,7 +122,10 @@ def test_a_folder_that_transformers_quantised(is_double, tmp_path):
     models.save_pretrained(base_model("qwen3_moe", **WIDE), tmp_path / "whole")
     settings = transformers.BitsAndBytesConfig(**NF4, bnb_4bit_use_double_quant=is_double)
     reference = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "whole", quantization_config=settings, experts_implementation="eager"
+        tmp_path / "whole",
+        quantization_config=settings,
+        experts_implementation="eager",
+        device_map="cpu",  # It would take a GPU if it found one.
     )
     reference.save_pretrained(tmp_path / "packed")
     with torch.no_grad():
