@@ -203,6 +203,7 @@ def save_pretrained(
 
     def write(tensors: writing.Tensors) -> None:
         writing.check_replaceable(folder, origin, template.config, families.read_config)
+        writing.check_keeps_towers(folder, origin, model._CHECKPOINT.towers)
         writing.write_checkpoint(folder, settings, tensors, origin)
 
     writing.write_once(model, tensors, write)

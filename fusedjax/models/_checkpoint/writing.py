@@ -11,7 +11,7 @@ import functools
 import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from fusedjax.models._checkpoint import companions, reading, staging
 from fusedjax.models._checkpoint.extras import require
+from fusedjax.models._checkpoint.matching import shortened
 from fusedjax.models._checkpoint.reading import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS
 from fusedjax.models._checkpoint.weights import PendingTensor
 from fusedjax.models._common.config import DecoderConfig
@@ -111,6 +112,26 @@ def check_replaceable(
         f"A save replaces only a checkpoint of the same architecture. {folder / CONFIG} "
         f"{difference}. Save to another folder, or delete that file first."
     )
+
+
+def check_keeps_towers(folder: Path, origin: OriginalFiles, towers: tuple[str, ...]) -> None:
+    """Refuses to replace towers that the model does not carry, which its config cannot tell."""
+
+    def shapes(tensors: Iterable[Any]) -> list[tuple[str, tuple[int, ...]]]:
+        # Versions of transformers differ in how they name what lies inside a tower.
+        found = ((shortened(each.name).split(".")[0], each.shape) for each in tensors)
+        return sorted(each for each in found if each[0] in towers)
+
+    try:
+        old = shapes(reading.read_tensors(folder).values()) if towers else []
+    except (OSError, ValueError):  # It holds no weights, or broken ones.
+        return
+    if old and old != shapes(origin.carried):
+        raise FileExistsError(
+            f"A save replaces only a checkpoint of the same architecture. {folder} holds "
+            f"{', '.join(dict(old))}, and this model has other towers or none. Save to another "
+            "folder."
+        )
 
 
 def write_checkpoint(

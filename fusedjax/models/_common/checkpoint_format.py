@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from flax import nnx
+
 from fusedjax.models._common.config import DecoderConfig
 
 ParameterPath = tuple[Any, ...]
@@ -10,6 +12,10 @@ ParameterPath = tuple[Any, ...]
 
 def dotted(path: ParameterPath) -> str:
     return ".".join(map(str, path))
+
+
+class Constant(nnx.Variable):
+    """One of transformers' buffers. It is loaded and saved as a parameter is, and never trains."""
 
 
 class ExpertNames(NamedTuple):
@@ -37,7 +43,12 @@ class CheckpointFormat:
     """What most of transformers' language models do. A family overrides what differs.
 
     A tensor's short name is its own, less the modules that wrap the decoder, such as `model.`.
+
+    Attributes:
+        towers: The top modules of a multimodal checkpoint that are kept, and do not run.
     """
+
+    towers: tuple[str, ...] = ()
 
     def prefixes(self, model_type: str) -> dict[str, str]:
         """Returns the model's top modules, with what precedes their short names in a save."""

@@ -17,6 +17,8 @@ def text_settings(settings: read.Settings, defaults: read.Settings) -> dict[str,
 class TextFormat(CheckpointFormat):
     """`nested` is the `model_type` that wraps the decoder, which has these `modules`."""
 
+    towers = "vision_tower", "audio_tower", "multi_modal_projector", "embed_vision", "embed_audio"
+
     def __init__(self, nested: str, *modules: str) -> None:
         self.nested, self.modules = nested, ("embed_tokens", "layers", "norm", *modules)
 

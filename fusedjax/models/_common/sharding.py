@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from fusedjax._base import varying
 from fusedjax._base.axes import ROLES, Axes, Dims, Names, among, flat, without
 from fusedjax._flax.activations import constrain
+from fusedjax.models._common.checkpoint_format import Constant
 from fusedjax.models._common.layers.remat import changed_state
 from fusedjax.parallel._placement import Placement, typed_dims
 
@@ -174,9 +175,10 @@ def on_host(array: jax.Array) -> np.ndarray:
     return np.asarray(array)
 
 
-def parameters_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], nnx.Param]]:
+def parameters_of(tree: Any) -> Iterator[tuple[tuple[Any, ...], nnx.Variable]]:
+    """Yields the variables that a checkpoint holds: each `nnx.Param` and `Constant`."""
     for path, node in nnx.iter_graph(tree):
-        if isinstance(node, nnx.Param):
+        if isinstance(node, nnx.Param | Constant):
             yield tuple(path), node
 
 

@@ -5,7 +5,6 @@ import re
 from typing import NamedTuple
 
 import numpy as np
-from flax import nnx
 
 from fusedjax.models._checkpoint import experts, weights
 from fusedjax.models._checkpoint.matching import FLOAT_FORMATS, listed, shortened
@@ -18,6 +17,7 @@ from fusedjax.models._peft.config import AdapterConfig
 from fusedjax.models._peft.factors import PREFIX, Factors
 from fusedjax.models._tuning import whole_modules
 from fusedjax.models._tuning.whole_modules import HEAD_KERNEL, TABLE
+from fusedjax.nnx.linear import FourBit
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 # PEFT's wrappers keep the base's own tensors under these.
@@ -81,6 +81,11 @@ class _Matcher:
         by_expert: dict[str, dict[tuple[int, int], Factors]] = collections.defaultdict(dict)
         seen: set[str] = set()
         for module, pair in self.pairs.items():
+            if shortened(module).split(".")[0] in self.model._CHECKPOINT.towers:
+                # PEFT's targets reach the towers too, and training on text leaves those at 0.
+                if "B" not in pair or pair["B"].read().any():
+                    self.faults["Trained in a tower, which does not run here"].append(module)
+                continue
             site, expert, projection = self._place(module, pair)
             if site is None:
                 self.faults["No such projection"].append(module)
@@ -149,7 +154,7 @@ class _Matcher:
             if stays_tied and path == HEAD_KERNEL and not _BASE.search(tensor.name):
                 is_same = _is_rounding_of(tensor, found[TABLE].read())
             else:
-                is_same = isinstance(parameters[own], nnx.Param) and _is_rounding_of(
+                is_same = not isinstance(parameters[own], FourBit) and _is_rounding_of(
                     tensor, weights.stored_values(own, parameters[own][...])
                 )
             if not is_same:

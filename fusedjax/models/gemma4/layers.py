@@ -10,6 +10,7 @@ from fusedjax._base import tokens
 from fusedjax._base.dtypes import wide_dtype
 from fusedjax._flax.experts import Routing, of_chosen, route
 from fusedjax._runtime.implementation import Implementation
+from fusedjax.models._common.checkpoint_format import Constant
 from fusedjax.models._common.inputs import SequenceLayout
 from fusedjax.models._common.layers.attention import Attention
 from fusedjax.models._common.layers.factory import LayerFactory
@@ -91,7 +92,7 @@ class Gemma4Layer(nnx.Module):
         self.pre_feedforward_layernorm = factory.norm(features)
         self.mlp: Any = factory.mlp()
         self.post_feedforward_layernorm = factory.norm(features)
-        self.layer_scalar = nnx.Param(jnp.ones(1, factory.param_dtype))
+        self.layer_scalar = Constant(jnp.ones(1, factory.param_dtype))
         if self.has_experts:
             self.router, self.experts = Gemma4Router(factory), Experts(*factory.stacks())
             self.post_feedforward_layernorm_1 = factory.norm(features)
@@ -118,7 +119,9 @@ class Gemma4Layer(nnx.Module):
             gate = self.per_layer_input_gate(x)
             gated = geglu(gate, own_input, axes=self.axes, implementation=self.implementation)
             x += self.post_per_layer_input_norm(self.per_layer_projection(gated))
-        return (x * self.layer_scalar[...][0]).astype(x.dtype), state, lent, *routings
+        # `jax.grad` of a whole model reaches every variable, whatever its type.
+        scalar = jax.lax.stop_gradient(self.layer_scalar[...][0])
+        return (x * scalar).astype(x.dtype), state, lent, *routings
 
     def init_state(self, *sizes: Any) -> Any:
         return None if self.self_attn.borrows else self.self_attn.init_state(*sizes)

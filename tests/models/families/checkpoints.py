@@ -113,12 +113,6 @@ def reopened(settings, folder):
     return model
 
 
-def meaningful(gradients):
-    """The final norm undoes Gemma 4's last `layer_scalar`, whose gradient is mere rounding."""
-    last = max((name for name in gradients if name.endswith("layer_scalar")), default=None)
-    return {name: each for name, each in gradients.items() if name != last}
-
-
 def their_log_probs(model, tokens=TOKENS):
     with torch.no_grad():
         return model(input_ids=torch.tensor(tokens)).logits.log_softmax(-1).numpy()

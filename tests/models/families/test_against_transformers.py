@@ -17,7 +17,6 @@ from tests.models.families.checkpoints import (
     FAMILIES,
     PHI4,
     TOKENS,
-    meaningful,
     reopened,
     their_log_probs,
     torch,
@@ -61,8 +60,6 @@ def their_gradients(model, family):
 def test_log_probs_and_every_gradient(family, tmp_path):
     reference = written(FAMILIES[family], tmp_path).double()
     reference.get_input_embeddings().padding_idx = None  # Or that row would get no gradient.
-    for name, buffer in reference.named_buffers():
-        buffer.requires_grad_(name.endswith("layer_scalar"))
     labels, cotangent = TOKENS[::-1], np.random.default_rng(2).standard_normal(TOKENS.shape)
     logits = reference(input_ids=torch.tensor(TOKENS)).logits
     want = logits.log_softmax(-1).gather(-1, torch.tensor(labels.copy())[..., None])[..., 0]
@@ -74,9 +71,14 @@ def test_log_probs_and_every_gradient(family, tmp_path):
 
     gradients, got = jax.jit(nnx.grad(loss, has_aux=True))(load(tmp_path, remat=True))
     assert_close(got, want.detach())
-    assert_all_close(
-        *map(meaningful, (by_name(gradients), their_gradients(reference, family))), 1e-4
-    )
+    assert_all_close(by_name(gradients), their_gradients(reference, family), 1e-4)
+
+
+def test_gemma_4s_layer_scalar_never_trains():
+    model = models.from_config(FAMILIES["gemma4_text"], rngs=nnx.Rngs(0))
+    assert "layers.0.layer_scalar" not in by_name(nnx.state(model, nnx.Param))
+    gradients = jax.jit(jax.grad(lambda model: model(TOKENS)[..., 0].sum()))(model)
+    assert not by_name(gradients)["layers.0.layer_scalar"].any()
 
 
 @each_family
@@ -141,6 +143,43 @@ def test_peft_loads_our_adapters_and_we_load_its_own(family, tmp_path):
     again = load(tmp_path / "base")
     models.load_adapter(again, tmp_path / "theirs")
     assert_same_log_probs(log_probs(again), their_log_probs(theirs))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_save_never_drops_a_folders_towers(family, tmp_path):
+    settings = FAMILIES[family]
+    deeper = settings | {"vision_config": settings["vision_config"] | {"num_hidden_layers": 2}}
+    written(settings, tmp_path / "other")
+    written(deeper, tmp_path)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    for model in (load(tmp_path / "other"), models.from_config(deeper, rngs=nnx.Rngs(0))):
+        with pytest.raises(FileExistsError, match="vision_tower, and this model has other towers"):
+            models.save_pretrained(model, tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+    models.save_pretrained(load(tmp_path), tmp_path)
+    reopened(deeper, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_towers_adapters_load_unless_they_have_trained(tmp_path):
+    peft = pytest.importorskip("peft", minversion="0.22")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])
+    theirs = peft.get_peft_model(written(FAMILIES["gemma3"], tmp_path / "base"), config)
+    for part in ("language_model", "vision_tower"):
+        for name, factor in theirs.named_parameters():
+            if "lora_B" in name and part in name:
+                factor.data += 0.1
+        theirs.save_pretrained(tmp_path / part)
+    model = load(tmp_path / "base")
+    with pytest.raises(ValueError, match=r"Trained in a tower.*vision_tower"):
+        models.load_adapter(model, tmp_path / "vision_tower")
+    models.load_adapter(model, tmp_path / "language_model")
+    assert_same_log_probs(log_probs(model), their_log_probs(theirs))
+    models.save_adapter(model, tmp_path / "ours")
+    base = reopened(FAMILIES["gemma3"], tmp_path / "base")
+    again = peft.PeftModel.from_pretrained(base, tmp_path / "ours")
+    assert_same_log_probs(log_probs(model), their_log_probs(again))
 
 
 def packed_in_mxfp4(folder):

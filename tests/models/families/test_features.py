@@ -9,7 +9,7 @@ from flax import nnx
 import fusedjax
 from fusedjax import linear_log_probs, models, shift_labels
 from tests.models.checkpoint.adapters import load, with_lora
-from tests.models.families.checkpoints import FAMILIES, TOKENS, meaningful, written
+from tests.models.families.checkpoints import FAMILIES, TOKENS, written
 from tests.models.helpers import assert_all_close, assert_close, by_name
 from tests.models.meshes import AXES, make_mesh, needs_eight_devices
 
@@ -27,7 +27,7 @@ def step(model, tokens):
 
 
 def gradients(model, tokens=ROWS):
-    return meaningful(by_name(step(model, tokens)[1]))
+    return by_name(nnx.state(step(model, tokens)[1], nnx.Param))
 
 
 def assert_samples_as_it_trains(model, tolerance=1e-4):
