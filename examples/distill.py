@@ -18,8 +18,9 @@ OBJECTIVES = {
 
 
 def train(args: Any) -> None:
-    chat = Chat(args.model, args.length)
-    if chat.tokenizer.get_vocab() != Chat(args.teacher, args.length).tokenizer.get_vocab():
+    chat = Chat(args.model, args.length, args.today)
+    teachers = Chat(args.teacher, args.length, args.today).tokenizer
+    if chat.tokenizer.get_vocab() != teachers.get_vocab():
         raise options.Mistake(f"The teacher must have the vocabulary of {args.model}.")
     data, held_out = (
         batches.fill_rows([each for example in part for each in example], args.length)

@@ -26,7 +26,7 @@ def as_batch(pairs: list[list[Sequence]], size: int, length: int) -> Pairs:
 
 
 def train(args: Any) -> None:
-    chat = Chat(args.model, args.length)
+    chat = Chat(args.model, args.length, args.today)
     data, held_out = rows.load(args, chat.pair)
     steps = batches.count_steps(args, data)
     model, optimizer = training.model_and_optimizer(args, steps)

@@ -2,7 +2,9 @@
 
 import dataclasses
 import runpy
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +33,7 @@ class Sampled(NamedTuple):
 
 def load_reward(name: str) -> Callable[..., Any]:
     file, _, function = name.rpartition(":")
+    sys.path.append(str(Path(file).parent))  # It may import the files beside it.
     try:
         return runpy.run_path(file)[function]
     except (OSError, ImportError, KeyError) as error:
@@ -53,18 +56,18 @@ def sample(args: Any, model: Any, prompts: list[Prompt], width: int, key: jax.Ar
 def score(reward: Any, tokenizer: Any, prompts: list[Prompt], sampled: Sampled) -> np.ndarray:
     """Calls the reward as TRL does: with a list for each column, and an entry for each answer."""
     answers = zip(sampled.tokens, sampled.is_answer, strict=True)
-    texts = tokenizer.batch_decode([x[own] for x, own in answers], skip_special_tokens=True)
+    ids = [tokens[own].tolist() for tokens, own in answers]
+    texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
     repeated = [each.row for each in prompts for _ in range(len(texts) // len(prompts))]
-    columns = {name: [each.get(name) for each in repeated] for name in set().union(*repeated)}
+    columns = {name: [each[name] for each in repeated] for name in repeated[0]}
     given = columns.pop("prompt")
     completions = [
         text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
         for prompt, text in zip(given, texts, strict=True)
     ]
+    columns |= {"prompts": given, "completions": completions, "completion_ids": ids}
     # `None` becomes NaN, which leaves that answer out of its group.
-    rewards = np.array(
-        reward(**columns | {"prompts": given, "completions": completions}), np.float32
-    )
+    rewards = np.array(reward(**columns), np.float32)
     if rewards.shape != (len(texts),) or np.isinf(rewards).any():
         raise options.Mistake(
             f"The reward must give {len(texts)} finite numbers. It gave {rewards}."
@@ -73,9 +76,12 @@ def score(reward: Any, tokenizer: Any, prompts: list[Prompt], sampled: Sampled) 
 
 
 def train(args: Any) -> None:
-    chat, reward = Chat(args.model, args.length), load_reward(args.reward)
+    chat, reward = Chat(args.model, args.length, args.today), load_reward(args.reward)
     data, held_out = rows.load(args, lambda x: Prompt(chat.prompt(x, args.max_new_tokens), x))
     width = max(len(each.tokens) for each in data + held_out)
+    names = {name for each in data + held_out for name in each.row}
+    for each in data + held_out:  # The reward gets every column, even in a batch that lacks it.
+        each.row.update(dict.fromkeys(names - each.row.keys()))
     steps = batches.count_steps(args, data)
     model, optimizer = training.model_and_optimizer(args, steps)
     reference = training.load_reference(args) if args.beta else None

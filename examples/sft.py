@@ -17,7 +17,7 @@ def loss_fn(model: Any, batch: batches.Rows, count: Any) -> tuple[jax.Array, tra
 
 
 def train(args: Any) -> None:
-    chat = Chat(args.model, args.length)
+    chat = Chat(args.model, args.length, args.today)
     data, held_out = (
         batches.fill_rows([each for example in part for each in example], args.length)
         for part in rows.load(args, chat.demonstration)

@@ -1,19 +1,20 @@
 """Turns rows, in the columns of TRL's datasets, into tokens and the mask of those that count."""
 
-import json
+import re
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 import transformers
 
+from common.messages import Messages, check_rendered, read_messages, read_tools
 from common.options import Mistake
 from common.rows import BadRow, Row, TooLong
 
-Messages = list[dict[str, Any]]
-
-_ROLES = "system", "developer", "user", "assistant", "tool"
+# How a template asks for the time. transformers lets no caller replace that function.
+_NOW = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 
 
 class Sequence(NamedTuple):
@@ -24,14 +25,17 @@ class Sequence(NamedTuple):
 
 
 class Chat:
-    """A checkpoint's tokenizer and chat template. No sequence may have over `length` tokens."""
+    """A checkpoint's tokenizer and chat template. No sequence may have over `length` tokens.
 
-    def __init__(self, checkpoint: str, length: int) -> None:
+    A template that prints the date prints that of `today`.
+    """
+
+    def __init__(self, checkpoint: str, length: int, today: str) -> None:
         try:
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint)
         except (OSError, ValueError) as error:
             raise Mistake(f"The tokenizer of {checkpoint} cannot be loaded: {error}") from error
-        self.length = length
+        self.length, self.today = length, datetime.fromisoformat(today)
         self.marks = [x.content for x in self.tokenizer.added_tokens_decoder.values() if x.special]
 
     def demonstration(self, row: Row) -> list[Sequence]:
@@ -50,11 +54,12 @@ class Chat:
         if answers[0] == answers[1]:
             raise BadRow("`chosen` and `rejected` are the same.")
         shared = answers[0][: _in_common(*answers)]
-        # Many datasets repeat a conversation's prompt, as text, in a column of its own.
-        if "prompt" in row and (isinstance(shared, str) or answers[0][0]["role"] == "assistant"):
+        if "prompt" in row and not self._repeats_prompt(row, shared):
             prompt = self._same_kind(row, "prompt", "chosen")[0]
-        else:
+        elif shared:
             prompt, answers = shared, [each[len(shared) :] for each in answers]
+        else:
+            raise _lacks(row, "`prompt`, since `chosen` and `rejected` do not start with one")
         found = [self._completed(row, prompt, each) for each in answers]
         if any(len(each) > 1 for each in found):
             raise BadRow("the chat template rewrites earlier turns, so an answer must be one turn.")
@@ -75,6 +80,14 @@ class Chat:
             raise TooLong(len(tokens) + room)
         return np.array(tokens, np.int32)
 
+    def _repeats_prompt(self, row: Row, shared: Any) -> bool:
+        """Many datasets give whole conversations, and their prompt again in a column of its own."""
+        if isinstance(shared, str):
+            return False
+        if isinstance(row["prompt"], str):
+            return any(each["role"] == "user" for each in shared)
+        return all(each in shared for each in self._messages(row, "prompt"))
+
     def _same_kind(self, row: Row, *names: str) -> list[Any]:
         if not row.keys() >= set(names):
             raise _lacks(row, " and ".join(f"`{name}`" for name in names))
@@ -82,18 +95,7 @@ class Chat:
         return [read(row, name) for name in names]
 
     def _messages(self, row: Row, name: str) -> Messages:
-        if not isinstance(row[name], list) or not row[name]:
-            raise BadRow(f"`{name}` must be a list of messages. Received {row[name]!r:.60}.")
-        for at, message in enumerate(row[name], 1):
-            which = f"message {at} of `{name}`"
-            if not isinstance(message, dict) or message.get("role") not in _ROLES:
-                raise BadRow(f"{which} needs a `role` among {_ROLES}. Received {message!r:.60}.")
-            if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-                raise BadRow(f"{which} needs text as its `content`. Received {message!r:.60}.")
-            text = str(message.get("content"))
-            if mark := next((each for each in self.marks if each in text), None):
-                raise BadRow(f"{which} holds {mark}, which the tokenizer would not read as text.")
-        return row[name]
+        return read_messages(row, name, self.marks)
 
     def _completed(self, row: Row, prompt: Any, completion: Any) -> list[Sequence]:
         if isinstance(prompt, str):
@@ -121,18 +123,35 @@ class Chat:
         """Yields the text up to each answer's end, and where the answer lies in it."""
         for at in range(max(first, 1), len(messages)):
             if messages[at]["role"] == "assistant":
-                text = self._rendered(row, messages[: at + 1], is_open=False).rstrip()
-                before = self._rendered(row, messages[:at], is_open=True)
-                yield text, (_in_common(before, text), len(text))
+                text, start = self._turn(row, messages[:at], messages[at])
+                check_rendered(messages[at], text, start)
+                yield text, (start, len(text))
+
+    def _turn(self, row: Row, prompt: Messages, answer: Any) -> tuple[str, int]:
+        def rendered(prompt: Messages) -> tuple[str, str]:
+            whole = self._rendered(row, [*prompt, answer], is_open=False).rstrip()
+            return self._rendered(row, prompt, is_open=True), whole
+
+        before, text = rendered(prompt)
+        if not text.startswith(before):
+            # Mistral's templates rewrite a prompt once it is answered, so the answer is joined to
+            # the prompt that the model sees. A longer last message shows where each prompt ends.
+            last = prompt[-1] | {"content": prompt[-1]["content"] + "\N{SECTION SIGN}"}
+            seen, answered = map(_in_common, (before, text), rendered([*prompt[:-1], last]))
+            if answered < len(text):
+                text = before[:seen] + text[answered:]
+        return text, _in_common(before, text)
 
     def _rendered(self, row: Row, messages: Messages, is_open: bool) -> str:
         if not self.tokenizer.chat_template:
             raise Mistake("The rows hold messages, and the checkpoint has no chat template.")
         try:
-            tools = row.get("tools")
+            tools = read_tools(row)
+            template = self.tokenizer.get_chat_template(tools=tools)
             return self.tokenizer.apply_chat_template(
                 messages,
-                tools=json.loads(tools) if isinstance(tools, str) else tools,
+                tools=tools,
+                chat_template=_NOW.sub(lambda now: repr(self.today.strftime(now[1])), template),
                 add_generation_prompt=is_open,
                 tokenize=False,
                 **row.get("chat_template_kwargs", {}),

@@ -3,10 +3,14 @@
 import argparse
 import math
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from fusedjax.demo import mesh
+
+# The file of the output folder that holds when its run began
+STARTED = "started.txt"
 
 
 class Mistake(Exception):
@@ -58,6 +62,9 @@ def launch(flags: argparse.ArgumentParser, train: Callable[[Any], None]) -> None
         flags.error("--four-bit and --merge go with adapters. Add --lora-rank 16.")
     if args.held_out >= 1:
         flags.error(f"--held-out is a share, which must be below 1. Received {args.held_out:g}.")
+    # Some chat templates print the date, and a run that goes on tomorrow must read the same text.
+    started = args.output / STARTED
+    args.today = started.read_text() if started.is_file() else datetime.now().isoformat()
     try:
         mesh.request_devices(args.mesh, processes=1)
         with mesh.entered(args.mesh) as args.axes:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import chardet
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -61,31 +60,38 @@ def _read(file: Path) -> Iterator[tuple[str, Any]]:
     """Yields where each row is, and its values or its line of JSON."""
     try:
         if file.suffix.lower() in (".parquet", ".pq"):
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches()
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from ((f"row {at}", _without_nulls(row)) for at, row in enumerate(rows, 1))
+            table = pyarrow.parquet.ParquetFile(file)
+            kind = pyarrow.struct(table.schema_arrow)
+            rows = (row for batch in table.iter_batches() for row in batch.to_pylist())
+            yield from ((f"row {at}", _as_json(row, kind)) for at, row in enumerate(rows, 1))
             return
         data = file.read_bytes()
-        encoding = chardet.detect(data, max_bytes=len(data) or 1, prefer_superset=True)["encoding"]
-        if encoding is None:
-            raise Mistake(
-                f"{file} must be JSONL, or Parquet that is named so. Unpack it if packed."
-            )
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
         if text.lstrip().startswith("["):  # One JSON list of all the rows
             yield from ((f"row {at}", row) for at, row in enumerate(json.loads(text), 1))
             return
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Mistake(
+            f"{file} must be JSONL in UTF-8, or Parquet that is named so, and line {line} is not "
+            "UTF-8. Save it as that, or unpack it if it is packed."
+        ) from error
     except (OSError, ValueError, pyarrow.ArrowException) as error:
         raise Mistake(f"{file} cannot be read: {error}") from error
     lines = enumerate(io.StringIO(text, newline=None), 1)
     yield from ((f"line {at}", line) for at, line in lines if line.strip())
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each record the keys of all the others, and a template would print them."""
+def _as_json(value: Any, kind: Any) -> Any:
+    """Parquet gives each record the keys of all the others, or else holds it as JSON."""
+    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
+        return json.loads(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+        given = (each for each in kind if value[each.name] is not None)
+        return {each.name: _as_json(value[each.name], each.type) for each in given}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_as_json(each, kind.value_type) for each in value]
+    return value
 
 
 def _checked(row: Any) -> Row:

@@ -4,15 +4,17 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from flax import nnx
 from tensorboardX import SummaryWriter
 from tqdm import tqdm
 
-from common.options import Mistake
+from common.options import STARTED, Mistake
 from common.training import Metrics
 from fusedjax import models
 
@@ -29,6 +31,7 @@ class Run:
 
     def __init__(self, args: Any, steps: int, model: Any, optimizer: nnx.Optimizer) -> None:
         self.args, self.total, self.model, self.optimizer = args, steps, model, optimizer
+        _check_output(args.output)
         self.settings = _settings(args)
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
@@ -39,8 +42,11 @@ class Run:
         self.done = self.checkpoints.latest_step() or 0
         if self.done:
             self._restore()
-        elif (args.output / "model").exists():
-            raise Mistake(f"{args.output} already holds a model. Choose another folder.")
+        else:
+            # One rename, so that a kill cannot leave half a date.
+            partial = args.output / f"{STARTED}.partial"
+            partial.write_text(args.today)
+            partial.replace(args.output / STARTED)
         # TensorBoard then drops what a stopped run logged after its last checkpoint.
         self.logs = SummaryWriter(args.output / "logs", purge_step=self.done + bool(self.done))
         self.started = time.perf_counter()
@@ -82,7 +88,8 @@ class Run:
             models.save_pretrained(self.model, folder)
         elif self.args.merge:
             folder = self.args.output / "merged"
-            models.save_pretrained(self.model, folder)
+            # A GPU holds the frozen weights in bfloat16, which would round most of the update away.
+            models.save_pretrained(self.model, folder, dtype=jnp.float32)
         else:
             models.save_adapter(self.model, folder)
             tokenizer.save_pretrained(folder)
@@ -126,8 +133,27 @@ class Run:
         print(f"Going on after step {self.done}.")
 
 
+def _check_output(folder: Path) -> None:
+    """Refuses a folder with results that are not this script's own, since it would replace them."""
+    if any(folder.glob("checkpoints/*[0-9]/flags/")):
+        return
+    found = [folder / "model", folder / "merged", *folder.glob("checkpoints/*")]
+    for path in found:
+        if path.exists() and not path.name.endswith("orbax-checkpoint-tmp"):
+            raise Mistake(f"{path} exists, and is of no run that can go on. Choose another folder.")
+
+
 def _settings(args: Any) -> dict[str, Any]:
-    with args.data.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
     flags = {name: value for name, value in vars(args).items() if name not in _FREE}
-    return json.loads(json.dumps(flags | {"the data's hash": digest}))
+    hashes = {"the data's hash": _hash([args.data])}
+    for name in flags.keys() & {"model", "teacher"}:
+        hashes[f"the {name}'s hash"] = _hash(sorted(Path(flags[name]).glob("*.safetensors")))
+    return json.loads(json.dumps(flags | hashes))
+
+
+def _hash(files: list[Path]) -> str:
+    total = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:16]

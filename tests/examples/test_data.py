@@ -11,6 +11,14 @@ import pytest
 from common import batches, rows
 from common.chat import Chat, Sequence
 from common.options import Mistake
+from common.rows import BadRow
+
+TODAY = "2001-02-03T04:05:06"
+WITH_CALLS = (
+    "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
+    "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function | tojson }}{% endif %};{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def user(text):
@@ -23,7 +31,17 @@ def assistant(text):
 
 @pytest.fixture(scope="module")
 def chat(checkpoint):
-    return Chat(checkpoint, length=90)
+    return Chat(checkpoint, length=90, today=TODAY)
+
+
+@pytest.fixture
+def with_template(checkpoint):
+    def make(template):
+        chat = Chat(checkpoint, length=500, today=TODAY)
+        chat.tokenizer.chat_template = template
+        return chat
+
+    return make
 
 
 def counted(chat, sequences):
@@ -67,6 +85,16 @@ def test_only_the_assistants_tokens_count(chat, row, expected):
             "chosen": [user("q"), assistant("yes")],
             "rejected": [user("q"), assistant("no")],
         },
+        {
+            "prompt": [user("q")],
+            "chosen": [user("q"), assistant("yes")],
+            "rejected": [user("q"), assistant("no")],
+        },
+        {
+            "prompt": [user("q"), assistant("calling")],
+            "chosen": [{"role": "tool", "content": "1"}, assistant("yes")],
+            "rejected": [{"role": "tool", "content": "1"}, assistant("no")],
+        },
         {"prompt": "q", "chosen": "yes", "rejected": "no"},
         {"chosen": "qyes", "rejected": "qno"},
     ],
@@ -75,6 +103,84 @@ def test_a_pair_has_its_prompt_once_and_counts_its_answers(chat, row):
     pair = chat.pair(row)
     assert counted(chat, pair) == ["yes</s>", "no</s>"]
     assert [chat.tokenizer.decode(each.tokens).count("q") for each in pair] == [1, 1]
+
+
+def test_a_pair_with_no_prompt_is_a_bad_row(chat):
+    with pytest.raises(BadRow, match=r"needs `prompt`.*It has 'question'"):
+        chat.pair({"question": "q", "chosen": "yes", "rejected": "no"})
+
+
+def test_an_answer_follows_the_prompt_that_the_model_would_see(with_template):
+    # Like Mistral's, it puts the system's text in the user's turn only while that is the last.
+    chat = with_template(
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[{{ messages[0].content if loop.last }}{{ m.content }}]"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    turns = [user("a"), assistant("b"), user("c"), assistant("d")]
+    found = chat.demonstration({"messages": [{"role": "system", "content": "S"}, *turns]})
+    assert counted(chat, found) == ["b</s>", "d</s>"]
+    assert [chat.tokenizer.decode(x.tokens) for x in found] == ["[Sa]b</s>", "[a]b</s>[Sc]d</s>"]
+
+
+def test_a_template_prints_the_date_on_which_the_run_began(with_template):
+    chat = with_template("{{ strftime_now('%d %b %Y') }}")
+    assert chat.tokenizer.decode(chat.prompt({"prompt": [user("a")]}, 1)) == "03 Feb 2001"
+
+
+def calling(name, arguments, declared=()):
+    schema = {"name": name, "parameters": {"properties": {x: {"type": "number"} for x in declared}}}
+    call = {"function": {"name": name, "arguments": arguments}}
+    answer = {"role": "assistant", "content": None, "tool_calls": [call]}
+    return {"tools": [{"function": schema}], "messages": [user("a"), answer]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "missing"),
+    [
+        (calling("add", {})["messages"][1], "the call of `add`"),
+        (assistant("<think>\nwhy\n</think>b"), "'why' of an answer's `content`"),
+        (assistant("b") | {"thinking": "why"}, "'why' of an answer's `thinking`"),
+    ],
+)
+def test_what_a_template_leaves_out_makes_a_bad_row(with_template, answer, missing):
+    chat = with_template("{% for m in messages %}{{ m.content.split('>')[-1] }};{% endfor %}")
+    with pytest.raises(BadRow, match=f"leaves out {missing}"):
+        chat.demonstration({"messages": [user("add"), answer]})
+
+
+@pytest.mark.parametrize("way", ["as text", "padded", "parquet", "parquet of JSON"])
+def test_a_call_reads_the_same_however_it_is_saved(with_template, way, tmp_path):
+    chat, file = with_template(WITH_CALLS), tmp_path / f"rows.{way.split()[0]}"
+    data = [calling("f", {"x": 1}, "x"), calling("g", {"y": 2}, "y")]
+    table = pyarrow.Table.from_struct_array(pyarrow.array(data))
+    if way == "parquet of JSON":
+        messages = pyarrow.array([json.dumps(x["messages"]) for x in data], pyarrow.json_())
+        table = table.drop_columns("messages").append_column("messages", messages)
+    if way.startswith("parquet"):
+        pyarrow.parquet.write_table(table, file)
+    else:
+        as_text = [calling("f", '{"x": 1}', "x"), calling("g", '{"y": 2}', "y")]
+        file.write_text(json.dumps(table.to_pylist() if way == "padded" else as_text))
+    found = sorted(chat.tokenizer.decode(each[0].tokens) for each in load(chat, file)[0])
+    assert found == [
+        f"{json.dumps(row['tools'])}user:a;assistant:"
+        f"{json.dumps(row['messages'][1]['tool_calls'][0]['function'])};"
+        for row in data
+    ]
+
+
+def test_a_null_that_the_tool_declares_is_kept(with_template):
+    chat = with_template(WITH_CALLS)
+    found = counted(chat, chat.demonstration(calling("f", {"x": None, "y": None}, "x")))
+    assert found == ['{"name": "f", "arguments": {"x": null}};']
+
+
+def test_a_line_in_another_encoding_is_named_and_garbles_no_other(chat, tmp_path):
+    file, line = tmp_path / "rows.jsonl", '{"text": "caf\u00e9"}\n'
+    file.write_bytes(20 * line.encode() + line.encode("cp1252"))
+    with pytest.raises(Mistake, match="line 21 is not UTF-8"):
+        load(chat, file)
 
 
 def test_each_bad_row_is_reported_with_its_line_and_a_long_one_is_counted(chat, tmp_path, capsys):

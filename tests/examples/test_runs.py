@@ -24,8 +24,8 @@ SAMPLES = {
 }
 
 
-def command(name, model, output, flags):
-    data = EXAMPLES / "samples" / f"{SAMPLES[name]}.jsonl"
+def command(name, model, output, flags, data=None):
+    data = data or EXAMPLES / "samples" / f"{SAMPLES[name]}.jsonl"
     usual = ["--length", "64", "--learning-rate", "0.01", "--held-out", "0.1"]
     return [sys.executable, EXAMPLES / f"{name}.py", model, data, output, *usual, *flags.split()]
 
@@ -75,13 +75,17 @@ def test_dpo_widens_the_margin(checkpoint, flags, tmp_path):
 @pytest.mark.slow
 def test_grpo_raises_the_users_reward_and_peft_loads_the_result(checkpoint, tmp_path):
     pytest.importorskip("peft")
+    (tmp_path / "beside.py").write_text("MOST = 4\n")
     (tmp_path / "mine.py").write_text(
-        "def letters(completions, answer, **rest):\n"
-        "    assert len(answer) == len(completions)\n"
-        "    return [sum(map(str.islower, each[0]['content'])) / 4 for each in completions]\n"
+        "from beside import MOST\n"
+        "def letters(completions, completion_ids, answer, rare, **rest):\n"
+        "    assert len(answer) == len(completions) == len(completion_ids)\n"
+        "    return [sum(map(str.islower, each[0]['content'])) / MOST for each in completions]\n"
     )
     flags = f"--reward {tmp_path}/mine.py:letters --max-new-tokens 4 --steps 30 --accumulate 2"
-    output = run("grpo", checkpoint, tmp_path, f"{flags} --lora-rank 4 --beta 0.01")
+    data = tmp_path / "rows.jsonl"
+    data.write_text('{"rare": 1, ' + (EXAMPLES / "samples/prompts.jsonl").read_text()[1:])
+    output = run("grpo", checkpoint, tmp_path, f"{flags} --lora-rank 4 --beta 0.01", data)
     before, after = held_out(output, "reward")
     assert after > before + 0.3
     assert_transformers_agrees(tmp_path / "model")
