@@ -1,6 +1,7 @@
 """Samples a group of answers to each prompt, and learns from those that earn the most reward."""
 
 import dataclasses
+import inspect
 import runpy
 import sys
 from collections.abc import Callable
@@ -66,6 +67,10 @@ def score(reward: Any, tokenizer: Any, prompts: list[Prompt], sampled: Sampled) 
         for prompt, text in zip(given, texts, strict=True)
     ]
     columns |= {"prompts": given, "completions": completions, "completion_ids": ids}
+    try:
+        inspect.signature(reward).bind(**columns)
+    except TypeError as error:
+        raise options.Mistake(f"The reward must take {[*columns]}: {error}.") from error
     # `None` becomes NaN, which leaves that answer out of its group.
     rewards = np.array(reward(**columns), np.float32)
     if rewards.shape != (len(texts),) or np.isinf(rewards).any():

@@ -30,12 +30,12 @@ class Chat:
     A template that prints the date prints that of `today`.
     """
 
-    def __init__(self, checkpoint: str, length: int, today: str) -> None:
+    def __init__(self, checkpoint: str, length: int, today: datetime) -> None:
         try:
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(checkpoint)
         except (OSError, ValueError) as error:
             raise Mistake(f"The tokenizer of {checkpoint} cannot be loaded: {error}") from error
-        self.length, self.today = length, datetime.fromisoformat(today)
+        self.length, self.today = length, today
         self.marks = [x.content for x in self.tokenizer.added_tokens_decoder.values() if x.special]
 
     def demonstration(self, row: Row) -> list[Sequence]:
@@ -84,9 +84,14 @@ class Chat:
         """Many datasets give whole conversations, and their prompt again in a column of its own."""
         if isinstance(shared, str):
             return False
+        has_question = any(each["role"] == "user" for each in shared)
         if isinstance(row["prompt"], str):
-            return any(each["role"] == "user" for each in shared)
-        return all(each in shared for each in self._messages(row, "prompt"))
+            return has_question
+        prompt = self._messages(row, "prompt")
+        is_repeated = all(each in shared for each in prompt)
+        if not is_repeated and has_question and prompt[-1]["role"] == "user":
+            raise BadRow("`chosen` and `rejected` start with a prompt that differs from `prompt`.")
+        return is_repeated
 
     def _same_kind(self, row: Row, *names: str) -> list[Any]:
         if not row.keys() >= set(names):
@@ -124,7 +129,7 @@ class Chat:
         for at in range(max(first, 1), len(messages)):
             if messages[at]["role"] == "assistant":
                 text, start = self._turn(row, messages[:at], messages[at])
-                check_rendered(messages[at], text, start)
+                check_rendered(messages[at], text[start:])
                 yield text, (start, len(text))
 
     def _turn(self, row: Row, prompt: Messages, answer: Any) -> tuple[str, int]:
@@ -133,14 +138,16 @@ class Chat:
             return self._rendered(row, prompt, is_open=True), whole
 
         before, text = rendered(prompt)
-        if not text.startswith(before):
-            # Mistral's templates rewrite a prompt once it is answered, so the answer is joined to
-            # the prompt that the model sees. A longer last message shows where each prompt ends.
-            last = prompt[-1] | {"content": prompt[-1]["content"] + "\N{SECTION SIGN}"}
-            seen, answered = map(_in_common, (before, text), rendered([*prompt[:-1], last]))
-            if answered < len(text):
-                text = before[:seen] + text[answered:]
-        return text, _in_common(before, text)
+        if text.startswith(before):
+            return text, len(before)
+        # Mistral's templates rewrite a prompt once it is answered, so the answer is joined to the
+        # prompt that the model sees. A longer last message shows what follows it in each text.
+        last = prompt[-1] | {"content": prompt[-1]["content"] + "\N{SECTION SIGN}"}
+        opening, rest = map(_common_end, (before, text), rendered([*prompt[:-1], last]))
+        seen = before.removesuffix(opening)
+        # The opening may end in a tag that the answer lacks, and whose first characters it shares.
+        shared = re.sub(r"<[^<>]*$", "", rest[: _in_common(opening, rest)])
+        return seen + rest, len(seen + shared)
 
     def _rendered(self, row: Row, messages: Messages, is_open: bool) -> str:
         if not self.tokenizer.chat_template:
@@ -191,6 +198,10 @@ def _in_common(first: Any, second: Any) -> int:
         return len(first)
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (x, y) in pairs if x != y), len(second))
+
+
+def _common_end(first: str, second: str) -> str:
+    return first[len(first) - _in_common(first[::-1], second[::-1]) :]
 
 
 def _lacks(row: Row, columns: str) -> BadRow:

@@ -1,5 +1,7 @@
 """Checks a row's messages and tools, and gives them the form that chat templates expect."""
 
+import collections
+import contextlib
 import json
 from typing import Any
 
@@ -10,8 +12,6 @@ Messages = list[Message]
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _TEXTS = "content", "reasoning_content", "reasoning", "thinking"
-# A schema means something by a null under these keys.
-_MAY_BE_NULL = "default", "const"
 
 
 def read_messages(row: Row, name: str, marks: list[str]) -> Messages:
@@ -39,11 +39,12 @@ def read_tools(row: Row) -> Any:
     return _without_padding(_parsed(row.get("tools"), "`tools`"))
 
 
-def check_rendered(message: Message, text: str, start: int) -> None:
-    """Refuses an answer of which the template left a part out. It lies in `text` from `start`."""
-    for call in message.get("tool_calls", ()):
-        if (name := call.get("function", call)["name"]) not in text[start:]:
-            raise BadRow(f"the chat template leaves out the call of `{name}`.")
+def check_rendered(message: Message, text: str) -> None:
+    """Refuses an answer if the `text` that the template made of it lacks a part."""
+    names = [call.get("function", call)["name"] for call in message.get("tool_calls", ())]
+    for name, count in collections.Counter(names).items():
+        if text.count(name) < count:
+            raise BadRow(f"the chat template leaves out a call of `{name}`.")
     for key in _TEXTS:
         # Templates trim the reasoning and the answer, and may put their own tags around them.
         for part in str(message.get(key, "")).replace("<think>", "</think>").split("</think>"):
@@ -61,22 +62,31 @@ def _calls(row: Row, which: str, calls: Any) -> list[Any]:
         arguments = _parsed(function.get("arguments") or {}, f"the arguments in {which}")
         if not isinstance(arguments, dict):
             raise BadRow(f"the arguments in {which} must be an object. Received {arguments!r:.60}.")
-        declared, call = _declared(row, function["name"]), _without_padding(given)
-        call.get("function", call)["arguments"] = {
-            key: value for key, value in arguments.items() if value is not None or key in declared
-        }
+        call = _without_padding(given)
+        if not isinstance(function.get("arguments"), str):
+            nullable = _nullable(row, function["name"])
+            arguments = {
+                key: value if key in nullable else _without_padding(value)
+                for key, value in arguments.items()
+                if value is not None or key in nullable
+            }
+        call.get("function", call)["arguments"] = arguments
         found.append(call)
     return found
 
 
-def _declared(row: Row, name: str) -> Any:
-    """Returns the parameters that the row's `tools` give a function."""
-    try:
-        functions = (each.get("function", each) for each in read_tools(row) or ())
-        own: Any = next((each for each in functions if each["name"] == name), {})
-        return own.get("parameters", {}).get("properties", {})
-    except (AttributeError, KeyError, TypeError) as error:
-        raise BadRow(f"`tools` must list named schemas. Received {row['tools']!r:.60}.") from error
+def _nullable(row: Row, name: str) -> set[str]:
+    """Returns the parameters of a function in which the row's `tools` allow a null."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):  # Tools need not be schemas.
+        for function in (each.get("function", each) for each in read_tools(row)):
+            if function.get("name") == name:
+                schemas = function["parameters"]["properties"]
+                return {key for key, each in schemas.items() if _allows_null(each)}
+    return set()
+
+
+def _allows_null(schema: Any) -> bool:
+    return "'null'" in str(schema) or "'nullable': True" in str(schema)
 
 
 def _parsed(value: Any, what: str) -> Any:
@@ -89,6 +99,7 @@ def _parsed(value: Any, what: str) -> Any:
 def _without_padding(value: Any) -> Any:
     """`datasets` gives each record the keys of all the others, and a template would print them."""
     if isinstance(value, dict):
-        kept = (key for key in value if value[key] is not None or key in _MAY_BE_NULL)
+        meant = {"default"} if "default" in value and _allows_null(value) else ()
+        kept = (key for key in value if value[key] is not None or key in meant)
         return {key: _without_padding(value[key]) for key in kept}
     return [*map(_without_padding, value)] if isinstance(value, list) else value

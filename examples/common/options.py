@@ -63,8 +63,12 @@ def launch(flags: argparse.ArgumentParser, train: Callable[[Any], None]) -> None
     if args.held_out >= 1:
         flags.error(f"--held-out is a share, which must be below 1. Received {args.held_out:g}.")
     # Some chat templates print the date, and a run that goes on tomorrow must read the same text.
-    started = args.output / STARTED
-    args.today = started.read_text() if started.is_file() else datetime.now().isoformat()
+    try:
+        args.today = datetime.fromisoformat((args.output / STARTED).read_text().strip())
+    except FileNotFoundError:
+        args.today = datetime.now()
+    except (OSError, ValueError) as error:
+        flags.error(f"{args.output / STARTED} must hold the date of a run in that folder: {error}")
     try:
         mesh.request_devices(args.mesh, processes=1)
         with mesh.entered(args.mesh) as args.axes:

@@ -45,7 +45,7 @@ class Run:
         else:
             # One rename, so that a kill cannot leave half a date.
             partial = args.output / f"{STARTED}.partial"
-            partial.write_text(args.today)
+            partial.write_text(args.today.isoformat())
             partial.replace(args.output / STARTED)
         # TensorBoard then drops what a stopped run logged after its last checkpoint.
         self.logs = SummaryWriter(args.output / "logs", purge_step=self.done + bool(self.done))
@@ -145,6 +145,7 @@ def _check_output(folder: Path) -> None:
 
 def _settings(args: Any) -> dict[str, Any]:
     flags = {name: value for name, value in vars(args).items() if name not in _FREE}
+    flags[STARTED] = flags.pop("today").isoformat()
     hashes = {"the data's hash": _hash([args.data])}
     for name in flags.keys() & {"model", "teacher"}:
         hashes[f"the {name}'s hash"] = _hash(sorted(Path(flags[name]).glob("*.safetensors")))

@@ -2,6 +2,7 @@
 
 import json
 import types
+from datetime import datetime
 
 import numpy as np
 import pyarrow
@@ -13,7 +14,7 @@ from common.chat import Chat, Sequence
 from common.options import Mistake
 from common.rows import BadRow
 
-TODAY = "2001-02-03T04:05:06"
+TODAY = datetime(2001, 2, 3)
 WITH_CALLS = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}"
     "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function | tojson }}{% endif %};{% endfor %}"
@@ -110,6 +111,20 @@ def test_a_pair_with_no_prompt_is_a_bad_row(chat):
         chat.pair({"question": "q", "chosen": "yes", "rejected": "no"})
 
 
+def test_a_pair_with_two_prompts_is_a_bad_row(chat):
+    answers = {"chosen": [user("q"), assistant("yes")], "rejected": [user("q"), assistant("no")]}
+    with pytest.raises(BadRow, match="differs from `prompt`"):
+        chat.pair({"prompt": [user("other")], **answers})
+
+
+def test_an_answer_counts_from_its_start_if_it_lacks_the_templates_opening_tag(with_template):
+    chat = with_template(
+        "{% for m in messages %}{{ m.content }};{% endfor %}{{ '<think>' * add_generation_prompt }}"
+    )
+    row = {"messages": [user("a"), assistant("<thing>")]}
+    assert counted(chat, chat.demonstration(row)) == ["<thing>;"]
+
+
 def test_an_answer_follows_the_prompt_that_the_model_would_see(with_template):
     # Like Mistral's, it puts the system's text in the user's turn only while that is the last.
     chat = with_template(
@@ -138,9 +153,9 @@ def calling(name, arguments, declared=()):
 @pytest.mark.parametrize(
     ("answer", "missing"),
     [
-        (calling("add", {})["messages"][1], "the call of `add`"),
+        (calling("add", {})["messages"][1], "a call of `add`"),
         (assistant("<think>\nwhy\n</think>b"), "'why' of an answer's `content`"),
-        (assistant("b") | {"thinking": "why"}, "'why' of an answer's `thinking`"),
+        (assistant("b") | {"thinking": "add"}, "'add' of an answer's `thinking`"),
     ],
 )
 def test_what_a_template_leaves_out_makes_a_bad_row(with_template, answer, missing):
@@ -152,7 +167,8 @@ def test_what_a_template_leaves_out_makes_a_bad_row(with_template, answer, missi
 @pytest.mark.parametrize("way", ["as text", "padded", "parquet", "parquet of JSON"])
 def test_a_call_reads_the_same_however_it_is_saved(with_template, way, tmp_path):
     chat, file = with_template(WITH_CALLS), tmp_path / f"rows.{way.split()[0]}"
-    data = [calling("f", {"x": 1}, "x"), calling("g", {"y": 2}, "y")]
+    arguments = {"o": {"p": 1}, "x": 1}, {"o": {"q": 2}, "y": 2}
+    data = [calling("f", each, "xyo") for each in arguments]
     table = pyarrow.Table.from_struct_array(pyarrow.array(data))
     if way == "parquet of JSON":
         messages = pyarrow.array([json.dumps(x["messages"]) for x in data], pyarrow.json_())
@@ -160,7 +176,7 @@ def test_a_call_reads_the_same_however_it_is_saved(with_template, way, tmp_path)
     if way.startswith("parquet"):
         pyarrow.parquet.write_table(table, file)
     else:
-        as_text = [calling("f", '{"x": 1}', "x"), calling("g", '{"y": 2}', "y")]
+        as_text = [calling("f", json.dumps(each), "xyo") for each in arguments]
         file.write_text(json.dumps(table.to_pylist() if way == "padded" else as_text))
     found = sorted(chat.tokenizer.decode(each[0].tokens) for each in load(chat, file)[0])
     assert found == [
@@ -170,10 +186,18 @@ def test_a_call_reads_the_same_however_it_is_saved(with_template, way, tmp_path)
     ]
 
 
-def test_a_null_that_the_tool_declares_is_kept(with_template):
-    chat = with_template(WITH_CALLS)
-    found = counted(chat, chat.demonstration(calling("f", {"x": None, "y": None}, "x")))
-    assert found == ['{"name": "f", "arguments": {"x": null}};']
+def test_a_null_that_the_tool_allows_is_kept(with_template):
+    chat, row = with_template(WITH_CALLS), calling("f", {"x": None, "y": None}, "xy")
+    row["tools"][0]["function"]["parameters"]["properties"]["x"]["nullable"] = True
+    row["tools"].insert(0, {"type": "web_search"})
+    assert counted(chat, chat.demonstration(row)) == ['{"name": "f", "arguments": {"x": null}};']
+
+
+def test_a_template_that_prints_one_of_two_calls_makes_a_bad_row(with_template):
+    row = calling("add", {"x": 1})
+    row["messages"][1]["tool_calls"] *= 2
+    with pytest.raises(BadRow, match="leaves out a call of `add`"):
+        with_template(WITH_CALLS).demonstration(row)
 
 
 def test_a_line_in_another_encoding_is_named_and_garbles_no_other(chat, tmp_path):

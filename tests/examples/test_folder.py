@@ -2,6 +2,7 @@
 
 import shutil
 import types
+from datetime import datetime
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +20,7 @@ def start(checkpoint, tmp_path):
     """Gives what starts a run of adapters on a base in bfloat16, as a GPU holds it."""
     base, data = shutil.copytree(checkpoint, tmp_path / "base"), tmp_path / "rows.jsonl"
     data.touch()
-    flags = {"model": str(base), "data": data, "output": tmp_path, "today": "2001-02-03"}
+    flags = {"model": str(base), "data": data, "output": tmp_path, "today": datetime(2001, 2, 3)}
     args = types.SimpleNamespace(**flags, lora_rank=2, merge=True, save_every=1)
 
     def start():
@@ -55,7 +56,7 @@ def test_a_new_run_replaces_nothing(start, name, tmp_path):
 
 def test_a_run_goes_on_only_from_the_same_base(start, tmp_path):
     assert [*start().steps()] == [0]
-    assert (tmp_path / "started.txt").read_text() == "2001-02-03"
+    assert (tmp_path / "started.txt").read_text() == "2001-02-03T00:00:00"
     assert start().done == 1
     model = models.from_pretrained(tmp_path / "base")
     model.norm.scale[...] *= 2

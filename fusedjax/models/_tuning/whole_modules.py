@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from fusedjax.models._common.checkpoint_format import ParameterPath, dotted
+from fusedjax.models._common.checkpoint_format import Constant, ParameterPath, dotted
 from fusedjax.models._common.decoder import Decoder
 from fusedjax.models._common.sharding import parameters_of
 from fusedjax.models._common.sites import HEAD, linear_of
@@ -57,8 +57,9 @@ def check_trainable(parameters: dict[ParameterPath, Any], paths: Iterable[Parame
 def train(model: Decoder, path: ParameterPath, value: jax.Array) -> None:
     """Puts `value` in a parameter's place. It must be an array of its own, which a step donates."""
     owner = _module_at(model, path[:-1])
-    setattr(_originals(model), dotted(path), Original(getattr(owner, path[-1]).get_value()))
-    setattr(owner, path[-1], nnx.LoRAParam(value))
+    old = getattr(owner, path[-1])
+    setattr(_originals(model), dotted(path), Original(old.get_value()))
+    setattr(owner, path[-1], (Constant if isinstance(old, Constant) else nnx.LoRAParam)(value))
 
 
 def untie(model: Decoder, kernel: nnx.Param) -> None:
@@ -83,9 +84,10 @@ def restore(model: Decoder) -> None:
     """Puts the originals back, in a model that has no adapters left."""
     if model.originals is None:
         return
-    for path, _ in [*parameters_of(model)]:
+    for path, each in [*parameters_of(model)]:
         if (original := getattr(model.originals, dotted(path), None)) is not None:
-            setattr(_module_at(model, path[:-1]), path[-1], nnx.Param(original.get_value()))
+            kind = Constant if isinstance(each, Constant) else nnx.Param
+            setattr(_module_at(model, path[:-1]), path[-1], kind(original.get_value()))
     if model.originals.was_tied:
         model.lm_head = nnx.static(None)
     model.originals = nnx.data(None)

@@ -76,7 +76,9 @@ def test_log_probs_and_every_gradient(family, tmp_path):
 
 def test_gemma_4s_layer_scalar_never_trains():
     model = models.from_config(FAMILIES["gemma4_text"], rngs=nnx.Rngs(0))
-    assert "layers.0.layer_scalar" not in by_name(nnx.state(model, nnx.Param))
+    models.add_lora(model, rank=2, modules_to_save=["layers.0"], rngs=nnx.Rngs(0))
+    for each in (model, models.without_adapters(model)):
+        assert not any("layer_scalar" in name for name in by_name(nnx.state(each, nnx.Param)))
     gradients = jax.jit(jax.grad(lambda model: model(TOKENS)[..., 0].sum()))(model)
     assert not by_name(gradients)["layers.0.layer_scalar"].any()
 
