@@ -30,7 +30,9 @@ def as_array(name: str, value: Any) -> jax.Array:
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"`{name}` must be an array. Received {describe(value)}.") from error
+        is_nested = isinstance(value, list | tuple) and any(type(x) is list for x in value)
+        fix = " Pad its rows to one length, and mask the padding." if is_nested else ""
+        raise TypeError(f"`{name}` must be an array. Received {describe(value)}.{fix}") from error
 
 
 def float_array(name: str, value: Any) -> jax.Array:

@@ -91,7 +91,8 @@ def generate(
         and including the end token. `log_probs[t]` is that of `tokens[t]`, and 0 outside `mask`.
         It is of the whole softmax at `temperature` (at 1, if that is 0), before any filter or
         penalty: what `linear_log_probs` gives for `shift_labels(tokens)`, one place to the right.
-        To run the model on these tokens, only padding on the left needs `segment_ids`.
+        To run the model on these tokens, only padding on the left needs `segment_ids`, unless
+        the model has Phi's LongRoPE.
         If the model has `axes`, each result is whole on every device, so any process can read it.
 
     Raises:

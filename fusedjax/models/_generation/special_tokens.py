@@ -40,7 +40,7 @@ def pad_id(given: Any, origin: OriginalFiles, config: DecoderConfig) -> jax.Arra
 
 def has_token(
     given: Any, origin: OriginalFiles, config: DecoderConfig, ends: jax.Array
-) -> np.ndarray | None:
+) -> np.ndarray | jax.Array | None:
     """Returns which ids of the head stand for a token, or `None` if all do."""
     size = checks.positive_size("vocab_size", given)
     tokenizer = tuple(each for each in origin.companions if each[0] in _NUMBERING)
@@ -49,8 +49,10 @@ def has_token(
         return None
     mask = np.zeros(config.vocab_size, bool)
     mask[known[known < config.vocab_size]] = True
-    if not isinstance(ends, jax.core.Tracer):  # Or a row that ends with a new token never would.
-        mask[np.asarray(ends)] = True
+    # An end id is always allowed, or a row that ends with a new token never would.
+    if isinstance(ends, jax.core.Tracer):
+        return None if mask.all() else mask | (np.arange(len(mask))[None] == ends[:, None]).any(0)
+    mask[np.asarray(ends)] = True
     return None if mask.all() else mask
 
 

@@ -55,7 +55,7 @@ class Settings:
         min_p: Any,
         repetition_penalty: Any,
         suppress_tokens: Any,
-        is_allowed: np.ndarray | None = None,
+        is_allowed: np.ndarray | jax.Array | None = None,
     ) -> Self:
         """Checks a public call's options. `is_allowed` rules out further tokens."""
         if top_p is not None:
@@ -131,7 +131,10 @@ def _checked_top_k(top_k: Any, vocab_size: int) -> int | None:
     return size if size < vocab_size else None
 
 
-def _allowed(suppressed: Any, is_allowed: np.ndarray | None, vocab_size: int) -> jax.Array | None:
+def _allowed(suppressed: Any, is_allowed: Any, vocab_size: int) -> jax.Array | None:
+    if isinstance(is_allowed, jax.core.Tracer):
+        own = _allowed(suppressed, None, vocab_size)
+        return jnp.where(is_allowed, 1 if own is None else own, 0).astype(jnp.int8)
     if isinstance(suppressed, set | frozenset | range):
         suppressed = sorted(suppressed)
     if suppressed is None or (isinstance(suppressed, list | tuple) and not suppressed):

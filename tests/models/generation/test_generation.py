@@ -307,6 +307,7 @@ def test_a_long_prompt_makes_no_logits_and_no_square_array():
         ({"top_k": -2}, "`top_k` must be at least 1, or None, 0 or -1 .* Received -2"),
         ({"top_k": False}, "`top_k` sets array shapes"),
         ({"tokens": [[1, 2], [7, 7]], "pad_token_id": 7}, "Row 1 .* only .* 7.*`segment_ids`"),
+        ({"tokens": [[5, 6], [7]]}, "Pad its rows to one length"),
         ({"segment_ids": [[1, 1, 0.5], [1, 1, 1]]}, "Received 0.5"),
         ({"top_p": 0}, "`top_p` must be finite and above 0"),
         ({"top_p": 90}, "`top_p` must be between 0 and 1"),

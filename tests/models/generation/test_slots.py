@@ -213,6 +213,12 @@ def test_ids_without_a_token_are_never_drawn():
     assert drawn(eos_token_id=[130], vocab_size=3) == {0, 1, 2, 130}
 
 
+def test_a_traced_end_id_without_a_token_is_drawn():
+    options = {"temperature": 1e3, "vocab_size": 3, "suppress_tokens": [1]}
+    tokens, mask, _ = jax.jit(lambda end: generate(tiny_model(), eos_token_id=end, **options))(130)
+    assert set(tokens[mask].tolist()) == {0, 2, 130}
+
+
 def test_progress_counts_every_row(capsys):
     _, mask, _ = generate(tiny_model(), max_running=3, progress=True)
     jax.effects_barrier()
