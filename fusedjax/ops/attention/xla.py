@@ -80,16 +80,18 @@ def _forward(
     ranges: _Blocks,
 ) -> tuple[jax.Array, _Residuals]:
     def attend_block(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        queries = query[row]
+
         def add_keys(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             peak, total, weighted = carry
-            scores, _ = _scores(options, query, key, ranges, row, column)
+            scores, _ = _scores(options, queries, key, ranges, row, column)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             values = wide_dot("bngqk,bnkd->bngqd", weights.astype(value.dtype), value[column])
             total = total * decay + weights.sum(-1, keepdims=True)
             return new_peak, total, weighted * decay + values
 
-        zeros = _accumulator(query[row])
+        zeros = _accumulator(queries)
         # Finite, so that a block in which a query sees nothing gives no NaN, and later decays to 0.
         total = zeros[..., :1]
         peak = total + jnp.finfo(zeros.dtype).min / 2
@@ -112,20 +114,24 @@ def _backward(options: Options, residuals: _Residuals, d_output: jax.Array) -> t
     mean_d_weight = (output.astype(wide) * d_output.astype(wide)).sum(-1, keepdims=True)
 
     def differentiate_block(d_key_value: Any, row: jax.Array) -> tuple[Any, jax.Array]:
+        # XLA would copy these again at each step of the inner loop.
+        queries, d_outputs = query[row], d_output[row]
+        row_logsumexp, row_mean = logsumexp[row], mean_d_weight[row]
+
         def add_keys(column: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             d_query, d_key, d_value = carry
-            scores, slope = _scores(options, query, key, ranges, row, column)
-            weights = jnp.exp(scores - logsumexp[row])
-            d_weights = wide_dot("bngqd,bnkd->bngqk", d_output[row], value[column])
-            d_scores = (weights * (d_weights - mean_d_weight[row]) * slope).astype(query.dtype)
+            scores, slope = _scores(options, queries, key, ranges, row, column)
+            weights = jnp.exp(scores - row_logsumexp)
+            d_weights = wide_dot("bngqd,bnkd->bngqk", d_outputs, value[column])
+            d_scores = (weights * (d_weights - row_mean) * slope).astype(query.dtype)
             weights = weights.astype(query.dtype)
             return (
                 d_query + wide_dot("bngqk,bnkd->bngqd", d_scores, key[column]),
-                _add_at(d_key, column, wide_dot("bngqk,bngqd->bnkd", d_scores, query[row])),
-                _add_at(d_value, column, wide_dot("bngqk,bngqd->bnkd", weights, d_output[row])),
+                _add_at(d_key, column, wide_dot("bngqk,bngqd->bnkd", d_scores, queries)),
+                _add_at(d_value, column, wide_dot("bngqk,bngqd->bnkd", weights, d_outputs)),
             )
 
-        carry = _accumulator(query[row]), *d_key_value
+        carry = _accumulator(queries), *d_key_value
         d_query, d_key, d_value = _over_visible_blocks(add_keys, carry, options, ranges, row)
         return (d_key, d_value), (d_query * options.scale).astype(query.dtype)
 
@@ -156,16 +162,16 @@ def _over_visible_blocks(
     if ranges.positions is not None and options.window:
         queries = jnp.where(ranges.last[row] >= 0, ranges.positions[row], blocks * block)
         is_seen &= queries.min(-1)[None] - ranges.positions.max(-1) < options.window
-    so_far = jnp.cumsum(is_seen.any(1), dtype=jnp.int32)
+    columns = jnp.where(is_seen.any(1), jnp.arange(blocks, dtype=jnp.int32), blocks)
 
-    def step(count: jax.Array, carry: Any) -> Any:
-        return body((so_far <= count).sum(dtype=jnp.int32), carry)
+    def step(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return jnp.where(columns > state[0], columns, blocks).min(), body(*state)
 
-    return jax.lax.fori_loop(jnp.int32(0), so_far[-1], step, carry)
+    return jax.lax.while_loop(lambda state: state[0] < blocks, step, (columns.min(), carry))[1]
 
 
 def _scores(
-    options: Options, query: jax.Array, key: jax.Array, ranges: _Blocks, row: Any, column: Any
+    options: Options, queries: jax.Array, key: jax.Array, ranges: _Blocks, row: Any, column: Any
 ) -> tuple[jax.Array, Any]:
     """Returns a block's scores, with -inf for those not seen, and the slope of the cap at each."""
     block = ranges.first.shape[-1]
@@ -174,7 +180,7 @@ def _scores(
     if ranges.positions is not None and options.window:
         distances = ranges.positions[row][:, :, None] - ranges.positions[column][:, None]
         is_seen &= distances < options.window
-    scores = wide_dot("bngqd,bnkd->bngqk", query[row], key[column]) * options.scale
+    scores = wide_dot("bngqd,bnkd->bngqk", queries, key[column]) * options.scale
     slope: Any = 1
     if options.softcap is not None:
         bent = jnp.tanh(scores / options.softcap)
