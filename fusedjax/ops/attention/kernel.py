@@ -2,6 +2,9 @@
 
 The backward pass is a kernel for the queries and then one for the keys and values. Each works the
 scores out again, where a single kernel would have to add with atomics.
+
+Padding has a weight of 0, which hides any value but a NaN or an infinity. Masking the loads would
+slow every call, so a program whose sums come out as NaN starts again with padding read as 0.
 """
 
 import triton
@@ -10,6 +13,7 @@ import triton.language as tl
 from fusedjax.ops._kernel_tile import zero_tile
 from fusedjax.ops.attention import kernel_route as route
 from fusedjax.ops.attention import kernel_tile as tile
+from fusedjax.ops.attention.kernel_route import FAST_PHASES, REPAIR_PHASES
 
 # Finite, so that a block in which a query sees nothing gives no NaN, and later decays to 0.
 _FLOOR = tl.constexpr(-1e38)
@@ -22,6 +26,7 @@ def _over_keys(
     given: tl.tuple,
     ranges_ptr: tl.tensor,
     start: tl.tensor,
+    PHASES: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
     """Folds `ADD_RANGE` over the ranges of keys that a program's queries see."""
@@ -30,10 +35,10 @@ def _over_keys(
         forks, reach = route.first_forks(ranges_ptr, start, SIZES)
         is_left = start >= 0
         while is_left:
-            sums = ADD_RANGE(sums, given, ranges_ptr, first, last, SIZES)
+            sums = ADD_RANGE(sums, given, ranges_ptr, first, last, PHASES, SIZES)
             is_left, first, last, forks = route.earlier_run(ranges_ptr, forks, reach, SIZES)
     else:
-        sums = ADD_RANGE(sums, given, ranges_ptr, first, last, SIZES)
+        sums = ADD_RANGE(sums, given, ranges_ptr, first, last, PHASES, SIZES)
     return sums
 
 
@@ -44,13 +49,14 @@ def _add_to_outputs(
     ranges_ptr: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
+    PHASES: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
     weighted, total, peak = sums
     queries, key, value, row, key_head = given
-    blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(len(SIZES.phases)):
-        for index in range(route.steps(blocks, phase, SIZES)):
+    blocks = route.route(first, last, SIZES)
+    for phase in tl.static_range(PHASES[0], PHASES[1]):
+        for index in tl.range(route.steps(blocks, phase), num_stages=route.STAGES[phase]):
             at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
             keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
@@ -75,8 +81,6 @@ def _attention_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    key_ptr: tl.tensor,
-    value_ptr: tl.tensor,
     sinks_ptr: tl.tensor,  # In base 2
     ranges_ptr: tl.tensor,
     output_ptr: tl.tensor,
@@ -85,16 +89,19 @@ def _attention_kernel(
 ) -> None:
     row, start, head, ranges_ptr = route.locate(ranges_ptr, SIZES.heads, True, SIZES)
     place, key_head = (row, start, head), head // (SIZES.heads // SIZES.key_heads)
-    queries = tile.load_own(query, place, ranges_ptr, SIZES.heads, SIZES)
+    queries = tile.load_own(query, place, SIZES.heads, SIZES)
     offsets, is_inside = tile.statistic_offsets(place, SIZES.own, SIZES)
     total = tl.zeros(offsets.shape, tl.float32)
     peak = total + _FLOOR
     if sinks_ptr is not None:
         peak = tl.maximum(peak, tl.load(sinks_ptr + head))
         total = tl.exp2(tl.load(sinks_ptr + head) - peak)
-    sums = zero_tile(SIZES.own, SIZES.block_dim), total, peak
-    given = queries, (key, key_ptr), (value, value_ptr), row, key_head
-    weighted, total, peak = _over_keys(_add_to_outputs, sums, given, ranges_ptr, start, SIZES)
+    empty = zero_tile(SIZES.own, SIZES.block_dim), total, peak
+    given = queries, key, value, row, key_head
+    sums = _over_keys(_add_to_outputs, empty, given, ranges_ptr, start, FAST_PHASES, SIZES)
+    if SIZES.has_padding and tile.has_nan(sums[0]):
+        sums = _over_keys(_add_to_outputs, empty, given, ranges_ptr, start, REPAIR_PHASES, SIZES)
+    weighted, total, peak = sums
     if SIZES.has_padding:
         total = tl.where(total == 0, 1.0, total)
     tile.store(output_ptr, weighted * (1 / total)[:, None], place, SIZES.heads, SIZES)
@@ -108,12 +115,13 @@ def _add_to_d_queries(
     ranges_ptr: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
+    PHASES: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     queries, d_outputs, logsumexp, mean, key, value, row, key_head = given
-    blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(len(SIZES.phases)):
-        for index in range(route.steps(blocks, phase, SIZES)):
+    blocks = route.route(first, last, SIZES)
+    for phase in tl.static_range(PHASES[0], PHASES[1]):
+        for index in tl.range(route.steps(blocks, phase), num_stages=route.STAGES[phase]):
             at = route.step_start(blocks, index, phase, SIZES)
             place = row, at, key_head
             keys = tile.load_step(key, place, ranges_ptr, SIZES.key_heads, phase, SIZES)
@@ -136,8 +144,6 @@ def _attention_query_kernel(
     value: tl.tensor,
     output: tl.tensor,
     d_output: tl.tensor,
-    key_ptr: tl.tensor,
-    value_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
     d_query_ptr: tl.tensor,
@@ -146,17 +152,22 @@ def _attention_query_kernel(
 ) -> None:
     row, start, head, ranges_ptr = route.locate(ranges_ptr, SIZES.heads, True, SIZES)
     place, key_head = (row, start, head), head // (SIZES.heads // SIZES.key_heads)
-    queries = tile.load_own(query, place, ranges_ptr, SIZES.heads, SIZES)
-    d_outputs = tile.load_own(d_output, place, ranges_ptr, SIZES.heads, SIZES)
-    outputs = tile.load_own(output, place, ranges_ptr, SIZES.heads, SIZES)
+    queries = tile.load_own(query, place, SIZES.heads, SIZES)
+    d_outputs = tile.load_own(d_output, place, SIZES.heads, SIZES)
+    outputs = tile.load_own(output, place, SIZES.heads, SIZES)
     mean = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
     offsets, is_inside = tile.statistic_offsets(place, SIZES.own, SIZES)
+    if SIZES.has_padding:  # Padding's cotangent may be NaN too.
+        mean = tl.where(route.own_range(ranges_ptr, start, SIZES)[1] >= 0, mean, 0.0)
     tl.store(mean_ptr + offsets, mean, mask=is_inside)
     logsumexp = tl.load(logsumexp_ptr + offsets, mask=is_inside, other=0.0)
-    given = queries, d_outputs, logsumexp, mean, (key, key_ptr), (value, value_ptr), row, key_head
-    d_queries = zero_tile(SIZES.own, SIZES.block_dim)
-    d_queries = _over_keys(_add_to_d_queries, d_queries, given, ranges_ptr, start, SIZES)
-    tile.store(d_query_ptr, d_queries * SIZES.scale, place, SIZES.heads, SIZES)
+    given = queries, d_outputs, logsumexp, mean, key, value, row, key_head
+    empty = zero_tile(SIZES.own, SIZES.block_dim)
+    sums = _over_keys(_add_to_d_queries, empty, given, ranges_ptr, start, FAST_PHASES, SIZES)
+    if SIZES.has_padding and tile.has_nan(sums):
+        sums = _over_keys(_add_to_d_queries, empty, given, ranges_ptr, start, REPAIR_PHASES, SIZES)
+        sums = tile.without_padding(sums, start, ranges_ptr, SIZES)
+    tile.store(d_query_ptr, sums * SIZES.scale, place, SIZES.heads, SIZES)
 
 
 @triton.jit
@@ -168,15 +179,16 @@ def _add_to_d_keys(
     last: tl.tensor,
     WANTS_KEYS: tl.constexpr,
     WANTS_VALUES: tl.constexpr,
+    PHASES: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tuple:
     """Its scores are `[keys, queries]`, and it sums over the heads that share a key head."""
     GROUP: tl.constexpr = SIZES.heads // SIZES.key_heads
     d_keys, d_values = sums
     keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head = given
-    blocks = route.route(ranges_ptr, first, last, SIZES)
-    for phase in tl.static_range(len(SIZES.phases)):
-        for index in range(GROUP * route.steps(blocks, phase, SIZES)):
+    blocks = route.route(first, last, SIZES)
+    for phase in tl.static_range(PHASES[0], PHASES[1]):
+        for index in tl.range(GROUP * route.steps(blocks, phase), num_stages=route.STAGES[phase]):
             at = route.step_start(blocks, index // GROUP, phase, SIZES)
             place = row, at, key_head * GROUP + index % GROUP
             queries = tile.load_step(query, place, ranges_ptr, SIZES.heads, phase, SIZES)
@@ -201,13 +213,37 @@ def _add_to_d_keys(
 
 
 @triton.jit
+def _over_queries(
+    given: tl.tuple,
+    ranges_ptr: tl.tensor,
+    start: tl.tensor,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+    PHASES: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tuple:
+    """Sums the gradients over the ranges of queries that see a program's keys."""
+    sums = zero_tile(SIZES.own, SIZES.block_dim), zero_tile(SIZES.own, SIZES.block_dim)
+    first, last = route.own_range(ranges_ptr, start, SIZES)
+    if SIZES.has_runs:
+        branches, ends, reach = route.first_branches(ranges_ptr, start, SIZES)
+        is_left = start >= 0
+        while is_left:
+            sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, PHASES, SIZES)
+            is_left, first, last, branches = route.later_run(
+                ranges_ptr, branches, ends, reach, SIZES
+            )
+    else:
+        sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, PHASES, SIZES)
+    return sums
+
+
+@triton.jit
 def _attention_key_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     d_output: tl.tensor,
-    query_ptr: tl.tensor,
-    d_output_ptr: tl.tensor,
     logsumexp_ptr: tl.tensor,
     mean_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
@@ -219,23 +255,15 @@ def _attention_key_kernel(
     VALUES: tl.constexpr = d_value_ptr is not None
     row, start, key_head, ranges_ptr = route.locate(ranges_ptr, SIZES.key_heads, False, SIZES)
     place = row, start, key_head
-    keys = tile.load_own(key, place, ranges_ptr, SIZES.key_heads, SIZES)
-    values = tile.load_own(value, place, ranges_ptr, SIZES.key_heads, SIZES) if KEYS else keys
-    query, d_output = (query, query_ptr), (d_output, d_output_ptr)
+    keys = tile.load_own(key, place, SIZES.key_heads, SIZES)
+    values = tile.load_own(value, place, SIZES.key_heads, SIZES) if KEYS else keys
     given = keys, values, query, d_output, logsumexp_ptr, mean_ptr, row, key_head
-    sums = zero_tile(SIZES.own, SIZES.block_dim), zero_tile(SIZES.own, SIZES.block_dim)
-    first, last = route.own_range(ranges_ptr, start, SIZES)
-    if SIZES.has_runs:
-        branches, ends, reach = route.first_branches(ranges_ptr, start, SIZES)
-        is_left = start >= 0
-        while is_left:
-            sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, SIZES)
-            is_left, first, last, branches = route.later_run(
-                ranges_ptr, branches, ends, reach, SIZES
-            )
-    else:
-        sums = _add_to_d_keys(sums, given, ranges_ptr, first, last, KEYS, VALUES, SIZES)
+    d_keys, d_values = _over_queries(given, ranges_ptr, start, KEYS, VALUES, FAST_PHASES, SIZES)
+    # What spoils the values' gradient spoils the keys' too.
+    if SIZES.has_padding and tile.has_nan(d_keys if KEYS else d_values):
+        sums = _over_queries(given, ranges_ptr, start, KEYS, VALUES, REPAIR_PHASES, SIZES)
+        d_keys, d_values = tile.without_padding(sums[0], start, ranges_ptr, SIZES), sums[1]
     if KEYS:
-        tile.store(d_key_ptr, sums[0] * SIZES.scale, place, SIZES.key_heads, SIZES)
+        tile.store(d_key_ptr, d_keys * SIZES.scale, place, SIZES.key_heads, SIZES)
     if VALUES:
-        tile.store(d_value_ptr, sums[1], place, SIZES.key_heads, SIZES)
+        tile.store(d_value_ptr, d_values, place, SIZES.key_heads, SIZES)

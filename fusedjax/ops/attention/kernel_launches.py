@@ -10,7 +10,7 @@ import triton
 from fusedjax._runtime.hardware import Gpu
 from fusedjax._runtime.launch import Arrays, Launch, interpreter_block
 from fusedjax.ops._kernel_tile import floats, like
-from fusedjax.ops.attention import kernel, kernel_route, ranges
+from fusedjax.ops.attention import kernel, ranges
 from fusedjax.ops.attention.ranges import Layout, Options
 from fusedjax.ops.matmul.tiling import dot_precision
 
@@ -52,7 +52,6 @@ class Sizes(NamedTuple):
     has_descriptors: bool
     has_padding: bool
     has_runs: bool
-    phases: tuple[int, ...]
     is_float32: bool
 
 
@@ -96,23 +95,16 @@ class _Call(NamedTuple):
             has_descriptors=gpu.has_descriptors and suits_descriptors and head_dim <= 256,
             has_padding=layout is not None,
             has_runs=met.links is not None,
-            phases=kernel_route.phases(layout is not None, isinstance(layout, ranges.Trees)),
             is_float32=dtype == jnp.float32,
         )
-        # A descriptor cannot mask the rows of padding, which may hold NaN.
-        blocks = dict.fromkeys([] if sizes.has_padding else owned, own) | dict.fromkeys(
-            stepped, step
-        )
-        descriptors = {name: (1, size, block_dim) for name, size in blocks.items()}
         inputs: dict[str, Any] = {name: arrays[name] for name in owned + stepped}
-        inputs |= {f"{name}_ptr": arrays[name] if sizes.has_padding else None for name in stepped}
         inputs["ranges_ptr"] = jnp.stack([each for each in met if each is not None], axis=1)
         return Launch(
             function,
             gpu,
             batch * sizes.blocks * (heads if owns_queries else key_heads),
             {"SIZES": sizes},
-            descriptors if sizes.has_descriptors else {},
+            dict.fromkeys(stepped, (1, step, block_dim)) if sizes.has_descriptors else {},
             warps,
             stages,
         )(inputs | more[0], more[1])

@@ -8,21 +8,14 @@ In a tree a token meets a range in each of several runs, and the program takes a
 import triton
 import triton.language as tl
 
-# A loop for each kind of block is faster than a branch in one loop. `phases` lists the loops.
-_INNER, _EDGES, PADDED_EDGES = map(tl.constexpr, range(3))
+# A loop for each kind of block is faster than a branch in one loop. A repair takes both kinds.
+_EDGES, _INNER, REPAIR, _END = map(tl.constexpr, range(4))
+# Each is the start and stop of a range.
+FAST_PHASES, REPAIR_PHASES = tl.constexpr((_EDGES, REPAIR)), tl.constexpr((REPAIR, _END))
+# A pipeline in the repair would cost the other loops their registers.
+STAGES = tl.constexpr((None, None, 1))
 # The fields of `Ranges`, which lie along the second axis of one array
 _FIRST, LAST, _BOUND, _LINK, _POSITION = map(tl.constexpr, range(5))
-
-
-def phases(has_padding: bool, is_tree: bool) -> tuple[int, ...]:
-    """Returns the kind of block that each loop takes. Padded edges have slower loads.
-
-    Given both loops, a program takes all its edges in one, by whether any may hold padding. In a
-    tree, a third loop would spill, and leave shared memory for only one program at a time.
-    """
-    if is_tree:
-        return PADDED_EDGES.value, _INNER.value
-    return (_INNER.value, _EDGES.value, PADDED_EDGES.value)[: 2 + has_padding]
 
 
 @triton.jit
@@ -117,43 +110,31 @@ def later_run(
 
 
 @triton.jit
-def route(
-    ranges_ptr: tl.tensor, first: tl.tensor, last: tl.tensor, SIZES: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """Returns the start and count of the inner blocks and of the edges, and what shows padding."""
+def route(first: tl.tensor, last: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Returns the start and count of the inner blocks, and of the edges."""
     low, inner_low = tl.min(first) // SIZES.step, tl.cdiv(tl.max(first), SIZES.step)
-    least_last = tl.min(last)
-    inner = tl.maximum((least_last + 1) // SIZES.step - inner_low, 0)
-    end, lasts = tl.cdiv(tl.max(last) + 1, SIZES.step), least_last
-    if len(SIZES.phases) == 3:
-        # Padding lies in no range, so it is among the program's own tokens or in an outer block.
-        tokens = tl.arange(0, 2 * SIZES.step)
-        blocks = tl.where(tokens < SIZES.step, low, tl.maximum(end - 1, 0))
-        lasts = field(ranges_ptr, LAST, blocks * SIZES.step + tokens % SIZES.step, SIZES)
-    return inner_low, inner, low, end - low - inner, least_last, lasts
+    inner = tl.maximum((tl.min(last) + 1) // SIZES.step - inner_low, 0)
+    return inner_low, inner, low, tl.cdiv(tl.max(last) + 1, SIZES.step) - low - inner
 
 
 @triton.jit
-def steps(blocks: tl.tuple, PHASE: tl.constexpr, SIZES: tl.constexpr) -> tl.tensor:
+def steps(blocks: tl.tuple, PHASE: tl.constexpr) -> tl.tensor:
     """Returns how many of a route's blocks a phase takes."""
-    _, inner, _, count, least_last, lasts = blocks
-    if SIZES.phases[PHASE] == _INNER:
-        count = inner
-    elif len(SIZES.phases) == 3:
-        is_padded = tl.minimum(tl.min(lasts), least_last) < 0
-        count = tl.where(is_padded == (SIZES.phases[PHASE] == PADDED_EDGES), count, 0)
-    return count
+    _, inner, _, edges = blocks
+    return (edges, inner, edges + inner)[PHASE]
 
 
 @triton.jit
 def step_start(
     blocks: tl.tuple, index: tl.tensor, PHASE: tl.constexpr, SIZES: tl.constexpr
 ) -> tl.tensor:
-    """Returns the first token of a step."""
-    inner_low, inner, low, _, _, _ = blocks
+    """Returns the first token of a step. A repair keeps the order, and so the rounding."""
+    inner_low, inner, low, edges = blocks
     block = inner_low + index
-    if SIZES.phases[PHASE] != _INNER:  # Edges lie on both sides of the inner blocks.
+    if PHASE != _INNER:  # Edges lie on both sides of the inner blocks.
         block = tl.where(low + index < inner_low, low + index, low + index + inner)
+    if PHASE == REPAIR:
+        block = tl.where(index < edges, block, inner_low + index - edges)
     return block * SIZES.step
 
 
@@ -167,8 +148,9 @@ def hide(
     SIZES: tl.constexpr,
 ) -> tl.tensor:
     """Gives -inf to the scores of the step from `at` that are out of range."""
-    if SIZES.phases[PHASE] != _INNER:
-        columns = tl.arange(0, SIZES.step)[None, :]
-        is_seen = ((first - at)[:, None] <= columns) & (columns <= (last - at)[:, None])
+    if PHASE != _INNER:
+        # Shifting the bounds instead spills, and in a tree halves the programs that fit at once.
+        columns = at + tl.arange(0, SIZES.step)[None, :]
+        is_seen = (first[:, None] <= columns) & (columns <= last[:, None])
         scores = tl.where(is_seen, scores, -float("inf"))
     return scores

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fusedjax.ops._kernel_tile import LOG2_E, tanh
-from fusedjax.ops.attention.kernel_route import LAST, PADDED_EDGES, field
+from fusedjax.ops.attention.kernel_route import LAST, REPAIR, field
 
 
 @triton.jit
@@ -48,52 +48,49 @@ def _pointers(
 
 
 @triton.jit
-def _load(
-    array: tl.tensor,
-    place: tl.tuple,
-    ranges_ptr: tl.tensor,  # Given, padding is read as 0.
-    HEADS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    SIZES: tl.constexpr,
-) -> tl.tensor:
-    row, start, head = place
-    if SIZES.has_descriptors and ranges_ptr is None:
-        tile = array.load([row, start, head * SIZES.head_dim]).reshape(TOKENS, SIZES.block_dim)
-    else:
-        pointers, mask = _pointers(array, place, HEADS, TOKENS, SIZES)
-        if ranges_ptr is not None:
-            mask &= field(ranges_ptr, LAST, start + tl.arange(0, TOKENS)[:, None], SIZES) >= 0
-        tile = tl.load(pointers, mask=mask, other=0.0)
-    return tile
-
-
-@triton.jit
 def load_own(
-    array: tl.tensor,
-    place: tl.tuple,
-    ranges_ptr: tl.tensor,
-    HEADS: tl.constexpr,
-    SIZES: tl.constexpr,
+    array_ptr: tl.tensor, place: tl.tuple, HEADS: tl.constexpr, SIZES: tl.constexpr
 ) -> tl.tensor:
-    """Returns a program's own tile, with zeros for padding and past the ends."""
-    return _load(array, place, ranges_ptr if SIZES.has_padding else None, HEADS, SIZES.own, SIZES)
+    """Returns a program's own tile. These loads overlap, where descriptors would wait in turn."""
+    pointers, is_inside = _pointers(array_ptr, place, HEADS, SIZES.own, SIZES)
+    return tl.load(pointers, mask=is_inside, other=0.0)
 
 
 @triton.jit
 def load_step(
-    source: tl.tuple,  # The array, and for rows with padding its pointer
+    array: tl.tensor,
     place: tl.tuple,
     ranges_ptr: tl.tensor,
     HEADS: tl.constexpr,
     PHASE: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
-    """Returns a step's tile. Padding is read as 0, since no weight of 0 would hide a NaN."""
-    if SIZES.phases[PHASE] == PADDED_EDGES:
-        tile = _load(source[1], place, ranges_ptr, HEADS, SIZES.step, SIZES)
+    """Returns a step's tile, with zeros past the ends. A repair reads padding as 0 too."""
+    row, start, head = place
+    if SIZES.has_descriptors:
+        tile = array.load([row, start, head * SIZES.head_dim]).reshape(SIZES.step, SIZES.block_dim)
     else:
-        tile = _load(source[0], place, None, HEADS, SIZES.step, SIZES)
+        pointers, is_inside = _pointers(array, place, HEADS, SIZES.step, SIZES)
+        tile = tl.load(pointers, mask=is_inside, other=0.0)
+    if PHASE == REPAIR:
+        tile = without_padding(tile, start, ranges_ptr, SIZES)
     return tile
+
+
+@triton.jit
+def without_padding(
+    tile: tl.tensor, start: tl.tensor, ranges_ptr: tl.tensor, SIZES: tl.constexpr
+) -> tl.tensor:
+    """Returns the tile of the tokens from `start`, with zeros in the rows of padding."""
+    tokens = start + tl.arange(0, tile.shape[0])[:, None]
+    return tl.where(field(ranges_ptr, LAST, tokens, SIZES) >= 0, tile, 0.0)
+
+
+@triton.jit
+def has_nan(tile: tl.tensor) -> tl.tensor:
+    """Returns whether a tile holds a NaN, or infinities of both signs."""
+    total = tl.sum(tl.sum(tile, 1))
+    return total != total
 
 
 @triton.jit
