@@ -1,7 +1,9 @@
 import dataclasses
+import functools
 import gc
 import pathlib
 import sys
+import time
 
 import hypothesis
 import jax
@@ -73,8 +75,13 @@ def _quick_interpreter():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def _room_for_programs():
+    _make_room(time.monotonic() // 10)
+
+
+@functools.cache  # Counting takes too long to do before every test.
+def _make_room(period):
     """Each program that XLA compiles for a CPU maps memory, and Linux allows 65,530 mappings."""
     mappings = pathlib.Path("/proc/self/maps")
     if mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
