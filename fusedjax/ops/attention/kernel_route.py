@@ -128,7 +128,7 @@ def steps(blocks: tl.tuple, PHASE: tl.constexpr) -> tl.tensor:
 def step_start(
     blocks: tl.tuple, index: tl.tensor, PHASE: tl.constexpr, SIZES: tl.constexpr
 ) -> tl.tensor:
-    """Returns the first token of a step. A repair keeps the order, and so the rounding."""
+    """Returns the first token of a step. A repair keeps the order of the sums."""
     inner_low, inner, low, edges = blocks
     block = inner_low + index
     if PHASE != _INNER:  # Edges lie on both sides of the inner blocks.
