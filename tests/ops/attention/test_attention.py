@@ -139,8 +139,7 @@ def assert_padding_is_ignored(api, clean, is_real, **options):
         actual = np.float32(both_passes(fills))
         assert not actual[:, ~is_real].any()
         # On a GPU, a program that starts again may round a few elements the other way.
-        errors = np.linalg.norm((actual - expected).reshape(4, -1), axis=1)
-        assert (errors <= 1e-4 * np.linalg.norm(expected.reshape(4, -1), axis=1)).all(), fills
+        assert_close(list(actual), list(expected), 1e-4)
 
 
 @pytest.mark.wide(2)
