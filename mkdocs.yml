@@ -65,9 +65,9 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-hooks: [docs/hooks.py]
+hooks: [docs/exports.py, docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 
 markdown_extensions:

@@ -14,6 +14,7 @@ import pytest
 import fusedjax
 import torch_ref
 from benchmarks.results import report
+from docs import exports
 from fusedjax.demo._harness import command_line
 from tests.ops import test_cases
 from tests.smollm2 import SMOLLM2, why_unavailable
@@ -88,7 +89,8 @@ def test_the_demo_takes_the_options_in_its_commands():
 
 
 def public_names():
-    """Reads each `__all__` from the source, since Tunix cannot be imported here."""
+    """Reads the subpackages' `__all__` from the source, since Tunix cannot be imported here."""
+    yield from ("fusedjax", *(f"fusedjax.{name}" for name in fusedjax.__all__))
     for path in {*ROOT.glob("fusedjax/*.py"), *ROOT.glob("fusedjax/**/__init__.py")}:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         listed = re.search(r"^__all__ = (\[.*?\])", read(path), re.DOTALL | re.MULTILINE)
@@ -98,9 +100,17 @@ def public_names():
 
 
 def test_the_reference_has_each_public_name_once_and_no_other():
-    listed = re.findall(r"^::: (\S+)", "\n".join(map(read, PAGES)), re.MULTILINE)
+    text = "\n".join(exports.on_page_markdown(read(page)) for page in PAGES)
+    listed = re.findall(r"^::: (\S+)", text, re.MULTILINE)
     assert "fusedjax.integrations.tunix.head_of" in listed
     assert sorted(listed) == sorted(set(public_names()))
+
+
+def test_a_star_import_gives_what_type_checkers_see():
+    names = {}
+    exec("from fusedjax import *", names)
+    exported = re.findall(r"(\w+) as \1\b", read("fusedjax/__init__.py"))
+    assert set(names) - {"__builtins__"} == set(exported)
 
 
 def anchors(page):

@@ -20,7 +20,7 @@ from benchmarks.harness.pytorch import MOST_ERROR, MOST_PEER_ERROR, require_clos
 from benchmarks.ops import liger_layers, stock_layers
 
 Shape = tuple[int, ...]
-_OPS = [name for name in vars(stock_layers) if name in fusedjax.__all__]
+_OPS = [name for name in vars(stock_layers) if callable(getattr(fusedjax, name, None))]
 _GROUPS = 32
 _QUERIES_A_KEY = 4
 
